@@ -1,0 +1,99 @@
+"""The ranked implementations, and the choice among them."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from .formats import Layout
+from .formats.table import require_choice
+from .implementation import Fault, Implementation, Kernel, Request
+from .native import NativeImplementation
+from .reference import TorchImplementation
+from .triton import TritonImplementation
+
+LARGEST_SIZE_CLASS = 4096
+
+_implementations: list[Implementation] = [
+    TritonImplementation(),
+    NativeImplementation(),
+    TorchImplementation(),
+]
+_kernels: dict[tuple[object, ...], Kernel] = {}
+_reported_faults: set[str] = set()
+
+
+class BackendError(RuntimeError):
+    """The backend that was asked for by name cannot run."""
+
+
+class Choice(NamedTuple):
+    implementation: Implementation
+    passed_over: dict[str, str]  # each backend of higher rank, with its reason
+
+
+def register_implementation(implementation: Implementation) -> None:
+    """Add a backend. The built-in ranks are 300 (triton), 200 (native) and 100 (torch)."""
+    if not isinstance(implementation, Implementation):
+        raise TypeError(f"Expected an instance of Implementation, got {implementation!r}.")
+    if implementation.name in backend_names():
+        raise ValueError(f"The backend name {implementation.name!r} is taken.")
+    _implementations[:] = sorted([*_implementations, implementation], key=lambda each: -each.rank)
+    _kernels.clear()
+
+
+def backend_names() -> tuple[str, ...]:
+    return ("auto", *(implementation.name for implementation in _implementations))
+
+
+def size_class(rows: int) -> int:
+    return min(1 << max(rows - 1, 0).bit_length(), LARGEST_SIZE_CLASS)
+
+
+def choose(request: Request, backend: str = "auto") -> Choice:
+    """The best backend for the request. Only "auto" falls back; a named one runs or raises."""
+    require_choice("backend", backend, backend_names())
+    passed_over = {}
+    for implementation in _implementations:
+        if backend not in ("auto", implementation.name):
+            continue
+        reason = implementation.refusal(request)
+        if reason is None:
+            return Choice(implementation, passed_over)
+        passed_over[implementation.name] = reason
+    others = ", ".join(repr(name) for name in backend_names() if name != backend)
+    raise BackendError(
+        f"backend={backend!r} cannot run {request.op} in {request.dtype} on {request.device}: "
+        f"{'; '.join(passed_over.values())}. The other choices are {others}."
+    )
+
+
+def find_kernel(
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    layout: Layout | None = None,
+    backend: str = "auto",
+) -> Kernel:
+    """`choose`, cached: this runs once per layer and token."""
+    rows = size_class(rows)
+    key = (op, device, dtype, rows, layout and layout.key, backend)
+    kernel = _kernels.get(key)
+    if kernel is None:
+        request = Request(op, device, dtype, rows, layout)
+        choice = choose(request, backend)
+        _warn_of_faults(choice)
+        kernel = _kernels[key] = choice.implementation.kernel(request)
+    return kernel
+
+
+def _warn_of_faults(choice: Choice) -> None:
+    for name, reason in choice.passed_over.items():
+        if isinstance(reason, Fault) and reason not in _reported_faults:
+            _reported_faults.add(reason)
+            warnings.warn(
+                f"hf_quant is using the slower {choice.implementation.name!r} backend in place of "
+                f"{name!r}: {reason}.",
+                stacklevel=2,
+            )

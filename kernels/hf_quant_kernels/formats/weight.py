@@ -1,0 +1,176 @@
+"""A packed weight: its layout, its four tensors, and the way to and from floats."""
+
+import functools
+import json
+import math
+from dataclasses import astuple, dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .elements import decode_float, encode_float
+from .microscaling import decode_e8m0
+from .packing import block_size, pack, unpack
+from .table import PER_ROW, SCALE_DTYPES, Format
+
+PARTS = ("qweight", "scales", "zeros", "column_scale")
+PART_DTYPES = (torch.int32, torch.uint8, torch.uint8, torch.uint8)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A format at a shape: [rows, columns], or a stack [experts, rows, columns]."""
+
+    format: Format
+    rows: int
+    columns: int
+    experts: int | None = None
+
+    # Derived once, because every call reads them.
+    padded_columns: int = field(init=False, compare=False, repr=False)
+    group_size: int = field(init=False, compare=False, repr=False)  # the padded row, if per row
+    groups: int = field(init=False, compare=False, repr=False)
+    words: int = field(init=False, compare=False, repr=False)
+    shapes: tuple[tuple[int, ...] | None, ...] = field(init=False, compare=False, repr=False)
+    key: str = field(init=False, compare=False, repr=False)  # cheap to hash, and an op argument
+
+    def __post_init__(self) -> None:
+        fmt, bits = self.format, self.format.element.bits
+        stack = () if self.experts is None else (self.experts,)
+        if min((*stack, self.rows, self.columns)) < 1:
+            raise ValueError(f"Cannot pack a weight of shape {(*stack, self.rows, self.columns)}.")
+        per_row = fmt.group_size == PER_ROW
+        unit = block_size(bits) if per_row else math.lcm(block_size(bits), fmt.group_size)
+        padded = -(-self.columns // unit) * unit
+        groups = 1 if per_row else padded // fmt.group_size
+        words = padded * bits // 32
+        derived = {
+            "padded_columns": padded,
+            "group_size": padded // groups,
+            "groups": groups,
+            "words": words,
+            "shapes": (
+                (*stack, self.rows, words),
+                (*stack, self.rows, groups * SCALE_DTYPES[fmt.scale_dtype].itemsize),
+                None if fmt.symmetric else (*stack, self.rows, groups * 2),
+                (*stack, self.columns * 2) if fmt.column_scale else None,
+            ),
+            "key": json.dumps([astuple(fmt), self.rows, self.columns, self.experts]),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+
+    @staticmethod
+    @functools.cache
+    def from_key(key: str) -> "Layout":
+        settings, *shape = json.loads(key)
+        return Layout(Format(*settings), *shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        matrix = (self.rows, self.columns)
+        return matrix if self.experts is None else (self.experts, *matrix)
+
+    @property
+    def nbytes(self) -> int:
+        parts = zip(self.shapes, PART_DTYPES, strict=True)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts if shape)
+
+
+class PackedWeight(NamedTuple):
+    """The stored tensors. Scales, zeros and column scales are uint8 views of their floats, so
+    that nothing that casts a model, or asks for its dtype, touches them."""
+
+    layout: Layout
+    qweight: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    column_scale: Tensor | None
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return self.qweight, self.scales, self.zeros, self.column_scale
+
+    def check(self, device: torch.device) -> None:
+        """Raise unless the tensors are as the layout says: kernels index them unchecked."""
+        for name, tensor, shape, dtype in zip(
+            PARTS, self[1:], self.layout.shapes, PART_DTYPES, strict=True
+        ):
+            if tensor is None:
+                if shape is None:
+                    continue
+                raise ValueError(f"{name} is missing from a weight stored as {self.layout.format}.")
+            if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_contiguous():
+                raise ValueError(
+                    f"{name} is {tensor.dtype} {tuple(tensor.shape)} with strides "
+                    f"{tensor.stride()}, but {self.layout.format} at {self.layout.shape} needs "
+                    + (f"contiguous {dtype} {shape}." if shape else "none.")
+                )
+            if tensor.device != device:
+                raise RuntimeError(f"The input is on {device}, but {name} is on {tensor.device}.")
+
+    def expert(self, index: int) -> "PackedWeight":
+        """One matrix of a stack, sharing its memory."""
+        parts = [None if tensor is None else tensor[index] for tensor in self.tensors]
+        return PackedWeight(replace(self.layout, experts=None), *parts)  # type: ignore[arg-type]
+
+    def select_rows(self, rows: slice | Tensor) -> "PackedWeight":
+        """Some rows of a single matrix."""
+        qweight = self.qweight[rows]
+        zeros = None if self.zeros is None else self.zeros[rows]
+        layout = replace(self.layout, rows=len(qweight))
+        return PackedWeight(layout, qweight, self.scales[rows], zeros, self.column_scale)
+
+    def float_scales(self) -> Tensor:
+        """float32 [..., rows, groups]."""
+        if self.layout.format.is_mx:
+            return decode_e8m0(self.scales)
+        return self.scales.view(SCALE_DTYPES[self.layout.format.scale_dtype]).float()
+
+    def float_zeros(self) -> Tensor | None:
+        return None if self.zeros is None else self.zeros.view(torch.float16).float()
+
+    def float_column_scale(self) -> Tensor | None:
+        return None if self.column_scale is None else self.column_scale.view(torch.float16).float()
+
+    def values(self) -> Tensor:
+        """value(code) as float32 [..., rows, groups, group_size], padding included."""
+        fmt = self.layout.format
+        codes = unpack(self.qweight, fmt.element.bits).unflatten(-1, (self.layout.groups, -1))
+        if fmt.element.is_float:
+            return decode_float(codes, fmt.element)
+        if fmt.is_twos_complement:
+            return codes.view(torch.int8).float()
+        return codes.float().sub_(fmt.code_offset)
+
+    def decode(self) -> Tensor:
+        """The float32 weight. This is the definition that every backend is tested against."""
+        values, zeros, column_scale = self.values(), self.float_zeros(), self.float_column_scale()
+        if zeros is not None:
+            values -= zeros.unsqueeze(-1)
+        values *= self.float_scales().unsqueeze(-1)
+        weight = values.flatten(-2)[..., : self.layout.columns]
+        return weight if column_scale is None else weight * column_scale.unsqueeze(-2)
+
+
+def encode_values(values: Tensor, fmt: Format, ties_away: bool = False) -> Tensor:
+    """The nearest uint8 codes to float32 `values`, which are `w / scale + zero`."""
+    element = fmt.element
+    if element.is_float:
+        return encode_float(values, element, ties_away)
+    if not fmt.symmetric:
+        return values.round().clamp_(0, (1 << element.bits) - 1).to(torch.uint8)
+    signed = values.round().clamp_(-element.largest - 1, element.largest).to(torch.int8)
+    return signed.add_(fmt.code_offset).view(torch.uint8)
+
+
+def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    """uint8 [..., columns] to words. The padding's codes are 0, and never reach a result."""
+    padded = torch.nn.functional.pad(codes, (0, layout.padded_columns - codes.shape[-1]))
+    return pack(padded, layout.format.element.bits)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # Through a flat view: a last axis of size 1 may have any stride, which `view` refuses.
+    return tensor.contiguous().view(-1).view(torch.uint8).view(*tensor.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""Each operation, declared once: its checks, schema, fake and gradient."""

@@ -1,0 +1,24 @@
+"""Plain PyTorch on any device: the definition that the other backends are tested against."""
+
+from ..implementation import Implementation, Kernel, Request
+from . import fit, matmul
+
+KERNELS: dict[str, Kernel] = {
+    "linear": matmul.linear,
+    "head": matmul.linear,
+    "experts": matmul.experts,
+    "embedding": matmul.embedding,
+    "dequantize": matmul.dequantize,
+    "fit_grids": fit.fit_grids,
+}
+
+
+class TorchImplementation(Implementation):
+    name = "torch"
+    rank = 100
+
+    def refusal(self, request: Request) -> str | None:
+        return None if request.op in KERNELS else f"it has no {request.op} kernel"
+
+    def kernel(self, request: Request) -> Kernel:
+        return KERNELS[request.op]

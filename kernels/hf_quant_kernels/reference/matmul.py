@@ -1,0 +1,85 @@
+"""Products with packed weights, decoded a tile at a time so that no whole float copy exists."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..formats import PackedWeight
+from ..formats.activations import quantize_rows
+from .integer import integer_product
+
+CPU_TILE_WEIGHTS = 1 << 19  # 2 MiB as float32: the passes over a tile stay in cache
+DEVICE_TILE_WEIGHTS = 1 << 24  # elsewhere, launches cost more than cache misses
+
+
+def row_tiles(weight: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
+    size = CPU_TILE_WEIGHTS if weight.qweight.is_cpu else DEVICE_TILE_WEIGHTS
+    step = max(1, size // weight.layout.padded_columns)
+    for start in range(0, weight.layout.rows, step):
+        rows = slice(start, start + step)
+        yield rows, weight.select_rows(rows)
+
+
+def rows_by_expert(expert_ids: Tensor, experts: int) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that has work, with its rows. Ids out of range belong to none."""
+    ordered, order = expert_ids.sort(stable=True)
+    ids, counts = ordered.unique_consecutive(return_counts=True)
+    for expert, rows in zip(ids.tolist(), order.split(counts.tolist()), strict=True):
+        if 0 <= expert < experts:
+            yield expert, rows
+
+
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(x.shape[0], weight.layout.rows)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    quantized = _int8_input(x, weight) if weight.layout.format.activations == "int8" else None
+    for rows, tile in row_tiles(weight):
+        if quantized:
+            product = _int8_product(*quantized, tile)
+        else:
+            product = wide @ tile.decode().to(wide.dtype).T
+        out[:, rows] = product if bias is None else product + bias[rows]
+    return out
+
+
+def _int8_input(x: Tensor, weight: PackedWeight) -> tuple[Tensor, Tensor]:
+    column_scale = weight.float_column_scale()
+    codes, scale = quantize_rows(x.float() if column_scale is None else x.float() * column_scale)
+    padding = weight.layout.padded_columns - weight.layout.columns
+    return torch.nn.functional.pad(codes, (0, padding)), scale
+
+
+def _int8_product(codes: Tensor, token_scale: Tensor, weight: PackedWeight) -> Tensor:
+    values, scales, zeros = weight.values(), weight.float_scales(), weight.float_zeros()
+    total = token_scale.new_zeros(len(codes), weight.layout.rows)
+    for group, inputs in enumerate(codes.split(weight.layout.group_size, -1)):
+        product = integer_product(inputs, values[:, group].T).float()
+        if zeros is not None:
+            product -= inputs.sum(-1, keepdim=True) * zeros[:, group]
+        total += product * scales[:, group]
+    return total * token_scale[:, None]
+
+
+def experts(x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_zeros(len(expert_ids), weight.layout.rows)
+    repeat = len(expert_ids) // len(x)
+    for expert, rows in rows_by_expert(expert_ids, len(weight.qweight)):
+        expert_bias = None if bias is None else bias[expert]
+        out[rows] = linear(x[rows // repeat], weight.expert(expert), expert_bias)
+    return out
+
+
+def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    return dequantize(weight.select_rows(ids), dtype)
+
+
+def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    """The weight in `dtype`. Values that rounding took past its range saturate."""
+    out = torch.empty(weight.layout.shape, dtype=dtype, device=weight.qweight.device)
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    for expert, matrix in enumerate(out.view(-1, *out.shape[-2:])):
+        packed = weight if weight.layout.experts is None else weight.expert(expert)
+        for rows, tile in row_tiles(packed):
+            matrix[rows] = tile.decode().clamp_(-largest, largest)
+    return out

@@ -1,0 +1,34 @@
+"""The backends that tests run on, and the comparisons that they share."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from hf_quant_kernels import selfcheck
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+# A backend that is asked for by name runs or raises, so a pass shows that it ran.
+BACKENDS = ["torch", "native", pytest.param("triton", marks=needs_triton)]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def device_of(backend):
+    return torch.device("cuda:0" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+def on(backend, argument):
+    """A tensor or a packed weight, on the device where `backend` runs."""
+    return selfcheck.to_device(argument, device_of(backend))
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-300))
+
+
+def tolerance(dtype):
+    """For one product: float32 sums, or a 16-bit dtype's rounding of its operands and result."""
+    return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
