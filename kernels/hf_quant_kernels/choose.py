@@ -1,6 +1,7 @@
 """The ranked implementations, and the choice among them."""
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -53,6 +54,7 @@ def size_class(rows: int) -> int:
 def choose(request: Request, backend: str = "auto") -> Choice:
     """The best backend for the request. Only "auto" falls back; a named one runs or raises."""
     require_choice("backend", backend, backend_names())
+    request = replace(request, named=backend != "auto")
     passed_over = {}
     for implementation in _implementations:
         if backend not in ("auto", implementation.name):
@@ -81,7 +83,7 @@ def find_kernel(
     key = (op, device, dtype, rows, layout and layout.key, backend)
     kernel = _kernels.get(key)
     if kernel is None:
-        request = Request(op, device, dtype, rows, layout)
+        request = Request(op, device, dtype, rows, layout, named=backend != "auto")
         choice = choose(request, backend)
         _warn_of_faults(choice)
         kernel = _kernels[key] = choice.implementation.kernel(request)

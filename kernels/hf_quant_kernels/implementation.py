@@ -24,6 +24,9 @@ class Request:
       A row whose id lies outside 0..E-1 is zero.
     - "embedding": `(ids int64 [M], weight, dtype) -> [M, K]`
     - "dequantize": `(weight, dtype) -> layout.shape`
+    - "input_gradient": `(grad [M, N], weight, expert_ids int64 [M] | None) -> [M, K]`
+    - "experts_block": `(x [T, K], up, down, expert_ids int64 [T, k], routing [T, k], gate)
+      -> [T, down's rows]`: both projections, the gate and the weighted sum. `layout` is up's.
 
     Tensors arrive checked, contiguous, not empty and on `device`. Products have the dtype of `x`,
     which is `dtype`; the bias may have another. Where the format has int8 activations the kernel
@@ -36,6 +39,7 @@ class Request:
     dtype: torch.dtype
     rows: int  # M or S, rounded up to a power of two, and 4096 at most
     layout: Layout | None = None
+    named: bool = False  # the caller asked for this backend, so accept even if it is slow here
 
     @property
     def capability(self) -> tuple[int, int] | None:

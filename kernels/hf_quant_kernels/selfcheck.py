@@ -3,6 +3,7 @@
 Compilers, drivers and processors differ, and a kernel that one of them gets wrong raises nothing.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,6 +51,22 @@ def sample_arguments(op: str, layout: Layout, dtype: torch.dtype, rows: int) -> 
         return weight, dtype
     if op == "embedding":
         return ids(layout.rows), weight, dtype
+    if op == "input_gradient":
+        return normal(rows, layout.rows), weight, ids(layout.experts) if layout.experts else None
+    if op == "experts_block":
+        down = random_weight(
+            replace(layout, rows=layout.columns, columns=layout.rows // 2), generator
+        )
+        top_k = min(rows, 2)
+        x, routing = normal(rows // top_k, layout.columns) / 8, normal(rows // top_k, top_k)
+        return (
+            x,
+            weight,
+            down,
+            ids(layout.shape[0])[: routing.numel()].view_as(routing),
+            routing,
+            "silu",
+        )
     x, bias = normal(rows, layout.columns), normal(*layout.shape[:-1])
     return (x, weight, ids(layout.shape[0]), bias) if op == "experts" else (x, weight, bias)
 

@@ -11,9 +11,6 @@ from torch import Tensor
 
 from ..choose import find_kernel
 from ..formats import Layout, PackedWeight
-from ..reference.matmul import rows_by_expert
-
-GRADIENT_TILE_WEIGHTS = 1 << 24
 
 
 def linear(
@@ -118,8 +115,11 @@ def _multiply(
     kernel = find_kernel(op, device, x.dtype, rows, layout, backend)
     if ids is None:
         return kernel(x, weight, bias).view(*leading, layout.rows)
-    ids = ids.to(device, torch.int64).reshape(-1).contiguous()
-    return kernel(x, weight, ids, bias).view(*leading, layout.rows)
+    return kernel(x, weight, _flat(ids, device), bias).view(*leading, layout.rows)
+
+
+def _flat(ids: Tensor, device: torch.device) -> Tensor:
+    return ids.to(device, torch.int64).reshape(-1).contiguous()
 
 
 def _decode(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype, backend: str) -> Tensor:
@@ -132,7 +132,7 @@ def _decode(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype, backen
         raise ValueError(f"embedding cannot take a weight of shape {layout.shape}.")
     if ids.numel() == 0:
         return torch.empty(*ids.shape, layout.columns, dtype=dtype, device=device)
-    flat = ids.long().reshape(-1).contiguous()
+    flat = _flat(ids, device)
     _check_ids(flat, layout.rows)
     kernel = find_kernel("embedding", device, dtype, len(flat), layout, backend)
     return kernel(flat, weight, dtype).view(*ids.shape, layout.columns)
@@ -204,25 +204,15 @@ def _input_gradient_op(
     layout: str,
     backend: str,
 ) -> Tensor:
-    """`grad @ weight` for grad [M, rows], decoding again so that forward keeps no float weight."""
     weight = PackedWeight(Layout.from_key(layout), qweight, scales, zeros, column_scale)
-    out = grad.new_zeros(len(grad), weight.layout.columns)
-    if ids is None:
-        return out.copy_(_times_matrix(grad, weight, backend))
-    for expert, rows in rows_by_expert(ids, len(qweight)):
-        out[rows] = _times_matrix(grad[rows], weight.expert(expert), backend).to(out.dtype)
-    return out
-
-
-def _times_matrix(grad: Tensor, weight: PackedWeight, backend: str) -> Tensor:
-    wide = torch.promote_types(grad.dtype, torch.float32)
-    dtype = wide if grad.is_cpu else grad.dtype  # most CPUs multiply 16-bit floats slowly
-    total = grad.new_zeros(len(grad), weight.layout.columns, dtype=wide)
-    step = max(1, GRADIENT_TILE_WEIGHTS // weight.layout.columns)
-    for start in range(0, weight.layout.rows, step):
-        rows = slice(start, start + step)
-        total += grad[:, rows].to(dtype) @ _decode(None, weight.select_rows(rows), dtype, backend)
-    return total
+    weight.check(grad.device)
+    if len(grad) == 0:
+        return grad.new_empty(0, weight.layout.columns)
+    kernel = find_kernel(
+        "input_gradient", grad.device, grad.dtype, len(grad), weight.layout, backend
+    )
+    with torch.autocast(grad.device.type, enabled=False):
+        return kernel(grad.contiguous(), weight, None if ids is None else _flat(ids, grad.device))
 
 
 @_input_gradient_op.register_fake

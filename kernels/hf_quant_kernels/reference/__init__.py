@@ -7,6 +7,8 @@ KERNELS: dict[str, Kernel] = {
     "linear": matmul.linear,
     "head": matmul.linear,
     "experts": matmul.experts,
+    "experts_block": matmul.experts_block,
+    "input_gradient": matmul.input_gradient,
     "embedding": matmul.embedding,
     "dequantize": matmul.dequantize,
     "fit_grids": fit.fit_grids,

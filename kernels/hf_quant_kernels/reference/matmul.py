@@ -1,6 +1,7 @@
 """Products with packed weights, decoded a tile at a time so that no whole float copy exists."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from .integer import integer_product
 
 CPU_TILE_WEIGHTS = 1 << 19  # 2 MiB as float32: the passes over a tile stay in cache
 DEVICE_TILE_WEIGHTS = 1 << 24  # elsewhere, launches cost more than cache misses
+
+GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
 
 
 def row_tiles(weight: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
@@ -68,6 +76,29 @@ def experts(x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | 
         expert_bias = None if bias is None else bias[expert]
         out[rows] = linear(x[rows // repeat], weight.expert(expert), expert_bias)
     return out
+
+
+def experts_block(
+    x: Tensor, up: PackedWeight, down: PackedWeight, expert_ids: Tensor, routing: Tensor, gate: str
+) -> Tensor:
+    """The first half of up's rows gates the second."""
+    ids, wide = expert_ids.flatten(), x.to(torch.promote_types(x.dtype, torch.float32))
+    gates, values = experts(wide, up, ids, None).chunk(2, -1)
+    rows = experts(GATES[gate](gates) * values, down, ids, None)
+    return (rows.view(*routing.shape, -1) * routing.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+def input_gradient(grad: Tensor, weight: PackedWeight, expert_ids: Tensor | None) -> Tensor:
+    """`grad @ weight`, decoding again so that forward keeps no float weight."""
+    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    total = wide.new_zeros(len(grad), weight.layout.columns)
+    if expert_ids is None:
+        for rows, tile in row_tiles(weight):
+            total.addmm_(wide[:, rows], tile.decode().to(wide.dtype))
+    else:
+        for expert, tokens in rows_by_expert(expert_ids, len(weight.qweight)):
+            total[tokens] = input_gradient(wide[tokens], weight.expert(expert), None)
+    return total.to(grad.dtype)
 
 
 def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
