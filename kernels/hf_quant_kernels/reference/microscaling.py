@@ -1,0 +1,57 @@
+"""Rounding to MX blocks, and decoding them from Quark's packing."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..formats.elements import Element, decode_float
+from ..formats.microscaling import BLOCK_SIZE, block_scale, decode_e8m0
+
+# Rounding makes a dozen passes over its input. On the CPU, this many blocks stay in the cache.
+CPU_TILE_BLOCKS = 8192
+
+
+def quant_dequant(x: Tensor, element: Element, mode: str) -> Tensor:
+    """x [M, K] rounded to MX blocks along K, in its own dtype. The last block may be partial."""
+    rows, columns = x.shape
+    padding = -columns % BLOCK_SIZE
+    blocks = (F.pad(x, (0, padding)) if padding else x).reshape(-1, BLOCK_SIZE)
+    out = torch.empty_like(blocks)
+    step = CPU_TILE_BLOCKS if x.is_cpu else len(blocks)
+    for start in range(0, len(blocks), step):
+        tile = slice(start, start + step)
+        out[tile] = _saturate(_round_blocks(blocks[tile].float(), element, mode), x.dtype)
+    return out.view(rows, -1)[:, :columns].contiguous()
+
+
+def dequant(packed: Tensor, scale: Tensor, dtype: torch.dtype, element: Element) -> Tensor:
+    """uint8 codes [M, K * bits / 8] and E8M0 bytes [M, K / 32] to [M, K]."""
+    values = decode_float(_unpack(packed, element.bits), element).view(*scale.shape, BLOCK_SIZE)
+    values *= decode_e8m0(scale).unsqueeze(-1)
+    return _saturate(values, dtype).to(dtype).flatten(1)
+
+
+def _round_blocks(blocks: Tensor, element: Element, mode: str) -> Tensor:
+    byte = block_scale(blocks.abs().amax(-1, keepdim=True), element, mode)
+    # 254 - byte encodes the reciprocal, and NaN's byte wraps round to itself.
+    scaled = (blocks * decode_e8m0(254 - byte)).clamp_(-element.largest, element.largest)
+    # Adding a number whose last place is the element's step rounds to that step, ties to even.
+    # Taking it away again is exact, and leaves every zero positive.
+    binade = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32)
+    binade.clamp_(min=2.0 ** (1 - element.exponent_bias))
+    rounder = binade.mul_(1.5 * 2.0 ** (23 - element.mantissa_bits))
+    return scaled.add_(rounder).sub_(rounder).mul_(decode_e8m0(byte))
+
+
+def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A finite block stays finite in `dtype`: float16's 65504 would otherwise round up to 2**16."""
+    largest = min(torch.finfo(dtype).max, torch.finfo(values.dtype).max)
+    return values.clamp_(-largest, largest)
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    """The codes of a little-endian stream of 4-bit or 6-bit fields, in order."""
+    if bits == 4:
+        return torch.stack((packed & 15, packed >> 4), -1)
+    low, middle, high = packed.reshape(-1, 3).unbind(-1)
+    return torch.stack((low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2), -1) & 63
