@@ -21,6 +21,7 @@ _implementations: list[Implementation] = [
     TorchImplementation(),
 ]
 _kernels: dict[tuple[object, ...], Kernel] = {}
+_shortcuts: dict[tuple[object, ...], Kernel | None] = {}
 _reported_faults: set[str] = set()
 
 
@@ -40,7 +41,7 @@ def register_implementation(implementation: Implementation) -> None:
     if implementation.name in backend_names():
         raise ValueError(f"The backend name {implementation.name!r} is taken.")
     _implementations[:] = sorted([*_implementations, implementation], key=lambda each: -each.rank)
-    _kernels.clear()
+    forget_choices()
 
 
 def backend_names() -> tuple[str, ...]:
@@ -88,6 +89,42 @@ def find_kernel(
         _warn_of_faults(choice)
         kernel = _kernels[key] = choice.implementation.kernel(request)
     return kernel
+
+
+def find_shortcut(
+    shortcut: str,
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    first: Layout,
+    second: Layout,
+    backend: str,
+) -> Kernel | None:
+    """A kernel that fuses two calls of `op`, if the backend that would run both of them has one.
+
+    A slower backend's shortcut never displaces a faster backend's plain kernels.
+    """
+    rows = size_class(rows)
+    key = (shortcut, device, dtype, rows, first.key, second.key, backend)
+    if key not in _shortcuts:
+        request = Request(op, device, dtype, rows, first, named=backend != "auto")
+        choice = choose(request, backend)
+        _warn_of_faults(choice)
+        chosen, fused = choice.implementation, replace(request, op=shortcut)
+        usable = (
+            (first.format.weights, first.format.activations)
+            == (second.format.weights, second.format.activations)
+            and choose(replace(request, layout=second), backend).implementation is chosen
+            and chosen.refusal(fused) is None
+        )
+        _shortcuts[key] = chosen.kernel(fused) if usable else None
+    return _shortcuts[key]
+
+
+def forget_choices() -> None:
+    _kernels.clear()
+    _shortcuts.clear()
 
 
 def _warn_of_faults(choice: Choice) -> None:

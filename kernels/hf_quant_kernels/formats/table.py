@@ -125,6 +125,14 @@ class Format:
         return 1 << (self.element.bits - 1)
 
     @property
+    def value_range(self) -> tuple[float, float]:
+        """The lowest and the highest value that is ever written."""
+        element = self.element
+        if not self.symmetric:
+            return 0, (1 << element.bits) - 1
+        return -element.largest - (not element.is_float), element.largest
+
+    @property
     def is_w8a8(self) -> bool:
         """Whether a product is a plain int8 matmul, scaled afterwards."""
         return self.activations == "int8" and self.is_twos_complement and self.group_size == PER_ROW

@@ -156,13 +156,12 @@ class PackedWeight(NamedTuple):
 
 def encode_values(values: Tensor, fmt: Format, ties_away: bool = False) -> Tensor:
     """The nearest uint8 codes to float32 `values`, which are `w / scale + zero`."""
-    element = fmt.element
-    if element.is_float:
-        return encode_float(values, element, ties_away)
+    if fmt.element.is_float:
+        return encode_float(values, fmt.element, ties_away)
+    rounded = values.round().clamp_(*fmt.value_range)
     if not fmt.symmetric:
-        return values.round().clamp_(0, (1 << element.bits) - 1).to(torch.uint8)
-    signed = values.round().clamp_(-element.largest - 1, element.largest).to(torch.int8)
-    return signed.add_(fmt.code_offset).view(torch.uint8)
+        return rounded.to(torch.uint8)
+    return rounded.to(torch.int8).add_(fmt.code_offset).view(torch.uint8)
 
 
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:

@@ -1,4 +1,14 @@
-from ..implementation import Implementation, Kernel, Request
+"""The CPU backend: a small C++ library, built at install time for each instruction set."""
+
+import functools
+
+import torch
+
+from .. import selfcheck
+from ..formats import Format, Layout
+from ..implementation import Fault, Implementation, Kernel, Request
+from . import bindings
+from .kernels import TYPES, NativeKernels
 
 
 class NativeImplementation(Implementation):
@@ -6,7 +16,33 @@ class NativeImplementation(Implementation):
     rank = 200
 
     def refusal(self, request: Request) -> str | None:
-        return f"it has no {request.op} kernel"
+        if request.device.type != "cpu":
+            return "it runs only on the CPU"
+        if not hasattr(NativeKernels, request.op):
+            return f"it has no {request.op} kernel"
+        if request.dtype not in TYPES:
+            return "it computes only in float32, bfloat16 and float16"
+        library = bindings.load()
+        if isinstance(library, str):
+            return Fault(library)
+        return request.layout and _first_use_check(library, request.layout.format)
 
     def kernel(self, request: Request) -> Kernel:
-        raise KeyError(request.op)
+        library = bindings.load()
+        assert not isinstance(library, str)
+        return getattr(NativeKernels(library.functions), request.op)
+
+
+@functools.cache
+def _first_use_check(library: bindings.Library, fmt: Format) -> Fault | None:
+    """The library is compiled on the user's machine, by a compiler that we may never have met."""
+    columns = 200 if fmt.group_size > 256 else max(200, 3 * fmt.group_size)
+    layout = Layout(fmt, rows=9, columns=columns)
+    for tokens in (1, 7):  # one for each kernel
+        request = Request("linear", torch.device("cpu"), torch.float32, tokens, layout)
+        arguments = selfcheck.sample_arguments("linear", layout, torch.float32, tokens)
+        if fault := selfcheck.disagreement(
+            request, NativeKernels(library.functions).linear, arguments
+        ):
+            return fault
+    return None

@@ -1,7 +1,7 @@
 """Plain PyTorch on any device: the definition that the other backends are tested against."""
 
 from ..implementation import Implementation, Kernel, Request
-from . import fit, matmul
+from . import fit, grouped_matmul, matmul, microscaling
 
 KERNELS: dict[str, Kernel] = {
     "linear": matmul.linear,
@@ -11,6 +11,9 @@ KERNELS: dict[str, Kernel] = {
     "input_gradient": matmul.input_gradient,
     "embedding": matmul.embedding,
     "dequantize": matmul.dequantize,
+    "quant_gmm": grouped_matmul.quant_gmm,
+    "mx_quant_dequant": microscaling.quant_dequant,
+    "mx_dequant": microscaling.dequant,
     "fit_grids": fit.fit_grids,
 }
 

@@ -23,7 +23,7 @@ def fit_grids(
     absmax = torch.maximum(-low, high)
     unit = torch.where(absmax > 0, absmax, 1)  # work at size 1, where squares cannot overflow
     x, low, high = groups / unit, low / unit, high / unit
-    top = fmt.element.largest if fmt.symmetric else (1 << fmt.element.bits) - 1
+    top = fmt.value_range[1]
     best_error = torch.full_like(unit, torch.inf)
     best_scale = best_offset = torch.zeros_like(unit)
     for low_factor, high_factor in starts:
@@ -32,7 +32,7 @@ def fit_grids(
         else:
             scale, offset = (high * high_factor - low * low_factor) / top, low * low_factor
         for _ in range(rounds):
-            values = _round(torch.where(scale > 0, (x - offset) / scale, 0), fmt, top)
+            values = _round(torch.where(scale > 0, (x - offset) / scale, 0), fmt)
             scale, offset = _refit(x, values, scale, fmt.symmetric)
         error = (values * scale + offset - x).square_().sum(-1, keepdim=True)
         better = error < best_error
@@ -42,10 +42,10 @@ def fit_grids(
     return (best_scale * absmax).squeeze(-1), (best_offset * absmax).squeeze(-1)
 
 
-def _round(x: Tensor, fmt: Format, top: float) -> Tensor:
+def _round(x: Tensor, fmt: Format) -> Tensor:
     if fmt.element.is_float:
         return decode_float(encode_float(x, fmt.element), fmt.element)
-    return x.round_().clamp_(-top - 1 if fmt.symmetric else 0, top)
+    return x.round_().clamp_(*fmt.value_range)
 
 
 def _refit(x: Tensor, values: Tensor, scale: Tensor, symmetric: bool) -> tuple[Tensor, Tensor]:

@@ -88,19 +88,6 @@ def experts_block(
     return (rows.view(*routing.shape, -1) * routing.unsqueeze(-1)).sum(1).to(x.dtype)
 
 
-def input_gradient(grad: Tensor, weight: PackedWeight, expert_ids: Tensor | None) -> Tensor:
-    """`grad @ weight`, decoding again so that forward keeps no float weight."""
-    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-    total = wide.new_zeros(len(grad), weight.layout.columns)
-    if expert_ids is None:
-        for rows, tile in row_tiles(weight):
-            total.addmm_(wide[:, rows], tile.decode().to(wide.dtype))
-    else:
-        for expert, tokens in rows_by_expert(expert_ids, len(weight.qweight)):
-            total[tokens] = input_gradient(wide[tokens], weight.expert(expert), None)
-    return total.to(grad.dtype)
-
-
 def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     return dequantize(weight.select_rows(ids), dtype)
 
@@ -114,3 +101,21 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         for rows, tile in row_tiles(packed):
             matrix[rows] = tile.decode().clamp_(-largest, largest)
     return out
+
+
+def input_gradient(
+    grad: Tensor,
+    weight: PackedWeight,
+    expert_ids: Tensor | None,
+    decode: Callable[[PackedWeight, torch.dtype], Tensor] = dequantize,
+) -> Tensor:
+    """`grad @ weight`, decoding again so that forward keeps no float weight."""
+    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    total = wide.new_zeros(len(grad), weight.layout.columns)
+    if expert_ids is None:
+        for rows, tile in row_tiles(weight):
+            total.addmm_(wide[:, rows], decode(tile, wide.dtype))
+    else:
+        for expert, tokens in rows_by_expert(expert_ids, len(weight.qweight)):
+            total[tokens] = input_gradient(wide[tokens], weight.expert(expert), None, decode)
+    return total.to(grad.dtype)

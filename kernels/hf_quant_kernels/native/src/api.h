@@ -1,0 +1,61 @@
+// The library's C interface. ../bindings.py mirrors these structs; change both together.
+// Sizes come from a checked Layout, never from a file. Functions return a Status.
+#pragma once
+
+#include <cstdint>
+
+enum Status : int32_t { kOk, kOutOfMemory, kBadArgument };
+enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8 };
+// The numbers are quant_gmm's act_type.
+enum Gate : int32_t { kNoGate, kRelu, kGeluTanh, kGeluErf, kGeluFast, kSilu };
+
+struct Layout {
+  int64_t experts, rows, columns, words, groups, group_size;
+  int32_t bits, exponent_bits, twos_complement, code_offset, int8_activations;
+  Type scale_type;
+};
+
+struct Weight {
+  const Layout* layout;
+  const uint8_t *codes, *scales, *zeros, *column_scale;  // the last two may be null
+};
+
+struct GroupedMatmul {
+  const int8_t *x, *weight;
+  const float *scale, *offset, *token_scale;  // the last two may be null
+  const int32_t* bias;                        // may be null
+  const int64_t* group_list;
+  void* out;
+  int64_t tokens, columns, rows, experts, expert_stride, column_stride, row_stride;
+  int32_t cumulative;
+  Type out_type;
+  Gate gate;
+};
+
+#define HFQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+HFQ_EXPORT int32_t hfq_interface_version();
+// Whether the processor and the operating system can run the build of this name.
+HFQ_EXPORT int32_t hfq_supports(const char* build);
+
+// out[s] = x[s / repeat] * weight[ids[s]]^T + bias[ids[s]]. Null `ids` means a single matrix.
+HFQ_EXPORT Status hfq_project(const Layout* layout, const uint8_t* codes, const uint8_t* scales,
+                              const uint8_t* zeros, const uint8_t* column_scale, const void* x,
+                              Type type, const int64_t* ids, int64_t slots, int64_t repeat,
+                              const void* bias, Type bias_type, void* out, int32_t threads);
+
+HFQ_EXPORT Status hfq_experts_block(const Weight* up, const Weight* down, const void* x, Type type,
+                                    const int64_t* ids, const float* routing, int64_t tokens,
+                                    int64_t top_k, Gate gate, void* out, int32_t threads);
+
+// Decodes the rows that `ids` name, or with null `ids` the first `count` rows of the stack.
+HFQ_EXPORT Status hfq_decode(const Weight* weight, const int64_t* ids, int64_t count, void* out,
+                             Type type, int32_t threads);
+
+HFQ_EXPORT Status hfq_grouped_matmul(const GroupedMatmul* problem, int32_t threads);
+
+// See reference/fit.py. `starts` holds pairs; `mantissa_bits` is negative for integers.
+HFQ_EXPORT Status hfq_fit_grids(const float* groups, int64_t count, int64_t size, float lowest,
+                                float highest, int32_t mantissa_bits, float smallest_normal,
+                                const float* starts, int32_t start_count, int32_t rounds,
+                                float* scales, float* offsets, int32_t threads);

@@ -1,0 +1,152 @@
+// The one place that knows how codes lie in words and what they mean.
+//
+// A chunk is one vector of low-plane words, so lane l holds kSteps consecutive codes. Step j
+// yields code j of every lane. Kernels put the activations in that order and leave the weights be.
+#pragma once
+
+#include "types.h"
+
+namespace hfq {
+
+// A chunk may read this far past its row: callers make sure that the memory is there.
+constexpr int kOverreadBytes = 8 * kLanes;
+
+template <int Bits, int ExponentBits = 0, bool TwosComplement = false>
+struct Codec {
+  static constexpr int kBits = Bits;
+  static constexpr bool kIsFloat = ExponentBits > 0, kTwosComplement = TwosComplement;
+  static constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
+  static constexpr int kSteps = 32 / kLow, kParts = 8 / kLow;
+  static constexpr int kChunkCodes = kSteps * kLanes, kChunkBytes = kChunkCodes * Bits / 8;
+
+  Words low, high;
+
+  HFQ_INLINE static Codec at(const uint8_t* row, uint64_t chunk) {
+    if constexpr (kHigh == 0) {
+      return {load<Words>(row + chunk * kChunkBytes), Words{}};
+    } else if constexpr (kLanes <= kLowWords) {
+      const uint8_t* block = row + chunk * kLanes / kLowWords * kBlockWords * 4;
+      const uint64_t word = chunk * kLanes % kLowWords;
+      const Words shared = load<Words>(block + 4 * (kLowWords + word / kRatio));
+      return {load<Words>(block + 4 * word), align(shuffle<Repeat>(shared, shared))};
+    } else {
+      const Words a = load<Words>(row + chunk * kChunkBytes);
+      const Words b = load<Words>(row + chunk * kChunkBytes + sizeof a);
+      return {shuffle<LowWord>(a, b), align(shuffle<HighWord>(a, b))};
+    }
+  }
+
+  // Four whole codes a lane: byte b holds the code of step Part + kParts * b.
+  template <int Part>
+  HFQ_INLINE Words bytes() const {
+    constexpr int shift = kLow * Part;
+    const Words codes = (low >> shift) & every_byte((1 << kLow) - 1);
+    if constexpr (kHigh == 0) return codes;
+    else if constexpr (Part == 0) return codes | ((high << kLow) & every_byte(kHighMask));
+    else return codes | ((high >> (shift - kLow)) & every_byte(kHighMask));
+  }
+
+  // The step's values, each too large by 1 / unit(Step). Masking a field where it lies saves a
+  // shift, and the unit, a power of two, is folded exactly into something else.
+  template <int Step>
+  HFQ_INLINE Floats values() const {
+    if constexpr (kIsFloat) {
+      return small_floats<Step / kParts>(bytes<Step % kParts>());
+    } else if constexpr (TwosComplement) {
+      return to_floats((Ints)(low << (24 - 8 * Step)) >> 24);
+    } else if constexpr (kHigh > 0) {
+      return to_floats(bytes<Step % kParts>() & (0xFFu << position(Step)));
+    } else if constexpr (Step == kSteps - 1) {
+      return to_floats(low >> (32 - Bits));  // in place it would reach the sign bit
+    } else {
+      return to_floats(low & (((1u << Bits) - 1) << position(Step)));
+    }
+  }
+
+  static constexpr float unit(int step) {
+    if constexpr (kIsFloat) return 1 << (16 - (1 << (ExponentBits - 1)));
+    return TwosComplement ? 1.f : 1.f / (1u << position(step));
+  }
+
+ private:
+  static constexpr int kLowWords = 2 * kLow, kBlockWords = 2 * Bits;
+  static constexpr int kRatio = kHigh ? kLow / kHigh : 1;
+  static constexpr uint32_t kHighMask = ((1 << kHigh) - 1) << kLow;
+
+  static constexpr uint32_t every_byte(uint32_t byte) { return byte * 0x01010101u; }
+
+  static constexpr int position(int step) {
+    return kHigh ? step / kParts * 8 : step == kSteps - 1 ? 0 : step * Bits;
+  }
+
+  struct Repeat {
+    static constexpr int lane(int i) { return i / kRatio; }
+  };
+  struct LowWord {
+    static constexpr int lane(int i) { return i / kLowWords * kBlockWords + i % kLowWords; }
+  };
+  struct HighWord {
+    static constexpr int lane(int i) {
+      return i / kLowWords * kBlockWords + kLowWords + i % kLowWords / kRatio;
+    }
+  };
+
+  // Brings each lane's share of a high word to the bottom of its fields.
+  HFQ_INLINE static Words align(Words shared) {
+    return shared >> (Words)((lane_numbers() & (kRatio - 1)) * kHigh);
+  }
+
+  // Moves sign, exponent and mantissa into a float16, whose subnormals then work as the code's do.
+  template <int Byte>
+  HFQ_INLINE static Floats small_floats(Words codes) {
+    using Unsigned = uint16_t __attribute__((vector_size(sizeof(Words))));
+    constexpr int mantissa_bits = Bits - 1 - ExponentBits;
+    constexpr int16_t mask = 0x8000 | (((1 << (Bits - 1)) - 1) << (10 - mantissa_bits));
+    const Shorts signs_on_top = (Shorts)((Unsigned)split_halves(codes) << (16 - Bits - Byte % 2 * 8));
+    const Shorts placed = (signs_on_top >> (5 - ExponentBits)) & mask;
+#if defined(HFQ_AVX2)
+    return from_float16((Halves)_mm256_extracti128_si256((__m256i)placed, Byte / 2));
+#else
+    return from_float16(load<Halves>(reinterpret_cast<const char*>(&placed) + Byte / 2 * sizeof(Halves)));
+#endif
+  }
+
+  // The low 16 bits of every lane, then the high 16 bits of every lane.
+  HFQ_INLINE static Shorts split_halves(Words words) {
+#if defined(HFQ_AVX2)
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    return (Shorts)_mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)words, order), 0xD8);
+#else
+    struct Split {
+      static constexpr int lane(int i) { return i % kLanes * 2 + i / kLanes; }
+    };
+    return shuffle<Split>((Shorts)words, (Shorts)words);
+#endif
+  }
+};
+
+using Int8Codec = Codec<8, 0, true>;
+
+// Calls f with a value of the layout's codec type. False if there is none.
+template <class F>
+bool with_codec(const Layout& layout, F&& f) {
+  auto is = [&](int bits, int exponent_bits) {
+    return layout.bits == bits && layout.exponent_bits == exponent_bits;
+  };
+  if (is(8, 0) && layout.twos_complement) f(Int8Codec{});
+  else if (is(2, 0)) f(Codec<2>{});
+  else if (is(3, 0)) f(Codec<3>{});
+  else if (is(4, 0)) f(Codec<4>{});
+  else if (is(5, 0)) f(Codec<5>{});
+  else if (is(6, 0)) f(Codec<6>{});
+  else if (is(8, 0)) f(Codec<8>{});
+  else if (is(4, 2)) f(Codec<4, 2>{});
+  else if (is(6, 2)) f(Codec<6, 2>{});
+  else if (is(6, 3)) f(Codec<6, 3>{});
+  else if (is(8, 4)) f(Codec<8, 4>{});
+  else return false;
+  return true;
+}
+
+}  // namespace hfq

@@ -1,0 +1,85 @@
+// Products of int8 activations with integer weights that have groups or zeros (W4A8 and its kin).
+// Each chunk is summed in integers, then scaled. Zeros enter through the activations' sums.
+#pragma once
+
+#include "dot.h"
+#include "projection.h"
+
+namespace hfq {
+
+template <class C>
+class IntegerKernel {
+ public:
+  IntegerKernel(const Projection& projection, int64_t longest_batch)
+      : p_(projection),
+        reader_(projection.weight, C::kChunkCodes, Dot::kExcess),
+        length_(reader_.slots.chunks * C::kChunkCodes),
+        stride_(length_ + 64),  // rows a power of two apart would fight over cache sets
+        row_(length_),
+        sums_(longest_batch * reader_.slots.stride),
+        inputs_(longest_batch * stride_) {}
+
+  void prepare(const Batch& batch) {
+    for (int64_t token = 0; token < batch.count; ++token) {
+      p_.read_input(batch, token, row_.data(), length_);
+      token_scales_[token] = quantize_row(row_.data(), length_);
+      sum_slots(reader_.slots, row_.data(), &sums_[token * reader_.slots.stride]);
+      Dot::arrange(row_.data(), length_, &inputs_[token * stride_]);
+    }
+  }
+
+  void compute(const Batch& batch, int64_t first_row, int64_t rows) {
+    alignas(64) Tile<float> tile;
+    std::memset(tile, 0, batch.count * sizeof tile[0]);
+    for (int64_t row = 0; row < rows; row += kTileRows) {
+      reader_.seek(batch.expert * p_.weight.layout->rows + first_row + row);
+      for (int64_t token = 0; token < batch.count; token += kTokens) {
+        with_count<kTokens>(batch.count - token,
+                            [&](auto count) HFQ_LAMBDA { multiply_tile<count.value>(token, row, tile); });
+      }
+    }
+    for (int64_t token = 0; token < batch.count; ++token) {
+      p_.write_output(batch, token, first_row, rows, tile[token]);
+    }
+  }
+
+ private:
+  using Dot = IntegerDot<C>;
+  static constexpr int kTokens = kRegisters == 32 ? 4 : 2;
+
+  template <int Tokens>
+  __attribute__((noinline)) void multiply_tile(int64_t token, int64_t row, Tile<float>& tile) const {
+    const Slots slots = reader_.slots;
+    const uint8_t* codes = reader_.codes;
+    const int64_t stride = reader_.stride(), x_stride = stride_;
+    const float* scales = reader_.scales(0);
+    const typename Dot::Input* x = &inputs_[token * x_stride];
+    Floats totals[Tokens][kTileRows];
+    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+      unroll<kTileRows>([&](auto r) HFQ_LAMBDA { totals[t][r] = -reader_.zero_term(r, &sums_[(token + t) * slots.stride]); });
+    });
+    slots.for_chunks(0, slots.chunks, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
+      prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
+      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+        const Dot dot = Dot::at(codes + r * stride, chunk);
+        const Floats scale = slots.template spread<decltype(one)::value>(scales + r * slots.stride + slot);
+        const typename Dot::Input* inputs = reloaded(x + chunk * C::kChunkCodes);
+        unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+          totals[t][r] += to_floats(dot.add_to(Words{}, inputs + t * x_stride)) * scale;
+        });
+      });
+    });
+    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+      store_four(&tile[token + t][row], sum_lanes(totals[t][0], totals[t][1], totals[t][2], totals[t][3]) * token_scales_[token + t]);
+    });
+  }
+
+  const Projection p_;
+  RowReader reader_;
+  const int64_t length_, stride_;
+  Buffer<float> row_, sums_;
+  Buffer<typename Dot::Input> inputs_;
+  float token_scales_[kBatchTokens];
+};
+
+}  // namespace hfq

@@ -1,0 +1,68 @@
+// One grouped product with a packed weight: where its activations come from and its results go.
+#pragma once
+
+#include "gates.h"
+#include "rows.h"
+
+namespace hfq {
+
+struct Projection {
+  Weight weight;
+  const void* x;
+  Type x_type;
+  Gate gate;  // if any, a row of x is twice as long: its first half gates its second
+  const void* bias;
+  Type bias_type;
+  void* out;
+  Type out_type;
+  const int64_t* order;  // position in the batches to row of `out`; null if they are the same
+  int64_t repeat;        // rows of `out` to each row of `x`
+
+  int64_t slot(const Batch& batch, int64_t token) const {
+    return order ? order[batch.first + token] : batch.first + token;
+  }
+
+  // A token's activations times the column scale, followed by zeros up to `length`.
+  void read_input(const Batch& batch, int64_t token, float* to, int64_t length) const {
+    const int64_t columns = weight.layout->columns;
+    const int64_t start = slot(batch, token) / repeat * columns * (gate ? 2 : 1);
+    int64_t k = 0;
+    for (; k < columns; k += kLanes) {
+      Floats values = read(x, x_type, start + k, columns - k);
+      if (gate) values = apply_gate(gate, values) * read(x, x_type, start + columns + k, columns - k);
+      if (weight.column_scale) {
+        values *= read(weight.column_scale, kFloat16, batch.expert * columns + k, columns - k);
+      }
+      store(to + k, values);
+    }
+    std::fill(to + k, to + length, 0.f);
+  }
+
+  // Adds the bias to a token's results for `count` rows from `first_row`, and stores them.
+  HFQ_INLINE void write_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count,
+                               const float* results) const {
+    const int64_t rows = weight.layout->rows, start = slot(batch, token) * rows + first_row;
+    for (int64_t n = 0; n < count; n += kLanes) {
+      Floats values = load<Floats>(results + n);
+      if (bias) values += read(bias, bias_type, batch.expert * rows + first_row + n, count - n);
+      write(out, out_type, start + n, count - n, values);
+    }
+  }
+};
+
+// The sum of `values` over each slot, with zeros up to the table's stride.
+inline void sum_slots(const Slots& slots, const float* values, float* sums) {
+  for (int64_t slot = 0; slot < slots.count; ++slot) {
+    Floats total{};
+    for (int64_t k = 0; k < slots.size; k += kLanes) total += load<Floats>(values + slot * slots.size + k);
+    sums[slot] = sum_lanes(total);
+  }
+  std::fill(sums + slots.count, sums + slots.stride, 0.f);
+}
+
+template <class V, class T>
+HFQ_INLINE void store_four(T* to, V sums) {
+  std::memcpy(to, &sums, 4 * sizeof(T));
+}
+
+}  // namespace hfq

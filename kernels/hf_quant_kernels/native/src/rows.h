@@ -1,0 +1,177 @@
+// A few rows of a packed weight, made safe and cheap for a kernel to read.
+#pragma once
+
+#include <numeric>
+
+#include "codec.h"
+#include "work.h"
+
+namespace hfq {
+
+constexpr int kTileRows = 4;
+
+// Rows of bytes whose every read stays in bounds. Near the end of the tensor they are copies.
+class SafeRows {
+ public:
+  SafeRows(const uint8_t* data, int64_t rows, int64_t stride, int64_t row_bytes)
+      : data_(data), size_((rows - 1) * stride + row_bytes), stride_(stride), row_bytes_(row_bytes) {}
+
+  int64_t stride() const { return stride_; }
+
+  // kTileRows rows from `first`, followed by kOverreadBytes. Rows past the last are zero.
+  const uint8_t* tile(int64_t first) {
+    const int64_t start = first * stride_, reach = (kTileRows - 1) * stride_ + row_bytes_ + kOverreadBytes;
+    if (start + reach <= size_) return data_ + start;
+    copy_.assign(reach, 0);
+    std::memcpy(copy_.data(), data_ + start, size_ - start);
+    return copy_.data();
+  }
+
+ private:
+  const uint8_t* data_;
+  int64_t size_, stride_, row_bytes_;
+  std::vector<uint8_t> copy_;
+};
+
+// Fetches the tile after next in address order. Hardware prefetchers lose track of several short
+// rows that are read side by side.
+template <int ChunkBytes>
+HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
+  const uintptr_t at = uintptr_t(tile) + kTileRows * (std::max<int64_t>(stride, 1024) + chunk * ChunkBytes);
+  unroll<ceil_div(kTileRows * ChunkBytes, 64)>(
+      [&](auto line) HFQ_LAMBDA { __builtin_prefetch(reinterpret_cast<const void*>(at + 64 * line)); });
+}
+
+// How a row's scales line up with its chunks. They are held per slot: a group, or, where groups and
+// chunks do not nest, a piece that lies within one of each.
+struct Slots {
+  int64_t chunks, size, count, per_group;
+  int64_t span;       // chunks that share a slot
+  int64_t per_chunk;  // slots in a chunk
+  int64_t stride;     // floats between the rows of a scratch table, with room for a vector's overread
+  Ints of_lane;
+
+  Slots(const Layout& layout, int chunk_codes) {
+    const int64_t padded = layout.groups * layout.group_size;
+    chunks = ceil_div(padded, chunk_codes);
+    const int64_t group = layout.groups == 1 ? chunks * chunk_codes : layout.group_size;
+    size = group % chunk_codes == 0 ? group : std::gcd<int64_t>(group, chunk_codes);
+    per_group = group / size;
+    count = layout.groups * per_group;
+    span = std::max<int64_t>(size / chunk_codes, 1);
+    per_chunk = std::max<int64_t>(chunk_codes / size, 1);
+    stride = round_up(count, kLanes) + 2 * kLanes;
+    of_lane = lane_numbers() * int32_t(per_chunk) / kLanes;
+  }
+
+  // Each lane's entry of a table, for the chunk whose first slot is at `entries`.
+  template <bool OnePerChunk>
+  HFQ_INLINE Floats spread(const float* entries) const {
+    if constexpr (OnePerChunk) return splat(*entries);
+    return permute(load<Floats>(entries), of_lane);
+  }
+
+  // Calls f(chunk, its first slot, whether that is its only one) for chunks first .. end - 1.
+  template <class F>
+  HFQ_INLINE void for_chunks(int64_t first, int64_t end, F&& f) const {
+    if (per_chunk > 1) {
+      for (int64_t chunk = first; chunk < end; ++chunk) f(chunk, chunk * per_chunk, std::false_type{});
+      return;
+    }
+    int64_t slot = first ? first / span : 0, left = span - (first - slot * span);
+    for (int64_t chunk = first; chunk < end; ++chunk) {
+      f(chunk, slot, std::true_type{});
+      if (--left == 0) ++slot, left = span;
+    }
+  }
+};
+
+// Reads kTileRows rows at a time: their codes, and their scales and zeros as floats per slot.
+class RowReader {
+ public:
+  const Slots slots;
+  const uint8_t* codes = nullptr;
+
+  // `extra_zero` is what the kernel's view of a code exceeds the code by.
+  RowReader(const Weight& weight, int chunk_codes, int extra_zero = 0)
+      : slots(*weight.layout, chunk_codes),
+        weight_(weight),
+        layout_(*weight.layout),
+        constant_zero_(float(layout_.code_offset + extra_zero)),
+        rows_(weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
+        tables_(2 * kTileRows * slots.stride) {
+    std::fill_n(tables_.data(), 2 * kTileRows * slots.stride, 0.f);
+  }
+
+  int64_t stride() const { return rows_.stride(); }
+  bool has_zeros() const { return weight_.zeros || constant_zero_ != 0; }
+  const float* scales(int row) const { return &tables_[row * slots.stride]; }
+  const float* zeros(int row) const { return scales(kTileRows + row); }
+
+  // Moves to `count` rows from `first`, which counts through the whole stack.
+  HFQ_INLINE void seek(int64_t first, int64_t count = kTileRows) {
+    codes = rows_.tile(first);
+    count = std::min(count, layout_.experts * layout_.rows - first);
+    read_table(weight_.scales, layout_.scale_type, first, count, 0, &tables_[0]);
+    if (has_zeros()) {
+      read_table(weight_.zeros, kFloat16, first, count, constant_zero_, &tables_[kTileRows * slots.stride]);
+    }
+  }
+
+  // The sum over slots of scale * zero * (the slot's sum of activations), spread over the lanes.
+  HFQ_INLINE Floats zero_term(int row, const float* sums) const {
+    Floats total{};
+    if (!has_zeros()) return total;
+    for (int64_t i = 0; i < slots.count; i += kLanes) {
+      total += load<Floats>(scales(row) + i) * load<Floats>(zeros(row) + i) * load<Floats>(sums + i);
+    }
+    return total;
+  }
+
+ private:
+  HFQ_INLINE void read_table(const uint8_t* data, Type type, int64_t first, int64_t count, float add,
+                             float* table) const {
+    const int64_t groups = layout_.groups, total = layout_.experts * layout_.rows * groups;
+    const int64_t stride = slots.stride;
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(data) + first * groups * size_of(type) + 512));
+    for (int64_t g = 0; g < groups; g += kLanes) {
+      // A whole vector is quicker to read than a part; lanes that belong to the next row are cleared.
+      const Ints mine = lane_numbers() < int32_t(std::min<int64_t>(groups - g, kLanes));
+      for (int64_t row = 0; row < count; ++row) {
+        const int64_t index = (first + row) * groups + g;
+        const Floats values = (data ? read(data, type, index, total - index) : Floats{}) + add;
+        store(table + row * stride + g, (Ints)values & mine);
+      }
+    }
+    if (slots.per_group == 1) return;
+    for (float* row = table; row < table + count * stride; row += stride) {
+      for (int64_t slot = slots.count - 1; slot > 0; --slot) row[slot] = row[slot / slots.per_group];
+    }
+  }
+
+  const Weight weight_;
+  const Layout layout_;
+  const float constant_zero_;
+  SafeRows rows_;
+  Buffer<float> tables_;
+};
+
+// Calls f(chunk, values) with the weights of chunks first .. end - 1 of one row, in step order and
+// without the column scale.
+template <class C, class F>
+HFQ_INLINE void decode_chunks(const RowReader& reader, int row, int64_t first, int64_t end, F&& f) {
+  const Slots slots = reader.slots;
+  const uint8_t* codes = reader.codes + row * reader.stride();
+  const float *scales = reader.scales(row), *zeros = reader.zeros(row);
+  slots.for_chunks(first, end, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
+    const C words = C::at(codes, chunk);
+    const Floats scale = slots.spread<one.value>(scales + slot), zero = slots.spread<one.value>(zeros + slot);
+    Floats values[C::kSteps];
+    unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
+      values[j] = (words.template values<j.value>() * C::unit(j) - zero) * scale;
+    });
+    f(chunk, values);
+  });
+}
+
+}  // namespace hfq

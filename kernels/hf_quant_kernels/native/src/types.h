@@ -1,0 +1,95 @@
+// Loads and stores of the tensor types, through float32.
+#pragma once
+
+#include <cfloat>
+
+#include "api.h"
+#include "simd.h"
+
+namespace hfq {
+
+constexpr int size_of(Type type) {
+  return type == kFloat32 ? 4 : type == kFloat16 || type == kBfloat16 ? 2 : 1;
+}
+
+constexpr float largest_of(Type type) {
+  return type == kFloat16 ? 65504.f : type == kBfloat16 ? 0x1.FEp127f : FLT_MAX;
+}
+
+HFQ_INLINE Words widen(Halves h) {
+#if defined(HFQ_AVX2)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)h);
+#else
+  return __builtin_convertvector(h, Words);
+#endif
+}
+
+HFQ_INLINE Floats from_float16(Halves h) {
+#if defined(HFQ_AVX512)
+  return (Floats)_mm512_cvtph_ps((__m256i)h);
+#elif defined(HFQ_AVX2)
+  return (Floats)_mm256_cvtph_ps((__m128i)h);
+#elif defined(HFQ_NEON)
+  return (Floats)vcvt_f32_f16((float16x4_t)h);
+#else
+  const Words bits = widen(h), size = bits & 0x7FFF;
+  const Words normal = (size << 13) + (112 << 23);
+  const Words subnormal = (Words)(to_floats(size) * 0x1p-24f);
+  const Words result = size < 0x400 ? subnormal : size < 0x7C00 ? normal : normal | 0x7F800000;
+  return (Floats)(result | (bits & 0x8000) << 16);
+#endif
+}
+
+HFQ_INLINE Halves to_float16(Floats x) {
+#if defined(HFQ_AVX512)
+  return (Halves)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(HFQ_AVX2)
+  return (Halves)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(HFQ_NEON)
+  return (Halves)vcvt_f16_f32((float32x4_t)x);
+#else
+  const Floats size = magnitude(x);
+  const Words bits = (Words)size;
+  const Words normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const Words subnormal = (Words)(size + 0.5f) - 0x3F000000;  // 0.5 has a last place of 2^-24
+  const Words special = size == size ? Words{} + 0x7C00 : Words{} + 0x7E00;
+  const Words result = size < 0x1p-14f ? subnormal : size < 65536.f ? normal : special;
+  return __builtin_convertvector(result | ((Words)x >> 16 & 0x8000), Halves);
+#endif
+}
+
+HFQ_INLINE Halves to_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, Halves);
+}
+
+// Nearest and saturating; NaN gives 0.
+HFQ_INLINE Ints to_int8(Floats x, float lowest) {
+  return __builtin_convertvector(round_small(clamp(x == x ? x : Floats{}, lowest, 127)), Ints);
+}
+
+// Elements from `index` on, `count` of them at most; further lanes are zero (or, for E8M0, tiny).
+HFQ_INLINE Floats read(const void* base, Type type, int64_t index, int64_t count) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(base);
+  if (type == kFloat16) return from_float16(load_some<Halves>(bytes + 2 * index, count));
+  if (type == kBfloat16) return (Floats)(widen(load_some<Halves>(bytes + 2 * index, count)) << 16);
+  if (type == kFloat32) return load_some<Floats>(bytes + 4 * index, count);
+#if defined(HFQ_AVX2)
+  const Words e8m0 =
+      (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)load_some<Bytes>(bytes + index, count)));
+#else
+  const Words e8m0 = __builtin_convertvector(load_some<Bytes>(bytes + index, count), Words);
+#endif
+  return (Floats)(e8m0 << 23 | ((Words)((e8m0 == 0) | (e8m0 == 255)) & 1 << 22));
+}
+
+HFQ_INLINE void write(void* base, Type type, int64_t index, int64_t count, Floats x) {
+  uint8_t* bytes = static_cast<uint8_t*>(base);
+  if (type == kFloat32) return store_some(bytes + 4 * index, x, count);
+  if (type == kFloat16) return store_some(bytes + 2 * index, to_float16(x), count);
+  if (type == kBfloat16) return store_some(bytes + 2 * index, to_bfloat16(x), count);
+  store_some(bytes + index, __builtin_convertvector(to_int8(x, -128), Bytes), count);
+}
+
+}  // namespace hfq

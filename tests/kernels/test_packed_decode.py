@@ -1,0 +1,105 @@
+"""Decoding is exact on every backend."""
+
+import pytest
+import torch
+from backends import BACKENDS, DTYPES, on
+
+from hf_quant_kernels.formats import FAMILIES, Format, Layout, PackedWeight
+from hf_quant_kernels.formats.weight import as_bytes, pack_codes
+from hf_quant_kernels.ops.decode import dequantize, embedding
+from hf_quant_kernels.ops.product import experts, linear
+from hf_quant_kernels.selfcheck import random_weight
+
+FORMATS = [Format.of(name) for name in FAMILIES] + [
+    Format.of(name, symmetric=not family.symmetric)
+    for name, family in FAMILIES.items()
+    if not family.element.is_float
+]
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def value_of(code, fmt):
+    """From the specification, in Python numbers."""
+    element = fmt.element
+    if not element.is_float:
+        if fmt.weights == "int8" and fmt.symmetric:
+            return code - 256 * (code > 127)
+        return code - 2 ** (element.bits - 1) if fmt.symmetric else code - 1.5
+    sign, rest = divmod(code, 2 ** (element.bits - 1))
+    exponent, mantissa = divmod(rest, 2**element.mantissa_bits)
+    fraction, bias = mantissa / 2**element.mantissa_bits, 2 ** (element.exponent_bits - 1) - 1
+    size = 2.0 ** (exponent - bias) * (1 + fraction) if exponent else 2.0 ** (1 - bias) * fraction
+    return -size if sign else size
+
+
+def every_code(fmt):
+    """Each code in each column, with a scale of a half and, where there is one, a zero of 1.5."""
+    count, columns = 2**fmt.element.bits, 128
+    layout = Layout(fmt, count, columns)
+    codes = (torch.arange(count)[:, None] + torch.arange(columns) * 7 // 3) % count
+    grid = (count, layout.groups)
+    scales = torch.full(grid, 126).byte() if fmt.is_mx else torch.full(grid, 0.5).half()
+    zeros = None if fmt.symmetric else as_bytes(torch.full(grid, 1.5).half())
+    weight = PackedWeight(layout, pack_codes(codes.byte(), layout), as_bytes(scales), zeros, None)
+    return weight, torch.tensor([value_of(code, fmt) / 2 for code in range(count)])[codes]
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+def test_every_code_decodes_exactly(fmt, backend):
+    weight, expected = every_code(fmt)
+    weight, ids = on(backend, weight), torch.tensor([[3, 0], [1, 3]])
+    assert torch.equal(dequantize(weight, torch.float32, backend).cpu(), expected)
+    assert torch.equal(
+        embedding(on(backend, ids), weight, torch.float32, backend).cpu(), expected[ids]
+    )
+    identity = on(backend, torch.eye(128))
+    for columns in (slice(0, 1), slice(77, 78), slice(120, 128), slice(None)):
+        assert torch.equal(
+            linear(identity[columns], weight, None, backend).cpu(), expected.T[columns]
+        )
+
+
+@pytest.mark.parametrize("fmt", FORMATS[: len(FAMILIES)], ids=str)
+def test_every_code_decodes_exactly_in_an_expert(fmt, backend):
+    weight, expected = every_code(fmt)
+    parts = [None if part is None else torch.stack([part * 0, part]) for part in weight.tensors]
+    stack = on(backend, PackedWeight(Layout(fmt, *weight.layout.shape, experts=2), *parts))
+    x, ids = on(backend, torch.eye(128)[40:43]), on(backend, torch.ones(3, dtype=torch.long))
+    assert torch.equal(experts(x, stack, ids, None, backend).cpu(), expected.T[40:43])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        Format.of("int4", column_scale=True),
+        Format.of("int3", 96, scale_dtype="float32", column_scale=True),
+        Format.of("int5", 16, scale_dtype="bfloat16"),
+        Format.of("fp6_e3m2", column_scale=True),
+    ],
+    ids=str,
+)
+def test_scales_apply_in_float32_and_round_once(fmt, dtype, backend):
+    weight = random_weight(Layout(fmt, 7, 203, experts=2), torch.Generator().manual_seed(1))
+    assert torch.equal(
+        dequantize(on(backend, weight), dtype, backend).cpu(), weight.decode().to(dtype)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_every_mx_scale_decodes_and_saturates(dtype, backend):
+    layout = Layout(Format.of("mxfp4"), 255, 32)
+    codes = pack_codes(torch.arange(32).remainder(16).byte().expand(255, -1), layout)
+    weight = PackedWeight(layout, codes, torch.arange(255).byte()[:, None], None, None)
+    values = torch.tensor([value_of(k % 16, layout.format) for k in range(32)]).double()
+    exact = 2.0 ** torch.arange(-127, 128).double()[:, None] * values
+    expected = exact.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    assert torch.equal(dequantize(on(backend, weight), dtype, backend).cpu(), expected)
+
+
+@pytest.mark.parametrize("index", [-1, 16])
+def test_an_index_out_of_range_raises(index, backend):
+    weight, _ = every_code(Format.of("int4"))
+    with pytest.raises(IndexError, match=f"Index {index} is out of range"):
+        embedding(torch.tensor([0, index]), weight, torch.float32, backend)
