@@ -1,4 +1,25 @@
-from ..implementation import Implementation, Kernel, Request
+"""The Triton backend, for NVIDIA and AMD GPUs. Triton is imported on its first use."""
+
+import functools
+import importlib
+
+import torch
+
+from ..implementation import Fault, Implementation, Kernel, Request
+from .tiles import card_of
+from .variants import READ_SETTINGS, usual_settings
+
+PACKED_OPS = (
+    "linear",
+    "head",
+    "experts",
+    "experts_block",
+    "input_gradient",
+    "embedding",
+    "dequantize",
+)
+OPS = (*PACKED_OPS, "quant_gmm", "mx_quant_dequant", "mx_dequant")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class TritonImplementation(Implementation):
@@ -6,7 +27,49 @@ class TritonImplementation(Implementation):
     rank = 300
 
     def refusal(self, request: Request) -> str | None:
-        return f"it has no {request.op} kernel"
+        reason = _unsupported(request) or _unavailable(request)
+        if reason is not None:
+            return reason
+        from . import guard, tuning
+
+        return guard.fault(request, tuning.best_plan(request), usual_settings(request))
 
     def kernel(self, request: Request) -> Kernel:
-        raise KeyError(request.op)
+        from . import guard, tuning
+
+        variant = functools.partial(guard.guarded, request, tuning.best_plan(request))
+        read_settings = READ_SETTINGS.get(request.op)
+        if read_settings is None:
+            return variant(None)
+        cached = functools.cache(variant)
+        return lambda *arguments: cached(read_settings(*arguments))(*arguments)
+
+
+def _unsupported(request: Request) -> str | None:
+    op, layout = request.op, request.layout
+    if op not in OPS:
+        return f"it has no {op} kernel"
+    if request.device.type != "cuda" and not (request.device.type == "cpu" and request.named):
+        return "it needs an NVIDIA or AMD GPU"
+    if request.dtype not in DTYPES and (op, request.dtype) != ("quant_gmm", torch.int8):
+        return f"it has no {request.dtype} kernel"
+    if op == "experts_block" and layout is not None and layout.format.activations:
+        return "it fuses no block with quantized activations"
+    return None
+
+
+def _unavailable(request: Request) -> str | None:
+    on_gpu = request.device.type == "cuda"
+    try:
+        interpreted = importlib.import_module(".device.numbers", __name__).INTERPRETED
+    except Exception as error:  # a broken install raises more than ImportError
+        reason = f"Triton cannot be imported ({type(error).__name__}: {error})"
+        return Fault(reason) if on_gpu else reason
+    if not on_gpu:
+        return None if interpreted else "it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1"
+    if interpreted and not request.named:
+        return Fault("TRITON_INTERPRET=1 would run it on the CPU")
+    card = card_of(request.device)
+    if card.family != "amd" and int(card.architecture[3:]) < 75:
+        return f"it needs sm_75 or later, not {card.architecture}"
+    return None

@@ -1,0 +1,1 @@
+"""The code that runs on the GPU. Upper-case arguments are fixed when a kernel is compiled."""

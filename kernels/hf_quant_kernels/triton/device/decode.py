@@ -1,0 +1,205 @@
+"""The one decode step that every kernel and format shares. CODE is a `code.Code`.
+
+Each word is loaded once. A mask then takes one code from each half of the word, or from each of
+its bytes, so that the result is already a register of two float16 or four int8 operands.
+"""
+
+import triton
+import triton.language as tl
+
+from .numbers import decode_e8m0, widen
+
+
+@triton.jit
+def load_words(
+    rows: tl.tensor, start: tl.tensor, words: tl.tensor, COLUMNS: tl.constexpr, CODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high words of COLUMNS columns from column `start * COLUMNS` on.
+
+    `rows` points at the first word of each row. Without a high plane, the low one is repeated.
+    """
+    LOW: tl.constexpr = COLUMNS * CODE.low // 32
+    HIGH: tl.constexpr = COLUMNS * CODE.high // 32
+    if CODE.high == 0:
+        low = _load_plane(rows, start * LOW + tl.arange(0, LOW), words)
+        high = low
+    else:
+        BLOCK: tl.constexpr = 2 * (CODE.low + CODE.high)
+        first = start * (LOW + HIGH)
+        i = tl.arange(0, LOW)
+        low = _load_plane(rows, first + i // (2 * CODE.low) * BLOCK + i % (2 * CODE.low), words)
+        j = tl.arange(0, HIGH)
+        first += 2 * CODE.low
+        high = _load_plane(rows, first + j // (2 * CODE.high) * BLOCK + j % (2 * CODE.high), words)
+    return low, high
+
+
+@triton.jit
+def _load_plane(rows: tl.tensor, index: tl.tensor, words: tl.tensor) -> tl.tensor:
+    return tl.load(rows[:, None] + index[None, :], mask=(index < words)[None, :], other=0)
+
+
+@triton.jit
+def _line_up(high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """One high word for each low word, shifted so that its fields start where theirs do."""
+    if CODE.high > 0:
+        ROWS: tl.constexpr = high.shape[0]
+        WORDS: tl.constexpr = high.shape[1] * CODE.low // CODE.high
+        if CODE.low // CODE.high == 2:
+            high = tl.reshape(tl.join(high, high >> CODE.high), (ROWS, WORDS))
+        else:
+            high = tl.join(tl.join(high, high >> 2), tl.join(high >> 1, high >> 3))
+            high = tl.reshape(high, (ROWS, WORDS))
+    return high
+
+
+@triton.jit
+def _move(
+    word: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """In each lane, the WIDTH bits at FROM, moved to TO. LANES has each lane's lowest bit set."""
+    moved = word >> (FROM - TO) if FROM >= TO else word << (TO - FROM)
+    MASK: tl.constexpr = ((1 << WIDTH) - 1 << TO) * LANES
+    return moved & (MASK - (MASK >> 31 << 32))
+
+
+@triton.jit
+def _halves(word: tl.tensor) -> tl.tensor:
+    return tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _integer_pair(
+    low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr
+) -> tl.tensor:
+    """The codes become mantissa bits of a float16 in which they count units: no conversion."""
+    TO: tl.constexpr = AT % 8  # all codes of one byte share one shift
+    word = _move(low, AT, TO, CODE.low, 0x10001)
+    if CODE.high > 0:
+        word |= _move(high, AT, TO + CODE.low, CODE.high, 0x10001)
+    word ^= (((25 - TO) << 10) | (128 if CODE.twos_complement else 0)) * 0x10001
+    return _halves(word) - ((1024 >> TO) + CODE.offset)
+
+
+@triton.jit
+def _float_pair(low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
+    """The fields go where float16 has its own, and a product mends the exponent's bias."""
+    TO: tl.constexpr = 10 - CODE.mantissa_bits
+    if CODE.high > 0:
+        word = _move(low, AT, TO, CODE.low, 0x10001)
+        word |= _move(high, AT, TO + CODE.low, CODE.high - 1, 0x10001)
+        word |= _move(high, AT + CODE.high - 1, 15, 1, 0x10001)
+    else:
+        word = _move(low, AT, TO, CODE.low - 1, 0x10001)
+        word |= _move(low, AT + CODE.low - 1, 15, 1, 0x10001)
+    return _halves(word) * (1 << (15 - CODE.exponent_bias))
+
+
+@triton.jit
+def _in_column_order(parts: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Part j holds code j of each lane of each word. Joins keep a word within one thread."""
+    for level in tl.static_range(3):
+        if len(parts) == 8 >> level:
+            joined: tl.tuple = ()
+            for j in tl.static_range(4 >> level):
+                joined += (tl.join(parts[j], parts[j + (4 >> level)]),)
+            parts = joined
+    return tl.reshape(parts[0], (parts[0].shape[0], COLUMNS))
+
+
+@triton.jit
+def half_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """value(code) as float16, which holds every element exactly: [rows, columns]."""
+    high = _line_up(high, CODE)
+    parts: tl.tuple = ()
+    for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
+        if CODE.is_float:
+            parts += (_float_pair(low, high, at, CODE),)
+        else:
+            parts += (_integer_pair(low, high, at, CODE),)
+    return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
+
+
+@triton.jit
+def byte_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """`value(code) + CODE.byte_offset` as int8: [rows, columns]."""
+    high = _line_up(high, CODE)
+    parts: tl.tuple = ()
+    for at in tl.static_range(0, 8, tl.constexpr(CODE.low)):
+        if CODE.low == 8:
+            word = low if CODE.twos_complement else low ^ -0x7F7F7F80  # each byte less 128
+        else:
+            word = _move(low, at, 0, CODE.low, 0x1010101)
+        if CODE.high > 0:
+            word |= _move(high, at, CODE.low, CODE.high, 0x1010101)
+        even = tl.join(word.to(tl.int8), (word >> 16).to(tl.int8))
+        odd = tl.join((word >> 8).to(tl.int8), (word >> 24).to(tl.int8))
+        parts += (tl.join(even, odd),)
+    return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
+
+
+@triton.jit
+def load_grid(
+    scales: tl.tensor, zeros: tl.tensor, index: tl.tensor, CODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The float32 scales and zeros at `index`."""
+    if CODE.scale_dtype == "e8m0":
+        scale = decode_e8m0(tl.load(scales + index))
+    else:
+        if CODE.scale_dtype == "float16":
+            typed = scales.to(tl.pointer_type(tl.float16))
+        elif CODE.scale_dtype == "bfloat16":
+            typed = scales.to(tl.pointer_type(tl.bfloat16))
+        else:
+            typed = scales.to(tl.pointer_type(tl.float32))
+        scale = widen(tl.load(typed + index))
+    if CODE.has_zeros:
+        zero = tl.load(zeros.to(tl.pointer_type(tl.float16)) + index).to(tl.float32)
+    else:
+        zero = tl.full(scale.shape, 0.0, tl.float32)
+    return scale, zero
+
+
+@triton.jit
+def load_halves(stored: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """float16 numbers that are stored as bytes, as float32."""
+    typed = stored.to(tl.pointer_type(tl.float16))
+    return tl.load(typed + index, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def group_of(column: tl.tensor, columns: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """Columns past the end, whose inputs are zero, take the last group."""
+    return tl.minimum(column, columns - 1) // CODE.group_size if CODE.group_size else column * 0
+
+
+@triton.jit
+def load_weights(
+    qweight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    column_scale: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    columns: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
+    COLUMNS: tl.constexpr,
+    CODE: tl.constexpr,
+) -> tl.tensor:
+    """Finished float32 weights: tile number `tile` of the int64 rows `row` of the whole stack."""
+    ROWS: tl.constexpr = row.shape[0]
+    RUN: tl.constexpr = min(CODE.run, COLUMNS)
+    low, high = load_words(qweight + row * words, tile, words, COLUMNS, CODE)
+    values = tl.reshape(half_values(low, high, CODE).to(tl.float32), (ROWS, COLUMNS // RUN, RUN))
+    first = tile * COLUMNS + tl.arange(0, COLUMNS // RUN) * RUN
+    index = row[:, None] * groups + group_of(first, columns, CODE)[None, :]
+    scale, zero = load_grid(scales, zeros, index, CODE)
+    if CODE.has_zeros:
+        values -= zero[:, :, None]
+    weights = tl.reshape(values * scale[:, :, None], (ROWS, COLUMNS))
+    if column_scale is not None:
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)
+        weights *= load_halves(column_scale, expert * columns + column, column < columns)[None, :]
+    return weights

@@ -1,0 +1,72 @@
+"""Each kernel variant is compared with the reference on its first use on a GPU."""
+
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from .. import reference
+from ..implementation import Fault, Kernel, Request
+from ..selfcheck import disagreement
+from .operations import build
+from .tiles import Plan
+from .variants import Settings, small_arguments, variant_key
+
+_verdicts: dict[Hashable, Fault | None] = {}
+
+
+def needs_check(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def fault(request: Request, plan: Plan, settings: Settings) -> Fault | None:
+    """What is wrong with this variant. The check waits for the GPU, so a capture postpones it."""
+    if not needs_check(request.device):
+        return None
+    key = variant_key(request, plan, settings)
+    if key not in _verdicts and not is_capturing(request.device):
+
+        def twice(*arguments: Any) -> Any:
+            # The first launch goes through Triton's dispatch, and the second past it.
+            kernel = build(request, plan, settings)
+            first, second = kernel(*arguments), kernel(*arguments)
+            return torch.where(first == second, second, torch.nan)
+
+        with torch.autocast(request.device.type, enabled=False):
+            _verdicts[key] = disagreement(request, twice, small_arguments(request, plan, settings))
+    return _verdicts.get(key)
+
+
+def guarded(request: Request, plan: Plan, settings: Settings) -> Kernel:
+    """The variant's kernel. If it is not yet checked, its first call outside a capture does that."""
+    kernel, key = build(request, plan, settings), variant_key(request, plan, settings)
+    if not needs_check(request.device) or (key in _verdicts and _verdicts[key] is None):
+        return kernel
+    trusted: Kernel | None = None
+
+    def run(*arguments: Any) -> Any:
+        nonlocal trusted
+        if trusted is None:
+            reason = fault(request, plan, settings)
+            if key not in _verdicts:
+                return kernel(*arguments)
+            trusted = kernel if reason is None else _replacement(request, reason)
+        return trusted(*arguments)
+
+    return run
+
+
+def _replacement(request: Request, reason: Fault) -> Kernel:
+    if request.named:
+        raise RuntimeError(f"backend='triton' cannot run on {request.device}: {reason}.")
+    message = f"hf_quant is using the slower 'torch' backend in place of 'triton': {reason}."
+    warnings.warn(message, stacklevel=3)
+    return reference.KERNELS[request.op]

@@ -1,0 +1,234 @@
+"""The kernel for each request, given its plan. Signatures are those of `Request`."""
+
+import functools
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..formats import Layout, PackedWeight
+from ..formats.elements import Element
+from ..formats.microscaling import BLOCK_SIZE
+from ..implementation import Kernel, Request
+from .code import Code, rounds_safely
+from .device import floats, integer, microscaling
+from .launch import Launcher, ceil_div
+from .products import PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
+from .tiles import Plan, card_of, plan_for
+from .variants import BlockSettings, GroupedSettings, MxSettings, Settings
+
+ACTIVATIONS = ("", "relu", "gelu_tanh", "gelu", "gelu_fast", "silu")  # by `act_type`
+SLAB_WEIGHTS = 1 << 27  # decode-then-dense holds no more than this many floats at once
+MX_BLOCKS = 64
+
+
+def build(request: Request, plan: Plan, settings: Settings = None) -> Kernel:
+    op, device, layout = request.op, request.device, request.layout
+    if isinstance(settings, GroupedSettings):
+        return _quant_gmm(device, plan, settings)
+    if isinstance(settings, MxSettings):
+        return (_mx_dequant if op == "mx_dequant" else _mx_quant_dequant)(device, settings)
+    assert layout is not None
+    if isinstance(settings, BlockSettings):
+        return _experts_block(request, layout, plan, settings)
+    if op in ("dequantize", "embedding"):
+        expand = _expander(device, layout)
+        return expand if op == "embedding" else functools.partial(expand, None)
+    if plan.kernel == "dense":
+        return (_dense_gradient if op == "input_gradient" else _dense_linear)(device, layout)
+    if op == "input_gradient":
+        return _input_gradient(device, layout, request.dtype, plan)
+    product = make_product(device, layout, request.dtype, plan)
+    if op == "experts":
+        return lambda x, weight, ids, bias: product(x, weight, ids, bias, x.dtype)
+    return lambda x, weight, bias: product(x, weight, None, bias, x.dtype)
+
+
+def _experts_block(request: Request, layout: Layout, plan: Plan, settings: BlockSettings) -> Kernel:
+    """Float32 passes between the stages, so that nothing overflows before the routing weights."""
+    device, dtype, down_layout = request.device, request.dtype, Layout.from_key(settings.down)
+    down_plan = plan_for(replace(request, op="experts", layout=down_layout), card_of(device))
+    project_up = make_product(device, layout, dtype, plan, settings.gate)
+    project_down = make_product(device, down_layout, dtype, down_plan)
+    add = PartAdder(device)
+
+    def run(
+        x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor, gate: str
+    ) -> Tensor:
+        flat = ids.view(-1)
+        routed: Routed | None = project_up.route(flat, len(flat), up.layout.shape[0])
+        hidden = project_up(x, up, flat, None, torch.float32, routed)
+        if (down_plan.route, down_plan.rows) != (plan.route, plan.rows):
+            routed = None
+        parts = project_down(hidden, down, flat, None, torch.float32, routed)
+        return add(parts.view(*ids.shape, -1), x.dtype, routing, flat, up.layout.shape[0])
+
+    return run
+
+
+def _expander(device: torch.device, layout: Layout) -> Kernel:
+    tile_rows, tile_columns = 16, 256
+    launch = Launcher(
+        floats.expand,
+        device,
+        fuse=False,
+        CODE=Code.of(layout),
+        ROWS=tile_rows,
+        COLUMNS=tile_columns,
+    )
+
+    def run(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+        layout = weight.layout
+        shape = layout.shape if ids is None else (ids.shape[0], layout.columns)
+        out = weight.qweight.new_empty(shape, dtype=dtype)
+        tiles = ceil_div(shape[-2], tile_rows) * ceil_div(layout.columns, tile_columns)
+        launch(
+            (tiles * (layout.experts or 1), 1),
+            *(*weight[1:], ids, out, shape[-2], layout.rows),
+            *(layout.columns, layout.words, layout.groups),
+        )
+        return out
+
+    return run
+
+
+def _slabs(weight: PackedWeight) -> list[tuple[slice, PackedWeight]]:
+    layout = weight.layout
+    step = max(256, SLAB_WEIGHTS // layout.columns // 256 * 256)
+    if step >= layout.rows:
+        return [(slice(None), weight)]
+    slices = [slice(start, start + step) for start in range(0, layout.rows, step)]
+    return [(rows, weight.select_rows(rows)) for rows in slices]
+
+
+def _dense_linear(device: torch.device, layout: Layout) -> Kernel:
+    expand = _expander(device, layout)
+
+    def run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        out = x.new_empty((x.shape[0], weight.layout.rows))
+        for rows, slab in _slabs(weight):
+            dense = expand(None, slab, x.dtype).T
+            if bias is None:
+                torch.mm(x.detach(), dense, out=out[:, rows])
+            else:
+                torch.addmm(bias.detach()[rows].to(x.dtype), x.detach(), dense, out=out[:, rows])
+        return out
+
+    return run
+
+
+def _dense_gradient(device: torch.device, layout: Layout) -> Kernel:
+    expand = _expander(device, layout)
+
+    def run(grad: Tensor, weight: PackedWeight, ids: None) -> Tensor:
+        parts = (grad[:, rows] @ expand(None, slab, grad.dtype) for rows, slab in _slabs(weight))
+        total = next(parts)
+        for part in parts:
+            total = total.float().add_(part)
+        return total.to(grad.dtype)
+
+    return run
+
+
+def _input_gradient(device: torch.device, layout: Layout, dtype: torch.dtype, plan: Plan) -> Kernel:
+    route = Router(device, plan, layout)
+    wide = dtype == torch.float32 or not rounds_safely(layout.format, dtype)
+    launch = tile_launcher(
+        floats.input_gradient,
+        device,
+        plan,
+        CODE=Code.of(layout),
+        IN_FLOAT32=wide,
+        **route.constants,
+    )
+
+    def run(grad: Tensor, weight: PackedWeight, ids: Tensor | None) -> Tensor:
+        layout, rows, experts = weight.layout, grad.shape[0], weight.layout.experts or 1
+        routes, order, row_tiles = route(ids, rows, experts)
+        out = grad.new_empty((rows, layout.columns))
+        launch(
+            (row_tiles * ceil_div(layout.columns, plan.columns), 1),
+            *(grad, *weight[1:], routes, order, out, experts, rows, row_tiles, layout.rows),
+            *(layout.columns, layout.words, layout.groups, ceil_div(layout.rows, plan.outputs)),
+        )
+        return out
+
+    return run
+
+
+def _quant_gmm(device: torch.device, plan: Plan, settings: GroupedSettings) -> Kernel:
+    launch = tile_launcher(
+        integer.grouped_matmul,
+        device,
+        plan,
+        fuse=False,
+        ACTIVATION=ACTIVATIONS[settings.act_type],
+        ROUTE="ends" if settings.cumulative else "counts",
+        GROUPS=settings.slots,
+    )
+
+    def run(
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        offset: Tensor | None,
+        per_token_scale: Tensor | None,
+        bias: Tensor | None,
+        group_list: Tensor,
+        cumulative: bool,
+        output_dtype: torch.dtype,
+        act_type: int,
+    ) -> Tensor:
+        rows, (experts, columns, outputs) = x.shape[0], weight.shape
+        out = x.new_empty((rows, outputs), dtype=output_dtype)
+        row_tiles = grouped_tiles(rows, experts, plan.rows)
+        launch(
+            (row_tiles * ceil_div(outputs, plan.outputs), 1),
+            *(x, weight, scale, per_token_scale, bias, group_list, None, out),
+            *((scale, 0) if offset is None else (offset, 1)),
+            *(experts, 1, rows, row_tiles, outputs, columns, *weight.stride()),
+            ceil_div(columns, plan.columns),
+        )
+        return out
+
+    return run
+
+
+def _mx_launcher(function: object, device: torch.device, settings: MxSettings) -> Launcher:
+    element = settings.element
+    return Launcher(
+        function,
+        device,
+        fuse=False,
+        BITS=element.bits,
+        MANTISSA_BITS=element.mantissa_bits,
+        EXPONENT_BIAS=element.exponent_bias,
+        TOP_EXPONENT=int(math.log2(element.largest)),
+        LARGEST=element.largest,
+        EVEN=settings.mode == "even",
+        BLOCKS=MX_BLOCKS,
+    )
+
+
+def _mx_quant_dequant(device: torch.device, settings: MxSettings) -> Kernel:
+    launch = _mx_launcher(microscaling.quant_dequant, device, settings)
+
+    def run(x: Tensor, element: Element, mode: str) -> Tensor:
+        out, blocks = torch.empty_like(x), x.shape[0] * ceil_div(x.shape[1], BLOCK_SIZE)
+        launch((ceil_div(blocks, MX_BLOCKS), 1), x, out, blocks, x.shape[1])
+        return out
+
+    return run
+
+
+def _mx_dequant(device: torch.device, settings: MxSettings) -> Kernel:
+    launch = _mx_launcher(microscaling.dequant, device, settings)
+
+    def run(packed: Tensor, scale: Tensor, dtype: torch.dtype, element: Element) -> Tensor:
+        out = packed.new_empty((scale.shape[0], scale.shape[1] * BLOCK_SIZE), dtype=dtype)
+        blocks = scale.numel()
+        launch((ceil_div(blocks, MX_BLOCKS), 1), packed, scale, out, blocks)
+        return out
+
+    return run
