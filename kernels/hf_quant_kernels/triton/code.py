@@ -22,12 +22,14 @@ class Code:
     exponent_bias: int
     twos_complement: bool
     offset: int  # taken from the code, as an unsigned number, to give its value
+    gain: int  # values are decoded this much too small, since float16 cannot hold 2**24
     byte_offset: int  # added to the value, so that a mask alone yields an int8
     has_zeros: bool
     scale_dtype: str
     group_size: int  # 0 for one group in a row
     run: int  # the longest power of two of columns that never crosses a group's end
     alignment: int  # rows start at a multiple of this many words
+    grid_alignment: int  # and of this many scales; 1 unless a run is a group
 
     @classmethod
     def of(cls, layout: Layout) -> "Code":
@@ -42,12 +44,14 @@ class Code:
             element.exponent_bias if element.is_float else 0,
             fmt.is_twos_complement,
             128 if fmt.is_twos_complement else fmt.code_offset,
+            1 if element.is_float else 512,
             -128 if element.bits == 8 and not fmt.symmetric else fmt.code_offset,
             not fmt.symmetric,
             fmt.scale_dtype,
             group_size,
             math.gcd(group_size, LONGEST_RUN),
             2 if high == 1 else math.gcd(layout.words, 4),
+            math.gcd(layout.groups, 4) if group_size in (16, 32, 64, 128) else 1,
         )
 
 
@@ -58,6 +62,7 @@ class Feed:
     is_int8: bool
     planes: int = 1  # float32 takes two float16 planes
     has_sums: bool = False
+    gain: int = 1  # that of the weights that meet these activations
     run: int = 0  # columns that share a scale
     unit: int = 0  # columns in one product, permuted among themselves; 0 keeps their order
     lanes: int = 0  # operands in a register
@@ -65,16 +70,19 @@ class Feed:
     held: int = 0  # consecutive registers that a matrix instruction takes from one thread
 
     @classmethod
-    def of(cls, code: Code, fmt: Format, dtype: torch.dtype, held: int) -> "Feed":
+    def of(cls, code: Code, fmt: Format, dtype: torch.dtype, held: int, step: int) -> "Feed":
         is_int8 = fmt.activations == "int8"
         lanes = 4 if is_int8 else 2
+        # Given a step of one unit, the compiler passes decoded weights through shared memory.
+        run = min(code.run, step // 2)
         # Four threads share a row, each with whole words, and a product needs 8 registers.
-        unit = max(code.run, 4 * 32 // code.low, 8 * lanes)
+        unit = max(run, 4 * 32 // code.low, 8 * lanes)
         return cls(
             is_int8,
             2 if dtype == torch.float32 and not is_int8 else 1,
             code.has_zeros or (is_int8 and code.byte_offset != 0),
-            code.run,
+            1 if is_int8 else code.gain,
+            run,
             unit,
             lanes,
             32 // (lanes * code.low),

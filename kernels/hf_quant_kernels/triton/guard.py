@@ -46,7 +46,7 @@ def fault(request: Request, plan: Plan, settings: Settings) -> Fault | None:
 
 
 def guarded(request: Request, plan: Plan, settings: Settings) -> Kernel:
-    """The variant's kernel. If it is not yet checked, its first call outside a capture does that."""
+    """The variant's kernel. If it is unchecked, its first call outside a capture checks it."""
     kernel, key = build(request, plan, settings), variant_key(request, plan, settings)
     if not needs_check(request.device) or (key in _verdicts and _verdicts[key] is None):
         return kernel

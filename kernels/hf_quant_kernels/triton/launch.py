@@ -47,6 +47,9 @@ class Launcher:
         if INTERPRETED:
             self._interpret(grid, arguments)
             return
+        if torch.version.hip:  # there, Triton also specializes on the size of each storage
+            self.function[grid](*arguments, *self._values, **self.options)
+            return
         # Triton's own dispatch costs more than a small product. This key tells apart all that
         # it specializes on: types, alignment, the number 1 and the width of integers.
         key = tuple(

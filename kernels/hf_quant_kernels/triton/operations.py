@@ -11,7 +11,7 @@ from ..formats import Layout, PackedWeight
 from ..formats.elements import Element
 from ..formats.microscaling import BLOCK_SIZE
 from ..implementation import Kernel, Request
-from .code import Code, rounds_safely
+from .code import Code
 from .device import floats, integer, microscaling
 from .launch import Launcher, ceil_div
 from .products import PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
@@ -36,9 +36,10 @@ def build(request: Request, plan: Plan, settings: Settings = None) -> Kernel:
         expand = _expander(device, layout)
         return expand if op == "embedding" else functools.partial(expand, None)
     if plan.kernel == "dense":
-        return (_dense_gradient if op == "input_gradient" else _dense_linear)(device, layout)
+        dense = (_dense_gradient if op == "input_gradient" else _dense_linear)(device, layout)
+        return (lambda x, *rest: dense(x.float(), *rest).to(x.dtype)) if plan.in_float32 else dense
     if op == "input_gradient":
-        return _input_gradient(device, layout, request.dtype, plan)
+        return _input_gradient(device, layout, plan)
     product = make_product(device, layout, request.dtype, plan)
     if op == "experts":
         return lambda x, weight, ids, bias: product(x, weight, ids, bias, x.dtype)
@@ -131,16 +132,10 @@ def _dense_gradient(device: torch.device, layout: Layout) -> Kernel:
     return run
 
 
-def _input_gradient(device: torch.device, layout: Layout, dtype: torch.dtype, plan: Plan) -> Kernel:
+def _input_gradient(device: torch.device, layout: Layout, plan: Plan) -> Kernel:
     route = Router(device, plan, layout)
-    wide = dtype == torch.float32 or not rounds_safely(layout.format, dtype)
     launch = tile_launcher(
-        floats.input_gradient,
-        device,
-        plan,
-        CODE=Code.of(layout),
-        IN_FLOAT32=wide,
-        **route.constants,
+        floats.input_gradient, device, plan, CODE=Code.of(layout), **route.constants
     )
 
     def run(grad: Tensor, weight: PackedWeight, ids: Tensor | None) -> Tensor:

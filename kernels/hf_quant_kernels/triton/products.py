@@ -5,6 +5,8 @@ and reads all shapes from its arguments: the first-use check runs the same code 
 A last argument, the result of an earlier `route`, saves sorting the same ids again.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,9 +20,10 @@ from .tiles import Plan
 Routed = tuple[Tensor | None, Tensor | None, int]  # routes, order of the rows, number of tiles
 
 
-def tile_launcher(function: object, device: torch.device, plan: Plan, **more: object) -> Launcher:
+def tile_launcher(function: object, device: torch.device, plan: Plan, **more: Any) -> Launcher:
     tile = {"ROWS": plan.rows, "OUTPUTS": plan.outputs, "COLUMNS": plan.columns}
-    return Launcher(function, device, plan.warps, plan.stages, **tile, **more)  # type: ignore[arg-type]
+    more |= {"STAGES": plan.stages, "IN_FLOAT32": plan.in_float32, **tile}
+    return Launcher(function, device, plan.warps, plan.stages, **more)
 
 
 def grouped_tiles(rows: int, experts: int, tile_rows: int) -> int:
@@ -70,7 +73,7 @@ class Preparer:
         dtype = torch.int8 if feed.is_int8 else torch.float16
         prepared = x.new_empty((rows, feed.planes * width), dtype=dtype)
         sums = width // feed.run if feed.has_sums else 0
-        statistics = x.new_empty((1 + sums, rows), dtype=torch.float32)
+        statistics = x.new_empty(rows * (sums + 1), dtype=torch.float32)
         self.launch(
             (ceil_div(rows, self.rows), 1),
             *(x, weight.column_scale, ids, prepared, statistics, weight.layout.experts or 1),
@@ -135,7 +138,7 @@ class ManyRows:
         self, device: torch.device, layout: Layout, plan: Plan, gate: str, dtype: torch.dtype
     ) -> None:
         code = Code.of(layout)
-        feed = Feed.of(code, layout.format, dtype, plan.held)
+        feed = Feed.of(code, layout.format, dtype, plan.held, plan.columns)
         self.plan, self.halves = plan, 2 if gate else 1
         self.prepare = Preparer(device, layout, feed, plan.columns * plan.parts)
         self.route, self.add = Router(device, plan, layout), PartAdder(device)

@@ -54,6 +54,7 @@ class Plan:
     parts: int = 1  # of K, summed in order by a second launch
     route: str = "dense"  # or "ids", or "counts" after a sort; see `routing.find_rows`
     held: int = 1  # see `Feed`
+    in_float32: bool = False  # multiply in float32, where the operands' own type will not do
 
 
 # By the tile's rows: outputs, columns, warps, stages.
@@ -75,43 +76,58 @@ GRADIENT = {
     "turing": {16: (16, 64, 4, 1)},
     "amd": {16: (32, 128, 4, 2), 64: (32, 128, 4, 2)},
 }
-HELD = {"hopper": 1, "ampere": 2, "turing": 1, "amd": 2}
 LAST_FUSED_ROWS = {"hopper": 256, "ampere": 256, "turing": 4, "amd": 256}
 MOST_PARTS = 8
 
 
 def plan_for(request: Request, card: Card) -> Plan:
     layout, family = request.layout, card.family
+    is_turing = family == "turing"
     if request.op == "quant_gmm":
-        return _from_table("integer", INTEGER[family], request.rows // 8)
+        plan = _from_table("integer", INTEGER[family], request.rows // 8)
+        return replace(plan, in_float32=is_turing)
     if layout is None or request.op in ("embedding", "dequantize"):
         return Plan("elementwise")
-    fmt, rows, experts = layout.format, request.rows, layout.experts
-    # With this few rows, hardly two share an expert, so a sort would gain nothing.
-    route = "dense" if experts is None else "ids" if rows <= max(8, experts // 2) else "counts"
-    share = 1 if route == "ids" else rows // (experts or 1)
-    if route == "counts" and rows == 4096:
-        share = max(share, 64)  # the last size class has no upper end
+    fmt, rows = layout.format, request.rows
+    route, share = _routing(rows, layout.experts)
+    is_safe = rounds_safely(fmt, request.dtype)
+    is_integer = fmt.activations == "int8" and request.op != "input_gradient"
     is_large = route == "dense" and rows > LAST_FUSED_ROWS[family]
-    can_expand = is_large and rounds_safely(fmt, request.dtype)
+    if is_large and not is_integer and (is_safe or is_turing or request.op == "input_gradient"):
+        return Plan("dense", in_float32=not is_safe)
     if request.op == "input_gradient":
-        if can_expand:
-            return Plan("dense")
-        table = GRADIENT[family]
-        if request.dtype == torch.float32 or not rounds_safely(fmt, request.dtype):
-            table = GRADIENT["turing"]  # no matrix units either
-        return replace(_from_table("gradient", table, share), route=route)
+        is_wide = request.dtype == torch.float32 or not is_safe
+        plan = _from_table("gradient", GRADIENT["turing" if is_wide else family], share)
+        return replace(plan, route=route, in_float32=is_wide)
     if fmt.is_w8a8:
-        return replace(_from_table("integer", INTEGER[family], share), route=route)
-    if fmt.activations != "int8":
-        if can_expand:
-            return Plan("dense")
-        if rows == 1 or route == "ids" or family == "turing":
-            return _one_row(layout, "dense" if experts is None else "ids")
+        plan = _from_table("integer", INTEGER[family], share)
+        return replace(plan, route=route, in_float32=is_turing)
+    if not is_integer and (rows == 1 or route == "ids" or is_turing):
+        return _one_row(layout, "dense" if route == "dense" else "ids", card)
     plan = replace(_from_table("many_rows", MANY_ROWS[family], share), route=route)
     if request.dtype == torch.float32 or Code.of(layout).run < 64:
-        plan = replace(plan, columns=128, stages=min(plan.stages, 2))
-    return replace(plan, parts=parts_for(plan, layout, rows, card), held=HELD[family])
+        plan = replace(plan, columns=128)  # twice the activations, or many more products
+    parts = _parts(plan, layout, rows, card)
+    return replace(plan, parts=parts, held=_held(family), in_float32=is_turing)
+
+
+def _routing(rows: int, experts: int | None) -> tuple[str, int]:
+    """How rows find their expert, and about how many share one."""
+    if experts is None:
+        return "dense", rows
+    if rows <= max(8, experts // 2):  # hardly two share an expert, so a sort would gain nothing
+        return "ids", 1
+    # The last size class has no upper end.
+    return "counts", max(rows // experts, 64 if rows >= 4096 else 1)
+
+
+@functools.cache
+def _held(family: str) -> int:
+    """This mirrors the compiler's choice. A wrong guess costs shuffles, never the result."""
+    import triton
+
+    is_old = tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 6)
+    return 2 if family == "amd" or (family == "ampere" and is_old) else 1
 
 
 def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: int) -> Plan:
@@ -119,15 +135,15 @@ def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: 
     return Plan(kernel, tile, *table[tile])
 
 
-def _one_row(layout: Layout, route: str) -> Plan:
+def _one_row(layout: Layout, route: str, card: Card) -> Plan:
     """Each thread takes one wide load from each of 8 rows. Long rows take several warps."""
     code = Code.of(layout)
-    per_warp = 32 * 32 * code.alignment // code.low
+    per_warp = (64 if card.family == "amd" else 32) * 32 * code.alignment // code.low
     across = 4 if layout.columns >= 4 * per_warp else 2 if layout.columns >= 2 * per_warp else 1
     return Plan("one_row", 1, 8, across * per_warp, warps=across, route=route)
 
 
-def parts_for(plan: Plan, layout: Layout, rows: int, card: Card) -> int:
+def _parts(plan: Plan, layout: Layout, rows: int, card: Card) -> int:
     """Split K until there are four programs for each processor. From 2 to 64 rows, this does
     not depend on their number."""
     if plan.route != "dense" or rows > 64:

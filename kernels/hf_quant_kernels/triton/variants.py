@@ -83,7 +83,7 @@ def _shorten(size: int, least: int, period: int) -> int:
 
 def small_layout(layout: Layout, least_columns: int) -> Layout:
     group_size = layout.format.group_size
-    period = 64 if group_size == PER_ROW else math.lcm(64, group_size)
+    period = math.lcm(64, 1 if group_size == PER_ROW else 4 * group_size)
     return replace(
         layout,
         rows=_shorten(layout.rows, 128, 32),

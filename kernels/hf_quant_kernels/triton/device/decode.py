@@ -7,16 +7,24 @@ its bytes, so that the result is already a register of two float16 or four int8 
 import triton
 import triton.language as tl
 
-from .numbers import decode_e8m0, widen
+from .numbers import INTERPRETED, decode_e8m0, widen
+
+SIGNS = tl.constexpr(0x80808080 - (1 << 32))  # the top bit of each byte
 
 
 @triton.jit
 def load_words(
-    rows: tl.tensor, start: tl.tensor, words: tl.tensor, COLUMNS: tl.constexpr, CODE: tl.constexpr
+    rows: tl.tensor,
+    start: tl.tensor,
+    words: tl.tensor,
+    COLUMNS: tl.constexpr,
+    CODE: tl.constexpr,
+    BY_THREAD: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The low and the high words of COLUMNS columns from column `start * COLUMNS` on.
 
     `rows` points at the first word of each row. Without a high plane, the low one is repeated.
+    BY_THREAD narrows the high plane's loads to the words that serve one load of the low plane.
     """
     LOW: tl.constexpr = COLUMNS * CODE.low // 32
     HIGH: tl.constexpr = COLUMNS * CODE.high // 32
@@ -28,9 +36,19 @@ def load_words(
         first = start * (LOW + HIGH)
         i = tl.arange(0, LOW)
         low = _load_plane(rows, first + i // (2 * CODE.low) * BLOCK + i % (2 * CODE.low), words)
-        j = tl.arange(0, HIGH)
         first += 2 * CODE.low
-        high = _load_plane(rows, first + j // (2 * CODE.high) * BLOCK + j % (2 * CODE.high), words)
+        if BY_THREAD and CODE.high == 1:
+            # A word for each pair of low words, as one vector: that leaves no choice of layout.
+            pair = 2 * tl.arange(0, LOW // 2)
+            j = pair // CODE.low
+            index = (first + j // 2 * BLOCK + j % 2)[None, :]
+            where, inside = tl.broadcast(rows[:, None] + index, index < words)
+            high = tl.load(tl.ravel(where), mask=tl.ravel(inside), other=0)
+            high = tl.reshape(high, (rows.shape[0], LOW // 2)) >> (pair % CODE.low)[None, :]
+        else:
+            j = tl.arange(0, HIGH)
+            index = first + j // (2 * CODE.high) * BLOCK + j % (2 * CODE.high)
+            high = _load_plane(rows, tl.max_contiguous(index, 2) if BY_THREAD else index, words)
     return low, high
 
 
@@ -40,17 +58,30 @@ def _load_plane(rows: tl.tensor, index: tl.tensor, words: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _line_up(high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+def cut(tile: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """[rows, columns] as PIECES consecutive slices of its columns, 64 at most."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    pieces: tl.tuple = (tile,)
+    for level in tl.static_range(6):
+        if PIECES >> level > 1:
+            halves: tl.tuple = ()
+            for i in tl.static_range(1 << level):
+                pair = tl.reshape(pieces[i], (ROWS, 2, COLUMNS >> level + 1))
+                left, right = tl.split(tl.permute(pair, (0, 2, 1)))
+                halves += (left, right)
+            pieces = halves
+    return pieces
+
+
+@triton.jit
+def _line_up(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """One high word for each low word, shifted so that its fields start where theirs do."""
-    if CODE.high > 0:
-        ROWS: tl.constexpr = high.shape[0]
-        WORDS: tl.constexpr = high.shape[1] * CODE.low // CODE.high
-        if CODE.low // CODE.high == 2:
-            high = tl.reshape(tl.join(high, high >> CODE.high), (ROWS, WORDS))
-        else:
-            high = tl.join(tl.join(high, high >> 2), tl.join(high >> 1, high >> 3))
-            high = tl.reshape(high, (ROWS, WORDS))
-    return high
+    if low.shape[1] == 2 * high.shape[1]:
+        high = tl.join(high, high >> CODE.high)
+    elif low.shape[1] == 4 * high.shape[1]:
+        high = tl.join(tl.join(high, high >> 2), tl.join(high >> 1, high >> 3))
+    return tl.reshape(high, low.shape)
 
 
 @triton.jit
@@ -64,21 +95,43 @@ def _move(
 
 
 @triton.jit
-def _halves(word: tl.tensor) -> tl.tensor:
-    return tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+def _twice(VALUE: tl.constexpr) -> tl.tensor:
+    """A word of two float16. For 0 they are -0.0, which keeps the sign of what it is added to."""
+    bits = tl.full((), VALUE, tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+    bits |= 0x8000 if VALUE == 0 else 0
+    return bits | (bits << 16)
+
+
+@triton.jit
+def _halves(word: tl.tensor, TIMES: tl.constexpr, PLUS: tl.constexpr) -> tl.tensor:
+    """`half * TIMES + PLUS`, which must be exact, for both float16 halves, on a new last axis."""
+    if not INTERPRETED and tl.target_info.is_cuda():
+        # Given the plain form, LLVM parts the halves, and spends an instruction to pair others.
+        halves = tl.inline_asm_elementwise(
+            "{.reg .b32 both; fma.rn.f16x2 both, $2, $3, $4; mov.b32 {$0, $1}, both;}",
+            "=h,=h,r,r,r",
+            [word, _twice(TIMES), _twice(PLUS)],
+            (tl.float16, tl.float16),
+            is_pure=True,
+            pack=1,
+        )
+        pair = tl.join(halves[0], halves[1])
+    else:
+        pair = tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        pair = pair * TIMES if PLUS == 0 else pair * TIMES + PLUS
+    return pair
 
 
 @triton.jit
 def _integer_pair(
     low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr
 ) -> tl.tensor:
-    """The codes become mantissa bits of a float16 in which they count units: no conversion."""
+    """Masked in place, a code is a subnormal float16. One product scales it: no conversion."""
     TO: tl.constexpr = AT % 8  # all codes of one byte share one shift
-    word = _move(low, AT, TO, CODE.low, 0x10001)
+    word = _move(low ^ SIGNS if CODE.twos_complement else low, AT, TO, CODE.low, 0x10001)
     if CODE.high > 0:
         word |= _move(high, AT, TO + CODE.low, CODE.high, 0x10001)
-    word ^= (((25 - TO) << 10) | (128 if CODE.twos_complement else 0)) * 0x10001
-    return _halves(word) - ((1024 >> TO) + CODE.offset)
+    return _halves(word, (1 << (24 - TO)) // CODE.gain, -CODE.offset / CODE.gain)
 
 
 @triton.jit
@@ -92,7 +145,7 @@ def _float_pair(low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.cons
     else:
         word = _move(low, AT, TO, CODE.low - 1, 0x10001)
         word |= _move(low, AT + CODE.low - 1, 15, 1, 0x10001)
-    return _halves(word) * (1 << (15 - CODE.exponent_bias))
+    return _halves(word, 1 << (15 - CODE.exponent_bias), 0)
 
 
 @triton.jit
@@ -109,8 +162,8 @@ def _in_column_order(parts: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def half_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """value(code) as float16, which holds every element exactly: [rows, columns]."""
-    high = _line_up(high, CODE)
+    """value(code) / CODE.gain as float16, which holds every element exactly: [rows, columns]."""
+    high = _line_up(low, high, CODE)
     parts: tl.tuple = ()
     for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
         if CODE.is_float:
@@ -123,11 +176,11 @@ def half_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tenso
 @triton.jit
 def byte_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """`value(code) + CODE.byte_offset` as int8: [rows, columns]."""
-    high = _line_up(high, CODE)
+    high = _line_up(low, high, CODE)
     parts: tl.tuple = ()
     for at in tl.static_range(0, 8, tl.constexpr(CODE.low)):
         if CODE.low == 8:
-            word = low if CODE.twos_complement else low ^ -0x7F7F7F80  # each byte less 128
+            word = low if CODE.twos_complement else low ^ SIGNS
         else:
             word = _move(low, at, 0, CODE.low, 0x1010101)
         if CODE.high > 0:
@@ -140,11 +193,11 @@ def byte_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def load_grid(
-    scales: tl.tensor, zeros: tl.tensor, index: tl.tensor, CODE: tl.constexpr
+    scales: tl.tensor, zeros: tl.tensor, index: tl.tensor, mask: tl.tensor, CODE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The float32 scales and zeros at `index`."""
     if CODE.scale_dtype == "e8m0":
-        scale = decode_e8m0(tl.load(scales + index))
+        scale = decode_e8m0(load_or_zero(scales + index, mask))
     else:
         if CODE.scale_dtype == "float16":
             typed = scales.to(tl.pointer_type(tl.float16))
@@ -152,19 +205,24 @@ def load_grid(
             typed = scales.to(tl.pointer_type(tl.bfloat16))
         else:
             typed = scales.to(tl.pointer_type(tl.float32))
-        scale = widen(tl.load(typed + index))
+        scale = widen(load_or_zero(typed + index, mask))
     if CODE.has_zeros:
-        zero = tl.load(zeros.to(tl.pointer_type(tl.float16)) + index).to(tl.float32)
+        zero = load_halves(zeros, index, mask)
     else:
         zero = tl.full(scale.shape, 0.0, tl.float32)
     return scale, zero
 
 
 @triton.jit
+def load_or_zero(where: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(where) if mask is None else tl.load(where, mask=mask, other=0.0)
+
+
+@triton.jit
 def load_halves(stored: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """float16 numbers that are stored as bytes, as float32."""
     typed = stored.to(tl.pointer_type(tl.float16))
-    return tl.load(typed + index, mask=mask, other=0.0).to(tl.float32)
+    return load_or_zero(typed + index, mask).to(tl.float32)
 
 
 @triton.jit
@@ -195,7 +253,8 @@ def load_weights(
     values = tl.reshape(half_values(low, high, CODE).to(tl.float32), (ROWS, COLUMNS // RUN, RUN))
     first = tile * COLUMNS + tl.arange(0, COLUMNS // RUN) * RUN
     index = row[:, None] * groups + group_of(first, columns, CODE)[None, :]
-    scale, zero = load_grid(scales, zeros, index, CODE)
+    scale, zero = load_grid(scales, zeros, index, None, CODE)
+    values *= CODE.gain
     if CODE.has_zeros:
         values -= zero[:, :, None]
     weights = tl.reshape(values * scale[:, :, None], (ROWS, COLUMNS))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numbers import activate, narrow, widen
+from .numbers import activate, integer_dot, narrow, widen
 from .routing import find_rows, tile_position
 
 
@@ -30,6 +30,7 @@ def grouped_matmul(
     output_stride: tl.tensor,
     steps: tl.tensor,
     ACTIVATION: tl.constexpr,
+    IN_FLOAT32: tl.constexpr,
     ROUTE: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -58,7 +59,7 @@ def grouped_matmul(
         left = k < columns - step * COLUMNS
         a = tl.load(inputs, mask=left[None, :], other=0)
         b = tl.load(weights, mask=left[:, None] & inside[None, :], other=0)
-        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
+        sums = integer_dot(a, b, sums, IN_FLOAT32)
         inputs += COLUMNS
         weights += tl.cast(column_stride, tl.int64) * COLUMNS
     index = expert * outputs + output

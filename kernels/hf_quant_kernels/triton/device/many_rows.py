@@ -8,46 +8,59 @@ float32.
 import triton
 import triton.language as tl
 
-from .decode import byte_values, group_of, half_values, load_grid, load_words
+from .decode import byte_values, cut, group_of, half_values, load_grid, load_or_zero, load_words
+from .numbers import integer_dot
 from .outputs import store_products, weight_rows
 from .prepare import dot_order
 from .routing import find_rows, tile_position
 
 
 @triton.jit
-def _cut(words: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """[rows, words] as PIECES consecutive slices."""
-    ROWS: tl.constexpr = words.shape[0]
-    WORDS: tl.constexpr = words.shape[1]
-    pieces: tl.tuple = (words,)
-    for level in tl.static_range(3):
-        if PIECES > 1 << level:
-            halves: tl.tuple = ()
-            for i in tl.static_range(1 << level):
-                pair = tl.permute(tl.reshape(pieces[i], (ROWS, 2, WORDS >> level + 1)), (0, 2, 1))
-                left, right = tl.split(pair)
-                halves += (left, right)
-            pieces = halves
-    return pieces
-
-
-@triton.jit
-def _load_inputs(inputs: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(inputs) if mask is None else tl.load(inputs, mask=mask, other=0)
+def _load_grids(
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row: tl.tensor,
+    step: tl.tensor,
+    columns: tl.tensor,
+    groups: tl.tensor,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    CODE: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple]:
+    """For each run of a step, the scales and the zeros of `row`: [rows, 1]."""
+    if CODE.grid_alignment > 1 and CODE.group_size == RUN:
+        # One load of four bytes or more, which the pipeline can start several steps ahead.
+        groups = groups // CODE.grid_alignment * CODE.grid_alignment
+        group = (step * RUNS + tl.arange(0, RUNS))[None, :]
+        scale, zero = load_grid(scales, zeros, row[:, None] * groups + group, group < groups, CODE)
+        run_scales, run_zeros = cut(scale, RUNS), cut(zero, RUNS)
+    else:
+        run_scales, run_zeros = (), ()
+        for run in tl.static_range(RUNS):
+            index = row * groups + group_of((step * RUNS + run) * RUN, columns, CODE)
+            scale, zero = load_grid(scales, zeros, index, None, CODE)
+            run_scales += (scale[:, None],)
+            run_zeros += (zero[:, None],)
+    return run_scales, run_zeros
 
 
 @triton.jit
 def _run_product(
-    values: tl.tensor, inputs: tl.tensor, mask: tl.tensor, width: tl.tensor, FEED: tl.constexpr
+    values: tl.tensor,
+    inputs: tl.tensor,
+    mask: tl.tensor,
+    width: tl.tensor,
+    FEED: tl.constexpr,
+    IN_FLOAT32: tl.constexpr,
 ) -> tl.tensor:
     if FEED.is_int8:
-        sums = tl.dot(values, _load_inputs(inputs, mask), out_dtype=tl.int32)
-        result = sums.to(tl.float32)
+        sums = tl.full((values.shape[0], inputs.shape[1]), 0, tl.int32)
+        result = integer_dot(values, load_or_zero(inputs, mask), sums, IN_FLOAT32).to(tl.float32)
     elif FEED.planes == 2:
-        result = tl.dot(values, _load_inputs(inputs + width, mask))
-        result = tl.dot(values, _load_inputs(inputs, mask), result)
+        result = tl.dot(values, load_or_zero(inputs + width, mask))
+        result = tl.dot(values, load_or_zero(inputs, mask), result)
     else:
-        result = tl.dot(values, _load_inputs(inputs, mask))
+        result = tl.dot(values, load_or_zero(inputs, mask))
     return result
 
 
@@ -82,11 +95,13 @@ def many_rows(
     CODE: tl.constexpr,
     FEED: tl.constexpr,
     GATE: tl.constexpr,
+    IN_FLOAT32: tl.constexpr,
     ROUTE: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """The grid is (tiles, parts of K), and `out` is [rows, parts, outputs].
 
@@ -100,16 +115,23 @@ def many_rows(
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
     total = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
     if expert < experts:
-        weight_row = weight_rows(tile, expert, outputs, OUTPUTS, GATE)
+        weight_row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
         source = tl.where(exists, row // repeat, 0)
+        runs = steps * tl.num_programs(1) * (UNITS * RUNS) if FEED.has_sums else 0
         k = tl.arange(0, FEED.unit)
         inputs = prepared + source[None, :] * (FEED.planes * width) + k[:, None]
         # Where a run is too short for a matrix instruction, the other runs' inputs are masked.
         run_of = k // (FEED.held * FEED.lanes) % 4 * RUNS // 4
-        for i in range(steps):
+        for i in tl.range(steps, num_stages=STAGES):
             step = part * steps + i
             low, high = load_words(qweight + weight_row * words, step, words, COLUMNS, CODE)
-            lows, highs = _cut(low, UNITS), _cut(high, UNITS)
+            lows, highs = cut(low, UNITS), cut(high, UNITS)
+            run_scales, run_zeros = _load_grids(
+                scales, zeros, weight_row, step, columns, groups, UNITS * RUNS, FEED.run, CODE
+            )
+            if FEED.has_sums:
+                at = source[:, None] * runs + step * (UNITS * RUNS) + tl.arange(0, UNITS * RUNS)
+                run_sums = cut(tl.load(statistics + at), UNITS * RUNS)
             for unit in tl.static_range(UNITS):
                 if FEED.is_int8:
                     values = dot_order(byte_values(lows[unit], highs[unit], CODE), FEED)
@@ -117,20 +139,17 @@ def many_rows(
                     values = dot_order(half_values(lows[unit], highs[unit], CODE), FEED)
                 start = step * COLUMNS + unit * FEED.unit
                 for run in tl.static_range(RUNS):
-                    first = start + run * FEED.run
-                    index = weight_row * groups + group_of(first, columns, CODE)
-                    scale, zero = load_grid(scales, zeros, index, CODE)
                     mask = None if RUNS == 1 else run_of[:, None] == run
-                    sums = _run_product(values, inputs + start, mask, width, FEED)
+                    sums = _run_product(values, inputs + start, mask, width, FEED, IN_FLOAT32)
                     if FEED.has_sums:
-                        at = (1 + first // FEED.run).to(tl.int64) * prepared_rows
-                        input_sums = tl.load(statistics + at + source)
+                        input_sums = tl.trans(run_sums[unit * RUNS + run])
                         if FEED.is_int8:
-                            sums -= CODE.byte_offset * input_sums[None, :]
+                            sums -= CODE.byte_offset * input_sums
                         if CODE.has_zeros:
-                            sums -= zero[:, None] * input_sums[None, :]
-                    total += sums * scale[:, None]
-        total *= tl.load(statistics + source)[None, :]
+                            sums -= run_zeros[unit * RUNS + run] * input_sums
+                    total += sums * run_scales[unit * RUNS + run]
+        row_scale = tl.load(statistics + tl.cast(prepared_rows, tl.int64) * runs + source)
+        total = total * FEED.gain * row_scale[None, :]
     has_bias = tl.where((expert < experts) & (part == 0), has_bias, 0)
     row = row * tl.num_programs(1) + part
     store_products(tl.trans(total), out, bias, has_bias, expert, row, exists, tile, outputs, GATE)

@@ -67,6 +67,17 @@ def decode_e8m0(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def integer_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, IN_FLOAT32: tl.constexpr) -> tl.tensor:
+    """`a @ b + sums` for int8 tiles. Triton cannot compile that for sm_75, but a tile's sums stay
+    under 2**24, so float32 gives the same integers."""
+    if IN_FLOAT32:
+        sums += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee").to(tl.int32)
+    else:
+        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
+    return sums
+
+
+@triton.jit
 def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         y = tl.where(y < 0, 0.0, y)

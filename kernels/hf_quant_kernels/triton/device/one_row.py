@@ -3,9 +3,30 @@
 import triton
 import triton.language as tl
 
-from .decode import group_of, half_values, load_grid, load_halves, load_words
+from .decode import cut, group_of, half_values, load_grid, load_halves, load_words
 from .numbers import widen
 from .outputs import store_products, weight_rows
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor,
+    column_scale: tl.tensor,
+    expert: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    THREADS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """[THREADS, SPAN] from column `start` on. The order gives each thread its own columns."""
+    PIECE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    i = tl.arange(0, THREADS * SPAN)
+    column = start + i // PIECE % THREADS * SPAN + i // (PIECE * THREADS) * PIECE + i % PIECE
+    inputs = widen(tl.load(x + column, mask=column < columns, other=0.0))
+    if column_scale is not None:
+        inputs *= load_halves(column_scale, expert * columns + column, column < columns)
+    inputs = tl.permute(tl.reshape(inputs, (SPAN // PIECE, THREADS, PIECE)), (1, 0, 2))
+    return tl.reshape(inputs, (THREADS, SPAN))
 
 
 @triton.jit(
@@ -35,33 +56,39 @@ def one_row(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Result row s takes `tiles` programs, and reads x[s // repeat] and expert ids[s]."""
-    # A run is what one thread loads, at most, so that its sum needs no other thread.
-    RUN: tl.constexpr = min(CODE.run, 32 * CODE.alignment // CODE.low)
-    RUNS: tl.constexpr = COLUMNS // RUN
+    SPAN: tl.constexpr = 32 * CODE.alignment // CODE.low  # the columns in one thread's load
+    THREADS: tl.constexpr = COLUMNS // SPAN
+    RUN: tl.constexpr = min(CODE.run, SPAN)
     tile, slot = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
     expert = tl.full((), 0, tl.int64) if ids is None else tl.load(ids + slot)
     is_routed = (expert >= 0) & (expert < experts)
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
-    total = tl.full((OUTPUTS, RUNS), 0.0, tl.float32)
+    total = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
     if is_routed:
-        row = weight_rows(tile, expert, outputs, OUTPUTS, GATE)
+        row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
         x += slot // repeat * columns
+        # Scales are loaded as one vector, which leaves the compiler no other layout to pick.
+        i = tl.arange(0, OUTPUTS * THREADS)
+        grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE) * groups
         for step in range(steps):
-            low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE)
-            first = step * COLUMNS + tl.arange(0, RUNS) * RUN
-            index = row[:, None] * groups + group_of(first, columns, CODE)[None, :]
-            scale, zero = load_grid(scales, zeros, index, CODE)
-            column = step * COLUMNS + tl.arange(0, COLUMNS)
-            inputs = widen(tl.load(x + column, mask=column < columns, other=0.0))
-            if column_scale is not None:
-                inputs *= load_halves(column_scale, expert * columns + column, column < columns)
-            inputs = tl.reshape(inputs, (1, RUNS, RUN))
-            values = tl.reshape(half_values(low, high, CODE).to(tl.float32), (OUTPUTS, RUNS, RUN))
-            sums = tl.sum(values * inputs, 2)
-            if CODE.has_zeros:
-                sums -= zero * tl.sum(inputs, 2)
-            total += sums * scale
+            low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
+            values = cut(tl.reshape(half_values(low, high, CODE), (OUTPUTS * THREADS, SPAN)), SPAN)
+            start = step * COLUMNS
+            inputs = cut(_load_inputs(x, column_scale, expert, start, columns, THREADS, SPAN), SPAN)
+            for run in tl.static_range(0, SPAN, RUN):
+                group = group_of(start + i % THREADS * SPAN + run, columns, CODE)
+                scale, zero = load_grid(scales, zeros, grid_row + group, None, CODE)
+                # A chain of fused products: a sum over a tile would take half as many again.
+                sums = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
+                input_sum = tl.full((1, THREADS), 0.0, tl.float32)
+                for k in tl.static_range(run, run + RUN):
+                    term = tl.reshape(inputs[k], (1, THREADS))
+                    sums += tl.reshape(values[k], (OUTPUTS, THREADS)).to(tl.float32) * term
+                    input_sum += term
+                if CODE.has_zeros:
+                    sums -= tl.reshape(zero, (OUTPUTS, THREADS)) * (input_sum * (1.0 / CODE.gain))
+                total += sums * tl.reshape(scale, (OUTPUTS, THREADS))
     one = tl.arange(0, 1)
     has_bias = tl.where(is_routed, has_bias, 0)
-    result = tl.sum(total, 1)[None, :]
+    result = tl.sum(total, 1)[None, :] * CODE.gain
     store_products(result, out, bias, has_bias, expert, slot + one, one == 0, tile, outputs, GATE)

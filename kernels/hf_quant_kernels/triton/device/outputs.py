@@ -8,13 +8,12 @@ from .numbers import activate, narrow, widen
 
 @triton.jit
 def weight_rows(
-    tile: tl.tensor, expert: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, GATE: tl.constexpr
+    i: tl.tensor, expert: tl.tensor, outputs: tl.tensor, GATE: tl.constexpr
 ) -> tl.tensor:
-    """A tile's int64 rows in the whole stack. Under a gate, gate and up rows alternate.
+    """Where in the whole stack an expert's rows `i` are. Gate and up rows alternate.
 
     Rows past the last repeat it, so that loads need no mask.
     """
-    i = tile * ROWS + tl.arange(0, ROWS)
     if GATE == "":
         row = expert * outputs + tl.minimum(i, outputs - 1)
     else:

@@ -64,10 +64,11 @@ def prepare(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Write `prepared` [rows, planes, width] and float32 `statistics` [1 + width / run, rows].
+    """Write `prepared` [rows, planes, width] and the float32 `statistics`.
 
-    The statistics are each row's scale, then the sum of each run, which zero points multiply.
+    Those are the sums that zero points multiply, [rows, runs], if any; then the rows' scales.
     """
+    runs = width // FEED.run if FEED.has_sums else 0
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     exists = row < rows
     loaded = tl.minimum(row, rows - 1)
@@ -87,7 +88,7 @@ def prepare(
         exponent = tl.maximum((top >> 23) - 14, 1)  # the largest goes just under 2**15
         scale = as_float(exponent << 23)
         inverse = as_float((254 - exponent) << 23)
-    tl.store(statistics + row, scale, mask=exists)
+    tl.store(statistics + tl.cast(rows, tl.int64) * runs + row, scale, mask=exists)
 
     for step in range(steps):
         column = step * COLUMNS + tl.arange(0, COLUMNS)
@@ -109,6 +110,5 @@ def prepare(
         if FEED.has_sums:
             sums = tl.sum(tl.reshape(inputs, (ROWS, COLUMNS // FEED.run, FEED.run)), 2)
             run = step * (COLUMNS // FEED.run) + tl.arange(0, COLUMNS // FEED.run)
-            inside = exists[:, None] & (run * FEED.run < width)[None, :]
-            where = statistics + (1 + run.to(tl.int64))[None, :] * rows + row[:, None]
-            tl.store(where, sums, mask=inside)
+            at = statistics + row[:, None] * runs + run[None, :]
+            tl.store(at, sums * (1.0 / FEED.gain), mask=exists[:, None] & (run < runs)[None, :])

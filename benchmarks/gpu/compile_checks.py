@@ -1,0 +1,169 @@
+"""Compile the kernels that the launchers pick for each GPU, and check their machine code.
+
+    python benchmarks/gpu/compile_checks.py [--targets sm_90 ...] [--only TEXT] [--json FILE]
+
+Needs no GPU. Exits with 1 if a kernel spills, needs more shared memory than the card has, loads
+narrowly, lacks matrix instructions or passes its instruction budget.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+os.environ["TRITON_INTERPRET"] = "0"  # Triton reads this on import
+
+import torch
+import triton
+from machine_code import TARGETS, Compiled, compile_request
+
+from hf_quant_kernels import Format, Layout
+from hf_quant_kernels.formats import FAMILIES
+
+DENSE = (8192, 8192, None)
+EXPERTS = (1536, 2048, 128)  # the gate and up projections of Qwen3-30B-A3B
+PRODUCTS = ("one_row", "many_rows", "grouped_matmul", "input_gradient")
+BUDGETS = {4: 4.5, 6: 7.0}  # instructions per weight, by bits: sm_90, bf16, groups of 128
+
+
+class Case(NamedTuple):
+    op: str
+    format: Format | None
+    rows: int
+    dtype: torch.dtype = torch.bfloat16
+    shape: tuple[int, int, int | None] = DENSE
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        ragged = " ragged" if self.shape[1] % 16 else ""
+        return f"{self.op} {self.format or '-'} {dtype}{ragged} rows={self.rows}"
+
+
+def searched(weights: str, group_size: int | None = None, **settings: Any) -> Format:
+    """With a column scale, as the default method leaves it."""
+    return Format.of(weights, group_size, column_scale=not weights.startswith("mx"), **settings)
+
+
+def all_cases() -> list[Case]:
+    int4, w8a8 = searched("int4"), searched("int8", activations="int8")
+    w4a8 = searched("int4", activations="int8")
+    formats = [searched(weights) for weights in FAMILIES]
+    formats += [searched(weights, 128) for weights in ("int4", "int6", "fp6_e3m2", "fp6_e2m3")]
+    formats += [searched("int4", 16), searched("int4", 96)]
+    cases = [Case("linear", fmt, rows) for fmt in formats for rows in (1, 16)]
+    wide = (int4, searched("int6"), searched("int8"), searched("mxfp4"), w4a8)
+    cases += [Case("linear", fmt, rows) for fmt in wide for rows in (32, 64)]
+    cases += [Case("linear", w8a8, rows) for rows in (1, 64, 4096)]
+    cases += [Case("linear", w4a8, 1), Case("linear", int4, 1024)]
+    cases += [Case("linear", int4, rows, torch.float32) for rows in (1, 16, 64)]
+    cases += [Case("linear", int4, rows, torch.float16, (1003, 4300, None)) for rows in (1, 16)]
+    cases += [Case("experts_block", int4, rows, shape=EXPERTS) for rows in (8, 128, 4096)]
+    cases += [Case("experts", w8a8, rows, shape=EXPERTS) for rows in (8, 4096)]
+    cases += [Case("input_gradient", int4, 16), Case("input_gradient", int4, 16, torch.float32)]
+    cases += [Case("input_gradient", int4, 4096, shape=EXPERTS), Case("embedding", int4, 16)]
+    cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
+    return cases
+
+
+def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
+    found = []
+    if kernel.spilled:
+        found.append(f"spills {kernel.spilled}")
+    if kernel.shared > TARGETS[target][1]:
+        found.append(f"needs {kernel.shared} bytes of shared memory")
+    if narrow := narrow_products(kernel.ir):
+        found.append(f"offsets a pointer by a 32-bit product: {narrow[0]}")
+    if kernel.name not in PRODUCTS:
+        return found
+    # Blocks of 3 and 5 bits start at multiples of 8 bytes. sm_75's small tiles take no more.
+    is_short = target == "sm_75" or (case.format and case.format.element.bits in (3, 5))
+    if kernel.widest_load < (64 if is_short else 128) and case.shape[1] % 16 == 0:
+        found.append(f"loads {kernel.widest_load} bits at most")
+    needs_matrix = kernel.name != "one_row" and not kernel.constants.get("IN_FLOAT32")
+    if needs_matrix and target != "sm_75" and not kernel.has_matrix_instructions:
+        found.append("has no matrix instructions")
+    fmt = case.format
+    if target == "sm_90" and fmt and fmt.group_size == 128 and case.rows <= 16:
+        budget = BUDGETS[fmt.element.bits]
+        if kernel.per_weight > budget:
+            found.append(f"takes {kernel.per_weight:.2f} instructions per weight, over {budget}")
+    return found
+
+
+def narrow_products(ir: str) -> list[str]:
+    """32-bit products of two run-time sizes that reach an address: these are what overflow."""
+    sources: dict[str, list[str]] = {}
+    products = {}
+    for line in ir.splitlines():
+        line = re.sub(r" loc\(.*", "", line).strip()
+        if match := re.match(r"(%[\w.]+) = (\S+) (.*)", line):
+            name, operation, rest = match.groups()
+            sources[name] = re.findall(r"%[\w.]+", rest)
+            sizes = {"%outputs", "%columns", "%words", "%groups", "%width"}
+            is_size = any(
+                re.sub(r"_\d+$", "", each) in sizes or "stride" in each
+                for source in sources[name]
+                for each in (source, *sources.get(source, ()))
+            )
+            is_variable = not any(re.match(r"%c(st|-?\d)", each) for each in sources[name])
+            if operation == "arith.muli" and "i32" in rest and is_size and is_variable:
+                products[name] = line
+    reached = {each for line in re.findall(r"tt.addptr (.*?) :", ir) for each in line.split(", ")}
+    pending = list(reached)
+    while pending:
+        new = set(sources.get(pending.pop(), ())) - reached
+        reached |= new
+        pending += new
+    return [line for name, line in products.items() if name in reached]
+
+
+def check(target: str, case: Case) -> list[dict[str, Any]]:
+    layout = case.format and Layout(case.format, *case.shape)
+    return [
+        {
+            "target": target,
+            "case": str(case),
+            "kernel": kernel.name,
+            "registers": kernel.registers,
+            "shared": kernel.shared,
+            "per_weight": round(kernel.per_weight, 2) if kernel.name in PRODUCTS else None,
+            "problems": problems(target, case, kernel),
+        }
+        for kernel in compile_request(target, case.op, layout, case.dtype, case.rows)
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--only", default="", help="a regular expression for 'TARGET CASE'")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    print(f"Triton {triton.__version__}")
+    results = []
+    for target in options.targets:
+        for case in all_cases():
+            if not re.search(options.only, f"{target} {case}"):
+                continue
+            for row in check(target, case):
+                results.append(row)
+                if row["per_weight"] or row["problems"]:
+                    print(
+                        f"{target:7}{case!s:62}{row['kernel']:15}"
+                        f"{row['per_weight'] or 0:6.2f}/weight"
+                        f"{row['registers']:4} registers{row['shared']:7} B",
+                        *row["problems"],
+                        flush=True,
+                    )
+    if options.json:
+        options.json.write_text(json.dumps({"triton": triton.__version__, "kernels": results}))
+    failed = sum(bool(row["problems"]) for row in results)
+    print(f"{len(results)} launches compiled, {failed} with problems")
+    return int(failed > 0 or not results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

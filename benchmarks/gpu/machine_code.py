@@ -1,0 +1,211 @@
+"""Compile what the launchers pick for a GPU that is not here, and read the machine code."""
+
+import collections
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hf_quant_kernels import Layout, PackedWeight, Request
+from hf_quant_kernels.choose import size_class
+from hf_quant_kernels.formats.weight import PART_DTYPES
+from hf_quant_kernels.triton import launch, operations, tiles, variants
+
+# A card of each architecture: its processors, and the shared memory that one program may have.
+TARGETS = {
+    "sm_75": (40, 64 << 10),
+    "sm_80": (108, 163 << 10),
+    "sm_86": (82, 99 << 10),
+    "sm_89": (128, 99 << 10),
+    "sm_90": (132, 227 << 10),
+    "sm_100": (148, 227 << 10),
+    "gfx942": (304, 64 << 10),
+}
+MATRIX = re.compile(r"[HI]G?MMA|UTC[HI]MMA|v_mfma")
+LOAD = re.compile(r"LDG|(global|buffer)_load")
+
+
+@dataclass
+class Compiled:
+    """One launch, compiled."""
+
+    name: str
+    constants: dict[str, Any]
+    threads: int
+    registers: int
+    spilled: int
+    shared: int
+    instructions: list[str]
+    loop: list[str]  # the longest loop
+    ir: str
+
+    @property
+    def has_matrix_instructions(self) -> bool:
+        return any(MATRIX.match(each) for each in self.instructions)
+
+    @property
+    def widest_load(self) -> int:
+        """In bits, from global memory, in the loop."""
+        return max(_load_width(each) for each in self.loop)
+
+    @property
+    def per_weight(self) -> float:
+        """Instructions that threads issue in the loop, for each weight that it decodes."""
+        weights = self.constants["OUTPUTS"] * self.constants["COLUMNS"]
+        return len(self.loop) * self.threads / weights
+
+    @property
+    def mix(self) -> list[tuple[str, int]]:
+        return collections.Counter(each.split(".")[0] for each in self.loop).most_common()
+
+
+def _load_width(instruction: str) -> int:
+    if not LOAD.match(instruction):
+        return 0
+    return (
+        128
+        if re.search(r"\.128|x4", instruction)
+        else 64
+        if re.search(r"\.64|x2", instruction)
+        else 32
+    )
+
+
+class AbsentDriver:
+    """All that Triton asks of a driver in order to compile."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+    def get_current_target(self) -> GPUTarget:
+        if self.target.startswith("gfx"):
+            return GPUTarget("hip", self.target, 64)
+        return GPUTarget("cuda", int(self.target[3:]), 32)
+
+    def get_current_device(self) -> int:
+        return list(TARGETS).index(self.target)  # Triton keeps its kernels by device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+@contextlib.contextmanager
+def compiling_for(target: str) -> Iterator[list[Compiled]]:
+    """Inside, launches are compiled and listed, and nothing runs."""
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    launches = []
+
+    def compile_only(self: launch.Launcher, grid: tuple[int, int], arguments: Any) -> None:
+        kernel = self.function.warmup(*arguments, grid=grid, **self.constants, **self.options)
+        launches.append(_inspect(kernel, self.constants))
+
+    with (
+        mock.patch.object(launch.Launcher, "launch", compile_only),
+        mock.patch.object(operations, "card_of", lambda device: card(target)),
+    ):
+        yield launches
+
+
+def card(target: str) -> tiles.Card:
+    return tiles.Card(target, TARGETS[target][0])
+
+
+def compile_request(
+    target: str, op: str, layout: Layout | None, dtype: torch.dtype, rows: int
+) -> list[Compiled]:
+    """Every launch of one call, with arguments of the real size that hold no memory."""
+    request = Request(op, torch.device("meta"), dtype, size_class(rows), layout)
+    plan, settings = tiles.plan_for(request, card(target)), variants.usual_settings(request)
+    if layout is None:
+        arguments = variants.small_arguments(request, plan, settings)
+    else:
+        arguments = _arguments(op, layout, dtype, rows, settings)
+    with compiling_for(target) as launches:
+        operations.build(request, plan, settings)(*arguments)
+    return launches
+
+
+def _arguments(op: str, layout: Layout, dtype: torch.dtype, rows: int, settings: Any) -> Any:
+    def empty(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def packed(layout: Layout) -> PackedWeight:
+        parts = zip(layout.shapes, PART_DTYPES, strict=True)
+        return PackedWeight(layout, *(shape and empty(*shape, dtype=kind) for shape, kind in parts))
+
+    x, weight, ids = empty(rows, layout.columns), packed(layout), empty(rows, dtype=torch.int64)
+    if op == "experts_block":
+        down = packed(Layout.from_key(settings.down))
+        return x, weight, down, ids.view(-1, 1), empty(rows, 1), settings.gate
+    return {
+        "linear": (x, weight, None),
+        "experts": (x, weight, ids, None),
+        "input_gradient": (empty(rows, layout.rows), weight, ids if layout.experts else None),
+        "embedding": (ids, weight, dtype),
+        "dequantize": (weight, dtype),
+    }[op]
+
+
+_read: dict[str, tuple[int, int, str]] = {}
+
+
+def _inspect(kernel: Any, constants: dict[str, Any]) -> Compiled:
+    if kernel.hash not in _read:
+        _read[kernel.hash] = (_read_amd if "amdgcn" in kernel.asm else _read_nvidia)(kernel)
+    registers, spilled, listing = _read[kernel.hash]
+    metadata = kernel.metadata
+    threads = metadata.num_warps * metadata.target.warp_size
+    return Compiled(
+        *(kernel.name, constants, threads, registers, spilled, metadata.shared),
+        *(*_parse(listing), kernel.asm["ttir"]),
+    )
+
+
+def _read_nvidia(kernel: Any) -> tuple[int, int, str]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tools = triton.knobs.nvidia
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
+        listing = subprocess.run(
+            [tools.nvdisasm.path, "-c", "-ndf", file.name],
+            text=True,
+            capture_output=True,
+            check=True,
+        ).stdout
+    listing = re.sub(r"/\*.*?\*/|@!?U?P\w+", "", listing)
+    return _number("REG:", usage), _number("STACK:", usage), listing
+
+
+def _read_amd(kernel: Any) -> tuple[int, int, str]:
+    text = kernel.asm["amdgcn"]
+    listing = re.sub(r";.*", "", text.split(".amdhsa_kernel")[0])
+    return _number(".vgpr_count:", text), _number(".vgpr_spill_count:", text), listing
+
+
+def _number(label: str, text: str) -> int:
+    return int(text.split(label)[1].split()[0])
+
+
+def _parse(listing: str) -> tuple[list[str], list[str]]:
+    """All opcodes, and those that the longest backward branch spans."""
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    loop: list[str] = []
+    for line in filter(None, map(str.strip, listing.splitlines())):
+        if line.endswith(":"):
+            labels[line[:-1]] = len(opcodes)
+        elif not line.startswith((".", "//")):
+            opcodes.append(line.split()[0])
+            target = re.search(r"(?:BRA|s_c?branch).*?(\.L\w+)", line)
+            if target and target[1] in labels:
+                loop = max(loop, opcodes[labels[target[1]] :], key=len)
+    return opcodes, loop
