@@ -27,3 +27,8 @@ def decode_e8m0(byte: Tensor) -> Tensor:
     """2 ** (byte - 127) as float32. Byte 0 is a subnormal, and 255 is NaN."""
     bits = byte.int() << 23
     return torch.where((byte == 0) | (byte == E8M0_NAN), bits | (1 << 22), bits).view(torch.float32)
+
+
+def encode_e8m0(scale: Tensor) -> Tensor:
+    """The byte of a float32 power of two; 0 for anything under 2 ** -126."""
+    return (scale.view(torch.int32) >> 23).to(torch.uint8)

@@ -1,5 +1,6 @@
 """The weight formats: one row each, and the settings that complete a row."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from .elements import FP4, FP6_E2M3, FP6_E3M2, FP8_E4M3, Element, integer
 from .microscaling import BLOCK_SIZE
+from .packing import block_size
 
 PER_ROW = -1
 
@@ -107,6 +109,11 @@ class Format:
     @property
     def element(self) -> Element:
         return FAMILIES[self.weights].element
+
+    @property
+    def column_unit(self) -> int:
+        """Rows are padded to a multiple of this, and can be cut at any multiple of it."""
+        return math.lcm(block_size(self.element.bits), self.group_size)
 
     @property
     def is_mx(self) -> bool:

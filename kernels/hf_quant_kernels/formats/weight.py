@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .elements import decode_float, encode_float
 from .microscaling import decode_e8m0
-from .packing import block_size, pack, unpack
+from .packing import pack, unpack
 from .table import PER_ROW, SCALE_DTYPES, Format
 
 PARTS = ("qweight", "scales", "zeros", "column_scale")
@@ -41,8 +41,7 @@ class Layout:
         if min((*stack, self.rows, self.columns)) < 1:
             raise ValueError(f"Cannot pack a weight of shape {(*stack, self.rows, self.columns)}.")
         per_row = fmt.group_size == PER_ROW
-        unit = block_size(bits) if per_row else math.lcm(block_size(bits), fmt.group_size)
-        padded = -(-self.columns // unit) * unit
+        padded = -(-self.columns // fmt.column_unit) * fmt.column_unit
         groups = 1 if per_row else padded // fmt.group_size
         words = padded * bits // 32
         derived = {

@@ -21,11 +21,14 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def row_slices(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
+    step = max(1, (CPU_TILE_WEIGHTS if device.type == "cpu" else DEVICE_TILE_WEIGHTS) // columns)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
 def row_tiles(weight: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
-    size = CPU_TILE_WEIGHTS if weight.qweight.is_cpu else DEVICE_TILE_WEIGHTS
-    step = max(1, size // weight.layout.padded_columns)
-    for start in range(0, weight.layout.rows, step):
-        rows = slice(start, start + step)
+    layout = weight.layout
+    for rows in row_slices(layout.rows, layout.padded_columns, weight.qweight.device):
         yield rows, weight.select_rows(rows)
 
 

@@ -1,0 +1,253 @@
+"""Every use of a private or unstable name of Transformers and Accelerate."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, core_model_loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.integrations import moe
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import auto
+from transformers.utils.hub import PushToHubMixin
+
+from .checkpoint.card import add_to_card
+
+Ties = dict[str, str]
+
+
+def accept_loading_attributes(config_class: type) -> None:
+    """Let `backend` and `dequantize` reach the load of a quantized checkpoint."""
+    auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (config_class,)  # type: ignore[assignment]
+
+
+def submodels(model: nn.Module) -> Iterator[tuple[str, PreTrainedModel]]:
+    """Every Transformers model in `model`, itself first, with the prefix of its names."""
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            yield f"{name}." if name else "", module
+
+
+# Loading
+
+
+class LoadOperation(ConversionOps):
+    """Hands each tensor that the loader has read to `convert(name, tensor, missing_keys)`."""
+
+    def __init__(self, convert: Callable[[str, Tensor, set[str]], dict[str, Tensor]]) -> None:
+        self._convert = convert
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        try:
+            for name, value in input_dict.items():
+                tensor = value[0] if isinstance(value, list) else value
+                converted |= self._convert(name, tensor, kwargs["missing_keys"])
+        except Exception as error:
+            return _Failure(error)
+        return converted
+
+
+class _Failure(dict[str, Any]):
+    """The loader swallows an operation's error, reads the rest of the model, and then raises one
+    that names no cause. It reads the result outside that guard, so the real error is raised then."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def items(self) -> NoReturn:
+        raise self._error
+
+
+def around_reading(
+    model: nn.Module, before: Callable[[], None], after: Callable[[Any], None]
+) -> None:
+    """Call `before()` once the model is sharded, just before its weights are read, and
+    `after(loading_info)` once they are read and tied, before any is offloaded.
+
+    A quantizer has no hook at either point, so these ride on calls that the loader makes there.
+    """
+
+    def on_state_dict(*_: Any) -> None:
+        handle.remove()
+        before()
+
+    def on_keys_known(loading_info: Any) -> None:
+        del model._adjust_missing_and_unexpected_keys
+        model._adjust_missing_and_unexpected_keys(loading_info)  # type: ignore[operator]
+        after(loading_info)
+
+    handle = model.register_state_dict_pre_hook(on_state_dict)
+    model._adjust_missing_and_unexpected_keys = on_keys_known  # type: ignore[assignment]
+
+
+def user_conversions(model: PreTrainedModel, conversions: list[Any]) -> list[Any]:
+    """The renamings that came from `key_mapping`, which precede the model's own conversions."""
+    return conversions[: len(conversions) - len(get_model_conversion_mapping(model))]
+
+
+def exact_renaming(source: str, target: str) -> WeightRenaming:
+    return WeightRenaming(f"^{re.escape(source)}$", target)
+
+
+def key_renamer(
+    model: PreTrainedModel, conversions: list[Any], known: Mapping[str, Any]
+) -> Callable[[str], str]:
+    """The function from a checkpoint's key to the name that the loader will give it."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    context: Any = (model.base_model_prefix, known)
+
+    def rename(key: str) -> str:
+        name, _ = core_model_loading.rename_source_key(key, renamings, converters, *context)
+        if name not in known and key in known:
+            name, _ = core_model_loading.rename_source_key(key, [], [], *context)
+        return name
+
+    return rename
+
+
+def goes_to_disk(device_map: Any, name: str) -> bool:
+    return isinstance(device_map, dict) and get_device(device_map, name) == "disk"
+
+
+def is_kept_in_float32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
+    """Whether a model of `dtype` holds this parameter in float32 all the same."""
+    patterns = model._get_dtype_plan(dtype) if isinstance(model, PreTrainedModel) else ()
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+
+
+def unsupported_parallelism(model: PreTrainedModel) -> str | None:
+    config = getattr(model.config, "distributed_config", None)
+    sizes = (
+        name for name in ("fsdp_size", "dp_size", "pp_size") if (getattr(config, name, 1) or 1) > 1
+    )
+    return next(sizes, None)
+
+
+def mark_initialized(tensor: Tensor) -> None:
+    tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+
+
+# Modules
+
+
+def has_default_gate(experts: nn.Module) -> bool:
+    return getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
+
+
+def apply_gate(experts: Any, hidden: Tensor) -> Tensor:
+    return experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
+
+
+def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(rows, expert_ids)
+
+
+def uses_experts_interface(module: nn.Module) -> bool:
+    return all(
+        hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+    )
+
+
+def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
+    """Also renews the bound `forward` that Accelerate's hooks hold, or leave behind."""
+    old_forward = type(module).forward
+    module.__class__ = new_class
+    for name in ("_old_forward", "forward"):
+        if getattr(vars(module).get(name), "__func__", None) is old_forward:
+            vars(module)[name] = new_class.forward.__get__(module)
+
+
+class LocalTensorsUnderParallelism:
+    """Makes the host's parallel styles call `forward` with plain tensors, with gradients on too."""
+
+    _hf_quantized_needs_local_tp = True
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+# Tied weights
+
+
+def declared_ties(model: nn.Module) -> Ties:
+    """Target to source, for all the weights that the loader will tie."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def rewrite_ties(
+    model: nn.Module, rewrite: Callable[[str, str], Iterable[tuple[str, str]]]
+) -> None:
+    """Replace each declared tie by those that `rewrite(target, source)` gives, in full names."""
+    for prefix, submodel in submodels(model):
+
+        def rewritten(ties: Ties, prefix: str = prefix) -> Ties:
+            pairs = (
+                pair
+                for target, source in ties.items()
+                for pair in rewrite(prefix + target, prefix + source)
+            )
+            return {
+                target.removeprefix(prefix): source.removeprefix(prefix) for target, source in pairs
+            }
+
+        own = submodel.get_expanded_tied_weights_keys()
+        if rewritten(own) != own:
+            submodel._tied_weights_keys = rewritten(own)
+        submodel.all_tied_weights_keys = rewritten(declared_ties(submodel))
+
+
+# Saving
+
+
+def mark_quantized(model: PreTrainedModel, quantizer: Any) -> None:
+    vars(model).update(
+        hf_quantizer=quantizer,
+        is_quantized=True,
+        quantization_method=quantizer.quantization_config.quant_method,
+        # Save under the model's own names: reverse conversions would split and rename packed tensors.
+        _weight_conversions=[],
+        _upload_modified_files=_upload_with_card,
+    )
+    model.config._is_quantized = True
+
+
+def mark_float(model: PreTrainedModel) -> None:
+    for name in (
+        "hf_quantizer",
+        "quantization_method",
+        "_weight_conversions",
+        "_upload_modified_files",
+    ):
+        vars(model).pop(name, None)
+    for name in ("quantization_config", "_is_quantized"):
+        vars(model.config).pop(name, None)
+    vars(model)["is_quantized"] = False
+
+
+def state_dict_passed_to_save() -> dict[str, Tensor] | None:
+    """`save_pretrained` replaces its `state_dict` argument with the quantizer's answer, without
+    showing it to the quantizer. Ignoring it would save other weights than the caller gave."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != "save_pretrained":
+        frame = frame.f_back
+    return frame.f_locals.get("state_dict") if frame else None
+
+
+class _UploadedModel(PushToHubMixin):
+    """The upload needs nothing of the model but a class name, for its commit message."""
+
+
+def _upload_with_card(
+    working_dir: str | os.PathLike[str], repo_id: str, *args: Any, **kwargs: Any
+) -> Any:
+    # This is the one step after the host has written its own card over any that we had saved.
+    add_to_card(working_dir, repo_id)
+    return _UploadedModel()._upload_modified_files(working_dir, repo_id, *args, **kwargs)

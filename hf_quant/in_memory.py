@@ -1,0 +1,78 @@
+"""Quantizing a model that is already in memory."""
+
+import copy
+from typing import TypeVar
+
+from torch import nn
+
+from . import host
+from .config import HfQuantConfig
+from .methods import quantize_weight, require_finite
+from .nn.convert import drop_source
+from .nn.module import PackedModule, frozen
+from .plan import make_plan, warn_of_surprises
+from .quantizer import HfQuantQuantizer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
+    """Quantize any module in place, and return it. If this raises, the model is unchanged.
+
+    A Transformers model can then be saved, pushed and dequantized as if it had been loaded with
+    `quantization_config=config`.
+    """
+    config = _checked(model, HfQuantConfig() if config is None else config)
+    plan = make_plan(model, config)
+    sources = {name: model.get_parameter(name) for name in plan.layouts}
+    plan.check_backend(config.backend, {name: [each.device] for name, each in sources.items()})
+    warn_of_surprises(plan, config)
+    for name, source in sources.items():
+        require_finite(name, source)
+    packed = {}
+    for name, source in sources.items():
+        if name not in packed:
+            matrices = plan.sites[name].orientation.to_matrices(source.detach())
+            weight = quantize_weight(name, matrices, plan.layouts[name], plan.methods[name])
+            shared = (None if part is None else frozen(part) for part in weight.tensors)
+            packed.update(dict.fromkeys(plan.ties[name], weight._make([weight.layout, *shared])))
+    if packed:
+        _own_configs(model)
+        plan.convert_modules(config.backend)
+        for name, weight in packed.items():
+            site = plan.sites[name]
+            site.module.set_packed(site.attribute, weight)
+            drop_source(site)
+        HfQuantQuantizer(config, pre_quantized=False).attach(model)
+    return model
+
+
+def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize takes a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(config, HfQuantConfig):
+        raise TypeError(
+            f"quantize takes an HfQuantConfig, such as HfQuantConfig('int4'), not {config!r}."
+        )
+    if config.dequantize:
+        raise ValueError("dequantize=True is for loading a quantized checkpoint as a float model.")
+    if any(
+        isinstance(each, PackedModule) or vars(each).get("is_quantized") for each in model.modules()
+    ):
+        raise ValueError("The model is already quantized. Call model.dequantize() first.")
+    if host.is_offloaded(model) or any(hasattr(each, "device_mesh") for each in model.parameters()):
+        raise ValueError(
+            "Some of the model's weights are offloaded, sharded or on the meta device. Pass "
+            "quantization_config to from_pretrained instead."
+        )
+    return config._checked_copy()
+
+
+def _own_configs(model: nn.Module) -> None:
+    """Models that were built from one config object share it, and only this one is quantized."""
+    copies: dict[int, object] = {}
+    for _, submodel in host.submodels(model):
+        copy.deepcopy(submodel.config, copies)
+    for module in model.modules():
+        if id(vars(module).get("config")) in copies:
+            vars(module)["config"] = copies[id(module.config)]

@@ -1,0 +1,103 @@
+"""What both kinds of load share."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import host
+from ..config import HfQuantConfig
+from ..nn.convert import Site
+from ..nn.module import part_names
+from ..parallel import Sharding
+from ..plan import Plan
+
+
+class Load(ABC):
+    plan: Plan
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: HfQuantConfig,
+        device_map: Any,
+        files: list[str] | None,
+    ) -> None:
+        self.model, self.config, self.device_map, self.files = model, config, device_map, files
+        self.float_state = model.state_dict()
+        self.shardings: dict[str, Sharding] = {}
+        self.parts: set[str] = set()
+
+    @abstractmethod
+    def make_plan(self, conversions: list[Any]) -> list[Any]:
+        """Set `plan`, and return the weight conversions that the loader is to apply."""
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self.plan.sites[name] for name in self.plan.layouts]
+
+    def prepare(self, conversions: list[Any]) -> list[Any]:
+        """Convert the meta model's modules. Every refusal that needs no weight is made here."""
+        conversions = self.make_plan(conversions)
+        devices = _execution_devices(self.device_map)
+        self.plan.check_backend(self.config.backend, dict.fromkeys(self.plan.layouts, devices))
+        self.plan.convert_modules(self.config.backend)
+        self.parts = {part for name in self.plan.layouts for part in part_names(name)}
+        for site in self.sites:
+            site.module.is_loading = True
+            if host.is_kept_in_float32(self.model, site.name, site.slot.dtype):
+                site.slot.dtype = torch.float32
+        host.around_reading(self.model, self.before_reading, self.after_reading)
+        return conversions
+
+    def bytes_per_element(self, name: str, parameter: Tensor) -> float:
+        """For planning: the float placeholders will never be in memory."""
+        return 0 if name in self.plan.layouts else parameter.element_size()
+
+    def before_reading(self) -> None:
+        if setting := host.unsupported_parallelism(self.model):
+            raise ValueError(
+                f"hf_quant supports tensor and expert parallelism, but not {setting} > 1."
+            )
+        for site in self.sites:
+            if Sharding.applies_to(site):
+                self.shardings[site.name] = Sharding(site)
+                self.shardings[site.name].reserve(site.slot.layout)
+        for name in self.shardings:
+            if len(self.plan.ties[name]) > 1:
+                raise ValueError(
+                    f"hf_quant cannot split {' and '.join(self.plan.ties[name])} across ranks: they "
+                    "are tied. Leave them float."
+                )
+
+    def after_reading(self, loading_info: Any) -> None:
+        for site in self.sites:
+            vars(site.module).pop("is_loading", None)
+        # Transformers 5.17 compares no shapes while a quantizer is active.
+        for name, tensor in self.model.state_dict().items():
+            if name in self.float_state:
+                self.require_shape(name, tensor)
+
+    def require_shape(self, name: str, tensor: Tensor) -> None:
+        expected = self.float_state[name].shape
+        if tensor.shape != expected:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)} in the checkpoint, but the model's config "
+                f"gives it {tuple(expected)}."
+            )
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Called last, when the model is on its devices."""
+
+
+def _execution_devices(device_map: Any) -> set[torch.device]:
+    """Where the model will compute. Weights on "cpu" or "disk" visit an accelerator if one is used."""
+    cpu = torch.device("cpu")
+    if isinstance(device_map, str):  # "auto" and its kin
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return {torch.device(accelerator.type, 0) if accelerator else cpu}
+    devices = {torch.device(each) for each in (device_map or {}).values() if each != "disk"}
+    return devices - {cpu} or {cpu}

@@ -1,0 +1,137 @@
+"""Loading a checkpoint that hf_quant saved."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from hf_quant_kernels.formats import Layout
+
+from .. import host
+from ..checkpoint.files import NOTICE, CheckpointFiles, check_part
+from ..checkpoint.manifest import CheckpointError
+from ..nn.convert import drop_source
+from ..nn.module import part_names
+from ..plan import Plan
+from ..restore import dequantize_model
+from .base import Load
+
+
+class PrequantizedLoad(Load):
+    def make_plan(self, conversions: list[Any]) -> list[Any]:
+        manifest = self.config._manifest
+        if manifest is None:
+            raise CheckpointError(
+                "The model's config has hf_quant settings but no format_version, so hf_quant did not "
+                "save it. To quantize, pass quantization_config to from_pretrained instead."
+            )
+        self.plan = plan = Plan.empty(self.model)
+        files = CheckpointFiles(self.files)
+        conversions = self._needed(conversions, [*manifest, *files.float_names(manifest)])
+        rename = host.key_renamer(self.model, conversions, self.float_state)
+        self.saved_names = {rename(saved): saved for saved in manifest}
+        for name, saved in self.saved_names.items():
+            if name in self.float_state:
+                self._adopt(name, manifest[saved])
+        float_names = {rename(key): key for key in files.float_names(manifest)}
+        for name in list(plan.layouts):
+            for partner in plan.ties[name]:
+                if partner not in plan.layouts and partner not in float_names:
+                    self._adopt(partner, plan.layouts[name])
+        if files:
+            self._check_files(files, float_names)
+        return conversions + self._part_renamings(conversions)
+
+    def _needed(self, conversions: list[Any], keys: list[str]) -> list[Any]:
+        """We save under the model's own names, and converting those again could change a tensor
+        twice. The model's conversions apply only if its names have changed since."""
+
+        def found(candidate: list[Any]) -> int:
+            rename = host.key_renamer(self.model, candidate, self.float_state)
+            return sum(rename(key) in self.float_state for key in keys)
+
+        users = host.user_conversions(self.model, conversions)
+        return (
+            users
+            if found(users) == len(keys) or found(users) >= found(conversions)
+            else conversions
+        )
+
+    def _adopt(self, name: str, layout: Layout) -> None:
+        site = self.plan.sites.get(name)
+        if site is None:
+            raise CheckpointError(
+                f"{name} is packed in the checkpoint, but its module cannot be quantized."
+            )
+        if site.matrix_shape != layout.shape:
+            raise CheckpointError(
+                f"{name} was packed with shape {layout.shape}, but the model's config gives it "
+                f"{site.matrix_shape}."
+            )
+        self.plan.layouts[name] = layout
+
+    def _check_files(self, files: CheckpointFiles, float_names: dict[str, str]) -> None:
+        def is_stored(name: str) -> bool:
+            return name in self.saved_names and part_names(self.saved_names[name])[0] in files
+
+        for name, layout in self.plan.layouts.items():
+            # Tied weights are written once, under any one of their names.
+            if is_stored(name) or not any(map(is_stored, self.plan.ties[name])):
+                files.check_packed(self.saved_names.get(name, name), layout)
+        for name, key in float_names.items():
+            if name in self.float_state:
+                files.check_float(key, self.float_state[name])
+
+    def _part_renamings(self, conversions: list[Any]) -> list[Any]:
+        """A renaming that mentions `.weight` moves the marker, but not the packed tensors."""
+        if not conversions:
+            return []
+        known = {part: True for name in self.plan.layouts for part in part_names(name)}
+        rename: Callable[[str], str] = host.key_renamer(self.model, conversions, known)
+        return [
+            host.exact_renaming(rename(key), part)
+            for name, saved in self.saved_names.items()
+            if name in self.plan.layouts
+            for key, part in zip(part_names(saved), part_names(name), strict=True)
+            if rename(key) != part
+        ]
+
+    def bytes_per_element(self, name: str, parameter: Tensor) -> float:
+        if self.config.dequantize:
+            return 0 if name in self.parts else parameter.element_size()
+        return super().bytes_per_element(name, parameter)
+
+    def before_reading(self) -> None:
+        super().before_reading()
+        for site in self.sites:
+            drop_source(site)
+
+    def after_reading(self, loading_info: Any) -> None:
+        loading_info.unexpected_keys = {
+            key
+            for key in loading_info.unexpected_keys
+            if key not in self.saved_names and NOTICE not in key
+        }
+        missing = loading_info.missing_keys
+        # Another class may add a head, which the host initialises and reports.
+        if type(self.model).__name__ not in (self.model.config.architectures or ()):
+            missing = missing & self.parts
+        missing = missing - set(self.model._keys_to_ignore_on_save or ())
+        if missing:
+            raise CheckpointError(f"The checkpoint lacks {', '.join(sorted(missing)[:8])}.")
+        for key, *_ in loading_info.mismatched_keys:
+            if key in self.parts:
+                raise CheckpointError(f"{key} in the checkpoint does not have its format's shape.")
+        if not CheckpointFiles.can_read(self.files):
+            for site in self.sites:
+                weight = site.module.packed(site.attribute)
+                for index, (key, part) in enumerate(
+                    zip(part_names(site.name), weight.tensors, strict=True)
+                ):
+                    if part is not None and not part.is_meta:
+                        check_part(key, part, index, weight.layout)
+        super().after_reading(loading_info)
+
+    def finish(self) -> None:
+        if self.config.dequantize:
+            dequantize_model(self.model)

@@ -1,0 +1,36 @@
+"""How codes and scales are picked. A method knows formats, and nothing of backends or modules."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels.formats import Layout, PackedWeight
+
+from ..recipe import FP6_LLM
+from .grid import Grid, Method, scale_dtype_for, store
+from .nearest import Fp6Llm, Nearest
+from .search import Search
+
+METHODS: dict[str, Method] = {"nearest": Nearest(), "search": Search(), FP6_LLM: Fp6Llm()}
+
+
+def require_finite(name: str, weight: Tensor) -> None:
+    if not all(extreme.isfinite() for extreme in weight.detach().aminmax()):
+        raise ValueError(f"Cannot quantize {name}: it holds NaN or infinite values.")
+
+
+@torch.no_grad()
+def quantize_weight(name: str, weight: Tensor, layout: Layout, method: str) -> PackedWeight:
+    """Pack a finite weight of `layout.shape`, with any strides, a tile at a time.
+
+    The result's layout has float32 scales if float16 cannot hold them.
+    """
+    picker = METHODS[method]
+    matrices = weight.unsqueeze(0) if layout.experts is None else weight
+    with torch.autocast(weight.device.type, enabled=False):
+        grids: list[Grid] = [picker.fit(matrix, layout) for matrix in matrices]
+        if not all(grid.scales.isfinite().all() for grid in grids):
+            raise ValueError(f"Cannot quantize {name}: its values span more than float32's range.")
+        fmt = replace(layout.format, scale_dtype=scale_dtype_for(grids, layout.format))
+        return store(matrices, grids, replace(layout, format=fmt), picker)

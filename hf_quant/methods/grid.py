@@ -1,0 +1,101 @@
+"""The steps that all methods share: tiling a matrix, and storing the grids that were picked."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels.formats import Format, Layout, PackedWeight
+from hf_quant_kernels.formats.microscaling import encode_e8m0
+from hf_quant_kernels.formats.table import SCALE_DTYPES
+from hf_quant_kernels.formats.weight import PART_DTYPES, as_bytes, encode_values, pack_codes
+from hf_quant_kernels.reference.matmul import row_slices
+
+# float16 is subnormal below 2**-14. Down to here a scale is off by 0.4% at most, which moves only
+# the ends of the range, because codes are picked for the scale as it is stored.
+SMALLEST_FLOAT16_SCALE = 2.0**-17
+
+
+class Grid(NamedTuple):
+    """A matrix's float32 numbers: scales and zeros [rows, groups], column scale [columns]."""
+
+    scales: Tensor
+    zeros: Tensor | None
+    column_scale: Tensor | None
+
+
+class Method(ABC):
+    @abstractmethod
+    def fit_groups(self, groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        """The scale and zero [G] for float32 groups [G, size]."""
+
+    def fit_columns(self, matrix: Tensor) -> Tensor | None:
+        """A column scale that float16 holds exactly."""
+        return None
+
+    def encode(self, groups: Tensor, scales: Tensor, zeros: Tensor | None, fmt: Format) -> Tensor:
+        """The codes for groups [rows, groups, size], given the scales and zeros as stored."""
+        values = groups / torch.where(scales > 0, scales, torch.inf).unsqueeze(-1)
+        return encode_values(values if zeros is None else values.add_(zeros.unsqueeze(-1)), fmt)
+
+    def fit(self, matrix: Tensor, layout: Layout) -> Grid:
+        fmt, size = layout.format, min(layout.group_size, layout.columns)
+        column_scale = self.fit_columns(matrix) if fmt.column_scale else None
+        scales, zeros = matrix.new_zeros(2, layout.rows, layout.groups, dtype=torch.float32)
+        whole, rest = divmod(layout.columns, size)
+        for rows, tile in float_tiles(matrix, column_scale):
+            fitted = self.fit_groups(tile[:, : whole * size].reshape(-1, size).contiguous(), fmt)
+            scales[rows, :whole], zeros[rows, :whole] = (each.view(-1, whole) for each in fitted)
+            if rest:  # fitted without its padding, which would pull the grid towards 0
+                last = tile[:, -rest:].contiguous()
+                scales[rows, whole], zeros[rows, whole] = self.fit_groups(last, fmt)
+        return Grid(scales, None if fmt.symmetric else zeros, column_scale)
+
+
+def float_tiles(
+    matrix: Tensor, column_scale: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Contiguous float32 copies of the matrix's rows, over the column scale, a few at a time."""
+    for rows in row_slices(*matrix.shape, matrix.device):
+        tile = matrix[rows].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        yield rows, tile if column_scale is None else tile.div_(column_scale)
+
+
+def scale_dtype_for(grids: list[Grid], fmt: Format) -> str:
+    if fmt.scale_dtype != "float16":
+        return fmt.scale_dtype
+    for scales, _, _ in grids:
+        underflows = ((scales > 0) & (scales < SMALLEST_FLOAT16_SCALE)).any()
+        if underflows or scales.max() > torch.finfo(torch.float16).max:
+            return "float32"
+    return "float16"
+
+
+def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -> PackedWeight:
+    """Round each grid to its stored precision, then pick the codes on it."""
+    fmt = layout.format
+    parts = [
+        None if shape is None else torch.empty(shape, dtype=dtype, device=matrices.device)
+        for shape, dtype in zip(layout.shapes, PART_DTYPES, strict=True)
+    ]
+    packed = PackedWeight._make([layout, *parts])
+    for expert, (matrix, grid) in enumerate(zip(matrices, grids, strict=True)):
+        one = packed if layout.experts is None else packed.expert(expert)
+        one.scales.copy_(as_bytes(_stored_scales(grid.scales, fmt)))
+        for part, numbers in ((one.zeros, grid.zeros), (one.column_scale, grid.column_scale)):
+            if part is not None and numbers is not None:
+                part.copy_(as_bytes(numbers.half()))
+        scales, zeros = one.float_scales(), one.float_zeros()
+        for rows, tile in float_tiles(matrix, grid.column_scale):
+            if layout.padded_columns > layout.columns:
+                tile = torch.nn.functional.pad(tile, (0, layout.padded_columns - layout.columns))
+            groups = tile.view(len(tile), layout.groups, -1)
+            codes = method.encode(groups, scales[rows], None if zeros is None else zeros[rows], fmt)
+            one.qweight[rows] = pack_codes(codes.flatten(1)[:, : layout.columns], layout)
+    return packed
+
+
+def _stored_scales(scales: Tensor, fmt: Format) -> Tensor:
+    return encode_e8m0(scales) if fmt.is_mx else scales.to(SCALE_DTYPES[fmt.scale_dtype])

@@ -1,0 +1,49 @@
+"""Textbook rounding: each group's grid spans its extremes, and each weight takes the nearest code."""
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels.formats import Format
+from hf_quant_kernels.formats.elements import encode_float
+from hf_quant_kernels.formats.microscaling import block_scale, decode_e8m0
+
+from .grid import Method
+
+
+def mx_scale(absmax: Tensor, fmt: Format, mode: str) -> Tensor:
+    # Byte 0 is a subnormal, which a device may flush to zero; Quark never writes it either.
+    return decode_e8m0(block_scale(absmax, fmt.element, mode).clamp_(min=1))
+
+
+def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    """Scales and zeros. The range includes 0, which keeps the zero between the first and last code."""
+    low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
+    highest = torch.full_like(high, fmt.value_range[1])  # a tensor, for true division on GPUs
+    if fmt.symmetric:
+        absmax = torch.maximum(-low, high).abs_()
+        return mx_scale(absmax, fmt, "even") if fmt.is_mx else absmax / highest, torch.zeros_like(
+            low
+        )
+    scale = (high - low) / highest
+    return scale, torch.where(scale > 0, low.abs() / scale, 0)
+
+
+class Nearest(Method):
+    def fit_groups(self, groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        return min_max_grid(groups, fmt)
+
+
+class Fp6Llm(Method):
+    """FP6-LLM's rounding, bit for bit: ties go away from zero, on the scale before it is stored."""
+
+    def fit_groups(self, groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        scale, zero = min_max_grid(groups, fmt)
+        return torch.where(scale > 0, scale, 1), zero
+
+    def encode(self, groups: Tensor, scales: Tensor, zeros: Tensor | None, fmt: Format) -> Tensor:
+        exact_scales, _ = self.fit_groups(groups, fmt)
+        values = groups / exact_scales.unsqueeze(-1)
+        # FP6-LLM rounds subnormals by adding the smallest normal, which drops their lowest bits.
+        size = values.abs()
+        values = torch.where(size < 0.25, (size + 0.25) - 0.25, size).copysign(values)
+        return encode_float(values, fmt.element, ties_away=True)

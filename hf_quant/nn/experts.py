@@ -1,0 +1,94 @@
+"""Fused experts that use Transformers' common interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.activations import ACT2FN
+
+from hf_quant_kernels.ops.experts_block import experts_block
+from hf_quant_kernels.ops.product import experts
+from hf_quant_kernels.reference.matmul import rows_by_expert
+
+from .. import host
+from .module import Orientation, PackedModule
+
+
+class PackedStack(PackedModule):
+    """Any module that holds stacks of experts' matrices."""
+
+    op = "experts"
+
+    def project(self, attribute: str, x: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Each token of x [T, K] through the experts that ids [T] or [T, k] name."""
+        if attribute in self.slots:
+            return experts(x, self.packed(attribute), ids, bias, self.backend)
+        # The user has kept this one projection float.
+        orientations = self.accepts(self) or {}
+        matrices = orientations[attribute].to_matrices(getattr(self, attribute))
+        out = x.new_zeros(ids.numel(), matrices.shape[1])
+        for expert, rows in rows_by_expert(ids.flatten(), len(matrices)):
+            inputs, own_bias = (
+                x[rows // ids.shape[1:].numel()],
+                None if bias is None else bias[expert],
+            )
+            out[rows] = torch.nn.functional.linear(inputs, matrices[expert], own_bias).to(x.dtype)
+        return out.unflatten(0, ids.shape)
+
+
+class PackedExperts(PackedStack):
+    has_gate: bool
+    has_bias: bool
+    num_experts: int
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        if not host.uses_experts_interface(module):
+            return None
+        orientation = Orientation(transposed=module.is_transposed)
+        return {
+            "gate_up_proj" if module.has_gate else "up_proj": orientation,
+            "down_proj": orientation,
+        }
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        wants_gradient = hidden_states.requires_grad or top_k_weights.requires_grad
+        gate = None if wants_gradient and torch.is_grad_enabled() else self.fused_gate()
+        if gate:
+            up, down = self.packed("gate_up_proj"), self.packed("down_proj")
+            return experts_block(
+                hidden_states, up, down, top_k_index, top_k_weights, gate, self.backend
+            )
+        first, ids = "gate_up_proj" if self.has_gate else "up_proj", top_k_index.flatten()
+        hidden = self.project(first, hidden_states, top_k_index, self._bias(first)).flatten(0, 1)
+        rows = self.project(
+            "down_proj", host.apply_gate(self, hidden), ids, self._bias("down_proj")
+        )
+        if getattr(self, "has_post_expert_norm", False):
+            rows = host.apply_post_expert_norm(self, rows, ids.clamp(max=self.num_experts - 1))
+            rows = rows.masked_fill((ids >= self.num_experts).unsqueeze(-1), 0)
+        weighted = rows.unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
+        return weighted.sum(1).to(hidden_states.dtype)
+
+    def fused_gate(self) -> str | None:
+        """The kernels' name for this block's gate, if they can run the whole block at once."""
+        plain = self.has_gate and not self.has_bias and not vars(self).get("has_post_expert_norm")
+        if plain and len(self.slots) == 2 and host.has_default_gate(self):
+            return _GATES.get(type(self.act_fn))
+        return None
+
+    def _bias(self, attribute: str) -> Tensor | None:
+        return getattr(self, f"{attribute}_bias") if self.has_bias else None
+
+
+_GATES = {
+    type(ACT2FN[name]): gate
+    for name, gate in {
+        "silu": "silu",
+        "swish": "silu",
+        "relu": "relu",
+        "gelu": "gelu",
+        "gelu_new": "gelu_tanh",
+        "gelu_pytorch_tanh": "gelu_tanh",
+    }.items()
+}

@@ -1,0 +1,163 @@
+"""What every quantized module shares: where its packed tensors live, and its float views."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_kernels.formats import PARTS, Layout, PackedWeight
+from hf_quant_kernels.formats.weight import PART_DTYPES
+from hf_quant_kernels.ops.decode import dequantize
+
+from .. import host
+from .view import LazyWeight
+
+
+def part_names(name: str) -> tuple[str, ...]:
+    """The names of the four tensors that replace the float weight `name`, dotted or not.
+
+    They differ from it by a prefix: the host's converters would match a name that starts like it.
+    """
+    path, dot, attribute = name.rpartition(".")
+    suffix = "" if attribute == "weight" else f"_{attribute}"
+    return tuple(f"{path}{dot}{part}{suffix}" for part in PARTS)
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """How a module's float weight maps to [rows, columns] or [experts, rows, columns]."""
+
+    transposed: bool = False
+    merged_experts: int | None = None  # the stack's size, where it is folded into the first axis
+
+    def to_matrices(self, weight: Tensor) -> Tensor:
+        if self.merged_experts:
+            weight = weight.unflatten(0, (self.merged_experts, -1))
+        return weight.mT if self.transposed else weight
+
+    def from_matrices(self, matrices: Tensor) -> Tensor:
+        weight = matrices.mT.contiguous() if self.transposed else matrices
+        return weight.flatten(0, 1) if self.merged_experts else weight
+
+
+@dataclass
+class Slot:
+    """One packed weight of a module."""
+
+    attribute: str
+    orientation: Orientation
+    shape: tuple[int, ...]  # of the float weight
+    dtype: torch.dtype  # of the float weight; it follows the module's casts
+    layout: Layout
+    shard: Layout | None = None  # this rank's part of it, under tensor or expert parallelism
+    names: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.names = part_names(self.attribute)
+
+
+class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
+    """Packed tensors are frozen integer Parameters, since offload and tying skip buffers."""
+
+    # Whether the module's own `forward` stays, and reaches ours through `super()`.
+    keeps_own_forward: ClassVar[bool] = False
+    op: str
+
+    float_class: type[nn.Module]
+    slots: dict[str, Slot]
+    backend: str
+    is_loading = False
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        """The weights that this class can pack in a float module; None if it is not its kind."""
+        raise NotImplementedError
+
+    def packed(self, attribute: str = "weight") -> PackedWeight:
+        slot, get = self.slots[attribute], self._parameters.get
+        qweight, scales, zeros, column_scale = slot.names
+        parts: Any = get(qweight), get(scales), get(zeros), get(column_scale)
+        if slot.shard is None:
+            return PackedWeight(slot.layout, *parts)
+        local: Any = (part.to_local() if hasattr(part, "to_local") else part for part in parts)
+        return PackedWeight(slot.shard, *local)
+
+    def set_packed(self, attribute: str, weight: PackedWeight) -> None:
+        slot = self.slots[attribute]
+        slot.layout = weight.layout
+        for name, part in zip(slot.names, weight.tensors, strict=True):
+            if part is not None:
+                self._parameters[name] = part if isinstance(part, nn.Parameter) else frozen(part)
+
+    def decode(self, attribute: str) -> Tensor:
+        """The float weight, shaped as the float module has it."""
+        slot = self.slots[attribute]
+        if slot.shard is not None:
+            raise RuntimeError(f"{attribute} is split across ranks and cannot be read as floats.")
+        matrices = dequantize(self.packed(attribute), slot.dtype, self.backend)
+        return slot.orientation.from_matrices(matrices)
+
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        slot = state.get("slots", {}).get(name)
+        # While a model loads, the float parameter is still there for the loader to find.
+        if slot is None or name in state["_parameters"]:
+            return super().__getattr__(name)
+        if torch.compiler.is_compiling():
+            return self.decode(name)  # the compiler drops this if only its dtype is read
+        like = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+        device = state["_parameters"][slot.names[0]].device
+        # The loader runs a model's initialisers over loaded modules too; they must change nothing.
+        return LazyWeight(like, device, functools.partial(self.decode, name), self.is_loading)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("slots", ()) and name not in self._parameters:
+            self.__getattr__(name).data = value  # raises, as any write does
+        else:
+            super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for slot in self.slots.values():
+            device = self.packed(slot.attribute).qweight.device
+            if fn(torch.empty(0, dtype=torch.int32, device=device)).dtype != torch.int32:
+                raise TypeError("This cast would destroy packed weights. Use .to(dtype) instead.")
+            slot.dtype = fn(torch.empty(0, dtype=slot.dtype, device=device)).dtype
+        return super()._apply(fn, recurse)
+
+    def extra_repr(self) -> str:
+        formats = (f"{name}={slot.layout.format}" for name, slot in self.slots.items())
+        return ", ".join(filter(None, [self.float_class.extra_repr(self), *formats]))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class is made at run time, so pickle cannot find it by name.
+        kind = next(base for base in type(self).__bases__ if issubclass(base, PackedModule))
+        return _blank_module, (kind, self.float_class), self.__getstate__()
+
+
+@functools.cache
+def quantized_class(kind: type[PackedModule], float_class: type[nn.Module]) -> type[PackedModule]:
+    own_first = kind.keeps_own_forward and not issubclass(kind, float_class)
+    bases = (float_class, kind) if own_first else (kind, float_class)
+    return type(
+        f"Quant{float_class.__name__}", bases, {"float_class": float_class, "__module__": __name__}
+    )
+
+
+def _blank_module(kind: type[PackedModule], float_class: type[nn.Module]) -> PackedModule:
+    return object.__new__(quantized_class(kind, float_class))
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def placeholder(layout: Layout) -> PackedWeight:
+    """A packed weight on the meta device, for the host to plan with and load into."""
+    parts = (
+        None if shape is None else torch.empty(shape, dtype=dtype, device="meta")
+        for shape, dtype in zip(layout.shapes, PART_DTYPES, strict=True)
+    )
+    return PackedWeight._make([layout, *parts])

@@ -1,0 +1,81 @@
+"""Fused experts of the families that do not use Transformers' common interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .experts import PackedStack
+from .module import Orientation
+
+
+class PackedLlama4Experts(PackedStack):
+    """Llama 4 hands every token to every expert, as zeros where it was not routed."""
+
+    act_fn: nn.Module
+    hidden_size: int
+    num_experts: int
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        if _class_name(module) != "Llama4TextExperts":
+            return None
+        return dict.fromkeys(("gate_up_proj", "down_proj"), Orientation(transposed=True))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states.reshape(-1, self.hidden_size)
+        ids = torch.arange(len(x), device=x.device) // max(len(x) // self.num_experts, 1)
+        ids = torch.where((x != 0).any(-1), ids, -1)  # zeros give zeros, so skip them
+        gate, up = self.project("gate_up_proj", x, ids).chunk(2, -1)
+        return self.project("down_proj", up * self.act_fn(gate), ids)
+
+
+class PackedSortedExperts(PackedStack):
+    """One projection of tokens that arrive sorted by expert, with each expert's count."""
+
+    TRANSPOSED = {"JetMoeParallelExperts": False, "AriaGroupedExpertsGemm": True}  # noqa: RUF012
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        transposed = PackedSortedExperts.TRANSPOSED.get(_class_name(module))
+        return None if transposed is None else {"weight": Orientation(transposed)}
+
+    def forward(self, inputs: Tensor, counts: Any) -> Tensor:
+        ends = torch.as_tensor(counts, device=inputs.device).long().cumsum(0)
+        rows = torch.arange(len(inputs), device=inputs.device)
+        return self.project("weight", inputs, torch.bucketize(rows, ends, right=True))
+
+
+class PackedDbrxGlu(PackedStack):
+    """DBRX keeps its stacks in a child of the module that routes; see `DbrxRouting`."""
+
+    activation_fn: nn.Module
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        if _class_name(module) != "DbrxExpertGLU":
+            return None
+        count = module.moe_num_experts
+        return {
+            name: Orientation(name == "w2", merged_experts=count) for name in ("w1", "v1", "w2")
+        }
+
+    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
+        hidden = self.activation_fn(self.project("w1", x, ids)) * self.project("v1", x, ids)
+        return self.project("w2", hidden.flatten(0, 1), ids.flatten()).unflatten(0, ids.shape)
+
+
+class DbrxRouting(nn.Module):
+    """The class of a `PackedDbrxGlu`'s parent, whose own would slice float weights out of it."""
+
+    mlp: nn.Module
+    float_class: type[nn.Module]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        rows = self.mlp(hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index)
+        out = (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+        return out.view(len(hidden_states), -1, out.shape[-1])
+
+
+def _class_name(module: nn.Module) -> str:
+    return getattr(module, "float_class", type(module)).__name__  # type: ignore[union-attr]

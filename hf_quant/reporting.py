@@ -1,0 +1,165 @@
+"""`report(model)`: what was quantized, what runs it, and why the rest is float."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_kernels.choose import BackendError, choose
+from hf_quant_kernels.implementation import Request
+
+from .config import HfQuantConfig
+from .nn.convert import Site
+from .nn.module import part_names
+from .plan import Plan, make_plan
+from .roles import Role, is_router
+from .ties import identity
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One weight of a model. Small tensors, such as norms and biases, are entries too."""
+
+    name: str
+    format: str  # such as "int4 g64 asym col", or a float dtype's name
+    weights: int
+    nbytes: int  # 0 for a tensor that an earlier entry shares
+    backend: str | None = None  # what runs one token on the weight's device; None if it is float
+    reason: str | None = None  # why it is float
+    passed_over: dict[str, str] = field(default_factory=dict)  # faster backends, and why not
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table, in which entries that differ only in a layer's number share a line."""
+
+    entries: tuple[Entry, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+    def __repr__(self) -> str:
+        alike: dict[tuple[str, ...], list[Entry]] = {}
+        for entry in self.entries:
+            name = (
+                re.sub(r"(?<=\.)\d+(?=\.)", "*", entry.name)
+                if entry.reason != VECTOR
+                else "(the rest)"
+            )
+            alike.setdefault(
+                (name, entry.format, entry.backend or "", entry.reason or ""), []
+            ).append(entry)
+        rows = [("weight", "count", "format", "size", "backend", "float because")]
+        for (name, fmt, backend, reason), entries in sorted(
+            alike.items(), key=lambda each: each[0][3] == VECTOR
+        ):
+            label = (name if len(entries) > 1 else entries[0].name).removesuffix(".weight")
+            size = _size(sum(entry.nbytes for entry in entries))
+            rows.append((label, str(len(entries)), fmt, size, backend, reason))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                f"{cell:{side}{width}}"
+                for cell, side, width in zip(row, "<><><<", widths, strict=True)
+            ).rstrip()
+            for row in rows
+        ]
+        return "\n".join([*lines, "", *self._summary()])
+
+    def _summary(self) -> Iterator[str]:
+        packed = [entry for entry in self.entries if entry.backend and entry.nbytes]
+        total = f"{_size(self.nbytes)} in all"
+        if not packed:
+            yield f"{total}; nothing is quantized."
+            return
+        count = sum(entry.weights for entry in packed)
+        share = count / sum(entry.weights for entry in self.entries if entry.nbytes)
+        bits = 8 * sum(entry.nbytes for entry in packed) / count
+        yield f"{total}; {share:.1%} of the weights are quantized, at {bits:.2f} bits each."
+        for backend, reason in sorted(
+            {pair for entry in packed for pair in entry.passed_over.items()}
+        ):
+            yield f"Passed over {backend}: {reason}."
+
+
+VECTOR = "norms, biases and other small tensors"
+
+
+def report(model: nn.Module) -> Report:
+    """Describe each weight of a model. `print` the result, or read its `entries`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"report takes a torch.nn.Module, not {type(model).__name__}.")
+    configs = (
+        getattr(vars(each).get("hf_quantizer"), "quantization_config", None)
+        for each in model.modules()
+    )
+    config = next((each for each in configs if isinstance(each, HfQuantConfig)), None)
+    plan = make_plan(model, config or HfQuantConfig())
+    packed = {name: site for name, site in plan.sites.items() if site.is_packed}
+    owners = {part: site for site in packed.values() for part in part_names(site.name)}
+    entries: dict[str, Entry] = {}
+    seen: set[object] = set()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        site = owners.get(name)
+        key = identity(site) if site else id(parameter)
+        if site is None:
+            nbytes = 0 if key in seen else parameter.numel() * parameter.element_size()
+            reason = _why_float(name, parameter, plan, config)
+            entries[name] = Entry(
+                name,
+                str(parameter.dtype).removeprefix("torch."),
+                parameter.numel(),
+                nbytes,
+                reason=reason,
+            )
+        elif site.name not in entries:
+            entries[site.name] = _packed_entry(site, parameter.device, is_shared=key in seen)
+        seen.add(key)
+    return Report(tuple(entries.values()))
+
+
+def _packed_entry(site: Site, device: torch.device, is_shared: bool) -> Entry:
+    slot, module = site.slot, site.module
+    if device.type == "meta":  # offloaded: it is brought to the device where the module runs
+        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "cpu"))
+    try:
+        chosen, passed_over = choose(
+            Request(module.op, device, slot.dtype, 1, slot.shard or slot.layout), module.backend
+        )
+        backend = chosen.name
+    except BackendError as error:
+        backend, passed_over = "none", {module.backend: str(error).rstrip(".")}
+    nbytes = 0 if is_shared else slot.layout.nbytes
+    return Entry(
+        site.name,
+        str(slot.layout.format),
+        math.prod(slot.shape),
+        nbytes,
+        backend,
+        None,
+        passed_over,
+    )
+
+
+def _why_float(name: str, parameter: Tensor, plan: Plan, config: HfQuantConfig | None) -> str:
+    if name in plan.reasons:
+        return plan.reasons[name]
+    if name in plan.layouts:
+        return "not in the checkpoint, or added since" if config else "the model is not quantized"
+    if sum(size > 1 for size in parameter.shape) < 2 or name.endswith("bias"):
+        return VECTOR
+    path = name.rpartition(".")[0]
+    if is_router(path.split("."), plan.model):
+        return Role.ROUTER.value
+    return f"no quantized form of {type(plan.model.get_submodule(path)).__name__}.{name.rpartition('.')[2]}"
+
+
+def _size(nbytes: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} B"
