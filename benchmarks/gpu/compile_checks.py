@@ -19,6 +19,8 @@ os.environ["TRITON_INTERPRET"] = "0"  # Triton reads this on import
 import torch
 import triton
 from machine_code import TARGETS, Compiled, compile_request
+from offsets import narrow_products
+from steps import searched
 
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
@@ -40,11 +42,6 @@ class Case(NamedTuple):
         dtype = str(self.dtype).removeprefix("torch.")
         ragged = " ragged" if self.shape[1] % 16 else ""
         return f"{self.op} {self.format or '-'} {dtype}{ragged} rows={self.rows}"
-
-
-def searched(weights: str, group_size: int | None = None, **settings: Any) -> Format:
-    """With a column scale, as the default method leaves it."""
-    return Format.of(weights, group_size, column_scale=not weights.startswith("mx"), **settings)
 
 
 def all_cases() -> list[Case]:
@@ -76,48 +73,19 @@ def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
         found.append(f"needs {kernel.shared} bytes of shared memory")
     if narrow := narrow_products(kernel.ir):
         found.append(f"offsets a pointer by a 32-bit product: {narrow[0]}")
-    if kernel.name not in PRODUCTS:
-        return found
-    # Blocks of 3 and 5 bits start at multiples of 8 bytes. sm_75's small tiles take no more.
-    is_short = target == "sm_75" or (case.format and case.format.element.bits in (3, 5))
-    if kernel.widest_load < (64 if is_short else 128) and case.shape[1] % 16 == 0:
-        found.append(f"loads {kernel.widest_load} bits at most")
-    needs_matrix = kernel.name != "one_row" and not kernel.constants.get("IN_FLOAT32")
-    if needs_matrix and target != "sm_75" and not kernel.has_matrix_instructions:
-        found.append("has no matrix instructions")
+    if kernel.name not in PRODUCTS or kernel.constants.get("IN_FLOAT32"):
+        return found  # without matrix units, arithmetic is the limit
     fmt = case.format
+    least = 64 if fmt and fmt.element.bits in (3, 5) else 128  # their blocks are 24 and 40 bytes
+    if kernel.widest_load < least:
+        found.append(f"loads {kernel.widest_load} bits at most")
+    if kernel.name != "one_row" and not kernel.has_matrix_instructions:
+        found.append("has no matrix instructions")
     if target == "sm_90" and fmt and fmt.group_size == 128 and case.rows <= 16:
         budget = BUDGETS[fmt.element.bits]
         if kernel.per_weight > budget:
             found.append(f"takes {kernel.per_weight:.2f} instructions per weight, over {budget}")
     return found
-
-
-def narrow_products(ir: str) -> list[str]:
-    """32-bit products of two run-time sizes that reach an address: these are what overflow."""
-    sources: dict[str, list[str]] = {}
-    products = {}
-    for line in ir.splitlines():
-        line = re.sub(r" loc\(.*", "", line).strip()
-        if match := re.match(r"(%[\w.]+) = (\S+) (.*)", line):
-            name, operation, rest = match.groups()
-            sources[name] = re.findall(r"%[\w.]+", rest)
-            sizes = {"%outputs", "%columns", "%words", "%groups", "%width"}
-            is_size = any(
-                re.sub(r"_\d+$", "", each) in sizes or "stride" in each
-                for source in sources[name]
-                for each in (source, *sources.get(source, ()))
-            )
-            is_variable = not any(re.match(r"%c(st|-?\d)", each) for each in sources[name])
-            if operation == "arith.muli" and "i32" in rest and is_size and is_variable:
-                products[name] = line
-    reached = {each for line in re.findall(r"tt.addptr (.*?) :", ir) for each in line.split(", ")}
-    pending = list(reached)
-    while pending:
-        new = set(sources.get(pending.pop(), ())) - reached
-        reached |= new
-        pending += new
-    return [line for name, line in products.items() if name in reached]
 
 
 def check(target: str, case: Case) -> list[dict[str, Any]]:

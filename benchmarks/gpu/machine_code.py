@@ -53,8 +53,9 @@ class Compiled:
 
     @property
     def widest_load(self) -> int:
-        """In bits, from global memory, in the loop."""
-        return max(_load_width(each) for each in self.loop)
+        """In bits, from global memory. AMD's compiler scatters a loop, so all code counts there."""
+        is_amd = "s_endpgm" in self.instructions
+        return max(_load_width(each) for each in (self.instructions if is_amd else self.loop))
 
     @property
     def per_weight(self) -> float:

@@ -67,6 +67,8 @@ def _unavailable(request: Request) -> str | None:
         return Fault(reason) if on_gpu else reason
     if not on_gpu:
         return None if interpreted else "it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1"
+    if not torch.cuda.is_available():
+        return "this PyTorch sees no GPU"
     if interpreted and not request.named:
         return Fault("TRITON_INTERPRET=1 would run it on the CPU")
     card = card_of(request.device)

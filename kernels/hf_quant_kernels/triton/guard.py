@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,15 +34,18 @@ def fault(request: Request, plan: Plan, settings: Settings) -> Fault | None:
         return None
     key = variant_key(request, plan, settings)
     if key not in _verdicts and not is_capturing(request.device):
+        kernel = build(request, plan, settings)
 
         def twice(*arguments: Any) -> Any:
             # The first launch goes through Triton's dispatch, and the second past it.
-            kernel = build(request, plan, settings)
             first, second = kernel(*arguments), kernel(*arguments)
             return torch.where(first == second, second, torch.nan)
 
+        arguments = small_arguments(request, plan, settings)
+        if not request.dtype.is_floating_point:  # the comparison asks for the dtype's precision
+            request = replace(request, dtype=torch.float32)
         with torch.autocast(request.device.type, enabled=False):
-            _verdicts[key] = disagreement(request, twice, small_arguments(request, plan, settings))
+            _verdicts[key] = disagreement(request, twice, arguments)
     return _verdicts.get(key)
 
 

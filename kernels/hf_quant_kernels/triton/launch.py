@@ -25,12 +25,15 @@ class Launcher:
         device: torch.device,
         warps: int = 4,
         stages: int = 1,
+        registers: int | None = None,
         fuse: bool = True,
         **constants: Any,
     ) -> None:
         self.function, self.device = function, device
         self.constants = {name: constants[name] for name in function.arg_names if name.isupper()}
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": fuse}
+        if registers is not None:
+            self.options["maxnreg"] = registers
         self._values = tuple(self.constants.values())
         self._compiled: dict[tuple[object, ...], Any] = {}
 

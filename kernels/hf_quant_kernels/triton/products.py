@@ -23,7 +23,7 @@ Routed = tuple[Tensor | None, Tensor | None, int]  # routes, order of the rows, 
 def tile_launcher(function: object, device: torch.device, plan: Plan, **more: Any) -> Launcher:
     tile = {"ROWS": plan.rows, "OUTPUTS": plan.outputs, "COLUMNS": plan.columns}
     more |= {"STAGES": plan.stages, "IN_FLOAT32": plan.in_float32, **tile}
-    return Launcher(function, device, plan.warps, plan.stages, **more)
+    return Launcher(function, device, plan.warps, plan.stages, plan.registers, **more)
 
 
 def grouped_tiles(rows: int, experts: int, tile_rows: int) -> int:
@@ -53,12 +53,18 @@ class Router:
 class Preparer:
     """The pass over the activations. Its rows are `width` long, a multiple of `step`."""
 
-    def __init__(self, device: torch.device, layout: Layout, feed: Feed, step: int) -> None:
+    def __init__(self, device: torch.device, plan: Plan, feed: Feed, step: int) -> None:
         self.feed, self.step = feed, step
-        self.columns = 256 if layout.columns <= 512 else 2048
-        self.rows = 2048 // self.columns
+        self.columns, self.rows = plan.prepare_columns, max(1, 2048 // plan.prepare_columns)
+        warps = 4 if self.columns <= 2048 else 8
         self.launch = Launcher(
-            prepare.prepare, device, fuse=False, FEED=feed, ROWS=self.rows, COLUMNS=self.columns
+            prepare.prepare,
+            device,
+            warps,
+            fuse=False,
+            FEED=feed,
+            ROWS=self.rows,
+            COLUMNS=self.columns,
         )
 
     def __call__(
@@ -140,7 +146,7 @@ class ManyRows:
         code = Code.of(layout)
         feed = Feed.of(code, layout.format, dtype, plan.held, plan.columns)
         self.plan, self.halves = plan, 2 if gate else 1
-        self.prepare = Preparer(device, layout, feed, plan.columns * plan.parts)
+        self.prepare = Preparer(device, plan, feed, plan.columns * plan.parts)
         self.route, self.add = Router(device, plan, layout), PartAdder(device)
         constants = {"CODE": code, "FEED": feed, "GATE": gate, **self.route.constants}
         self.launch = tile_launcher(many_rows.many_rows, device, plan, **constants)
@@ -177,7 +183,7 @@ class Integer:
 
     def __init__(self, device: torch.device, layout: Layout, plan: Plan) -> None:
         self.plan, self.scale_dtype = plan, SCALE_DTYPES[layout.format.scale_dtype]
-        self.prepare = Preparer(device, layout, Feed(is_int8=True), 32)
+        self.prepare = Preparer(device, plan, Feed(is_int8=True), 32)
         self.route = Router(device, plan, layout)
         self.launch = tile_launcher(
             integer.grouped_matmul, device, plan, fuse=False, ACTIVATION="", **self.route.constants

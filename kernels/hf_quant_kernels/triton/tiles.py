@@ -25,7 +25,7 @@ class Card(NamedTuple):
         if self.architecture.startswith("gfx"):
             return "amd"
         major = int(self.architecture[3:]) // 10
-        return "turing" if major < 8 else "hopper" if major == 9 else "ampere"
+        return "turing" if major < 8 else {9: "hopper", 10: "blackwell"}.get(major, "ampere")
 
 
 INTERPRETER = Card("sm_90", 2)
@@ -54,33 +54,50 @@ class Plan:
     parts: int = 1  # of K, summed in order by a second launch
     route: str = "dense"  # or "ids", or "counts" after a sort; see `routing.find_rows`
     held: int = 1  # see `Feed`
+    prepare_columns: int = 0  # how much of a row the pass over the activations takes at once
+    registers: int | None = None  # a limit; without one, ptxas may spill to fit more warps
     in_float32: bool = False  # multiply in float32, where the operands' own type will not do
 
 
 # By the tile's rows: outputs, columns, warps, stages.
 MANY_ROWS = {
     "hopper": {16: (64, 256, 4, 3), 32: (64, 128, 4, 4), 64: (64, 128, 4, 3)},
-    "ampere": {16: (64, 256, 4, 3), 32: (64, 128, 4, 3), 64: (64, 128, 4, 3)},
+    "ampere": {16: (64, 256, 4, 3), 32: (64, 128, 4, 3)},  # 64 rows would spill
+    # Two warps select the older matrix instructions, whose results need no trip through memory.
+    "blackwell": {16: (32, 256, 2, 3), 32: (32, 128, 2, 3)},
     "turing": {16: (32, 128, 8, 1)},
     "amd": {16: (64, 128, 4, 2), 32: (64, 128, 4, 2), 64: (64, 128, 4, 2)},
 }
 INTEGER = {
     "hopper": {16: (32, 256, 4, 4), 64: (64, 128, 4, 4), 128: (128, 128, 8, 3)},
     "ampere": {16: (32, 256, 4, 4), 64: (64, 128, 4, 3), 128: (128, 64, 8, 4)},
+    "blackwell": {16: (32, 256, 4, 4), 64: (64, 128, 4, 4), 128: (128, 128, 8, 3)},
     "turing": {16: (64, 32, 4, 1), 64: (64, 32, 8, 1)},
     "amd": {16: (64, 128, 4, 2), 64: (64, 128, 4, 2), 128: (128, 128, 8, 2)},
 }
-GRADIENT = {
-    "hopper": {16: (32, 128, 4, 2), 64: (32, 128, 8, 2)},
-    "ampere": {16: (32, 128, 4, 2), 64: (32, 128, 8, 2)},
-    "turing": {16: (16, 64, 4, 1)},
-    "amd": {16: (32, 128, 4, 2), 64: (32, 128, 4, 2)},
-}
-LAST_FUSED_ROWS = {"hopper": 256, "ampere": 256, "turing": 4, "amd": 256}
+GRADIENT = {16: (32, 128, 4, 2), 64: (32, 128, 8, 2)}
+PLAIN_GRADIENT = {16: (16, 64, 4, 1)}  # without matrix units
+LAST_FUSED_ROWS = 256  # beyond, decoding once for a dense product should cost less
+LAST_TURING_ROWS = 4
 MOST_PARTS = 8
 
 
 def plan_for(request: Request, card: Card) -> Plan:
+    plan = _choose(request, card)
+    # Hopper's products spill nothing without the limit, and a fourth program then fits.
+    limited = {"amd": (), "hopper": ("one_row",)}.get(card.family, ("one_row", "many_rows"))
+    if plan.kernel in limited:
+        plan = replace(plan, registers=255)
+    if plan.kernel in ("many_rows", "integer") and request.layout is not None:
+        # With few rows, that pass is bound by the latency of its steps.
+        columns = request.layout.columns
+        plan = replace(
+            plan, prepare_columns=256 if columns <= 512 else 2048 if columns <= 4096 else 8192
+        )
+    return plan
+
+
+def _choose(request: Request, card: Card) -> Plan:
     layout, family = request.layout, card.family
     is_turing = family == "turing"
     if request.op == "quant_gmm":
@@ -92,23 +109,29 @@ def plan_for(request: Request, card: Card) -> Plan:
     route, share = _routing(rows, layout.experts)
     is_safe = rounds_safely(fmt, request.dtype)
     is_integer = fmt.activations == "int8" and request.op != "input_gradient"
-    is_large = route == "dense" and rows > LAST_FUSED_ROWS[family]
+    is_large = route == "dense" and rows > (LAST_TURING_ROWS if is_turing else LAST_FUSED_ROWS)
     if is_large and not is_integer and (is_safe or is_turing or request.op == "input_gradient"):
         return Plan("dense", in_float32=not is_safe)
     if request.op == "input_gradient":
-        is_wide = request.dtype == torch.float32 or not is_safe
-        plan = _from_table("gradient", GRADIENT["turing" if is_wide else family], share)
+        is_wide = request.dtype == torch.float32 or not is_safe or is_turing
+        plan = _from_table("gradient", PLAIN_GRADIENT if is_wide else GRADIENT, share)
         return replace(plan, route=route, in_float32=is_wide)
     if fmt.is_w8a8:
         plan = _from_table("integer", INTEGER[family], share)
         return replace(plan, route=route, in_float32=is_turing)
     if not is_integer and (rows == 1 or route == "ids" or is_turing):
         return _one_row(layout, "dense" if route == "dense" else "ids", card)
-    plan = replace(_from_table("many_rows", MANY_ROWS[family], share), route=route)
-    if request.dtype == torch.float32 or Code.of(layout).run < 64:
-        plan = replace(plan, columns=128)  # twice the activations, or many more products
+    code, is_float32 = Code.of(layout), request.dtype == torch.float32
+    # float32 has two planes of activations, and groups of 16 need a product each.
+    plan = _from_table("many_rows", MANY_ROWS[family], min(share, 32) if is_float32 else share)
+    plan = replace(plan, route=route, columns=128 if is_float32 or code.run < 32 else plan.columns)
     parts = _parts(plan, layout, rows, card)
-    return replace(plan, parts=parts, held=_held(family), in_float32=is_turing)
+    return replace(
+        plan,
+        parts=parts,
+        held=_held(family, code.high > 0 and not is_integer),
+        in_float32=is_turing,
+    )
 
 
 def _routing(rows: int, experts: int | None) -> tuple[str, int]:
@@ -121,13 +144,12 @@ def _routing(rows: int, experts: int | None) -> tuple[str, int]:
     return "counts", max(rows // experts, 64 if rows >= 4096 else 1)
 
 
-@functools.cache
-def _held(family: str) -> int:
+def _held(family: str, merges_planes: bool) -> int:
     """This mirrors the compiler's choice. A wrong guess costs shuffles, never the result."""
     import triton
 
     is_old = tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 6)
-    return 2 if family == "amd" or (family == "ampere" and is_old) else 1
+    return 2 if family == "amd" or (family != "hopper" and (is_old or merges_planes)) else 1
 
 
 def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: int) -> Plan:
@@ -144,9 +166,10 @@ def _one_row(layout: Layout, route: str, card: Card) -> Plan:
 
 
 def _parts(plan: Plan, layout: Layout, rows: int, card: Card) -> int:
-    """Split K until there are four programs for each processor. From 2 to 64 rows, this does
-    not depend on their number."""
+    """Split K until every processor is full. From 2 to 16 rows the parts are the same, so a row's
+    result does not depend on its neighbours."""
     if plan.route != "dense" or rows > 64:
         return 1
-    wanted = 4 * card.processors * plan.outputs // layout.rows
+    warps = card.processors * (16 if card.family == "hopper" else 12)
+    wanted = warps * plan.outputs // (layout.rows * plan.warps)
     return max(1, min(wanted, layout.columns // 512, MOST_PARTS))

@@ -75,8 +75,11 @@ def cut(tile: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _line_up(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """One high word for each low word, shifted so that its fields start where theirs do."""
+def line_up(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """One high word for each low word, shifted so that its fields start where theirs do.
+
+    Words that are already lined up stay as they are.
+    """
     if low.shape[1] == 2 * high.shape[1]:
         high = tl.join(high, high >> CODE.high)
     elif low.shape[1] == 4 * high.shape[1]:
@@ -163,7 +166,7 @@ def _in_column_order(parts: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def half_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """value(code) / CODE.gain as float16, which holds every element exactly: [rows, columns]."""
-    high = _line_up(low, high, CODE)
+    high = line_up(low, high, CODE)
     parts: tl.tuple = ()
     for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
         if CODE.is_float:
@@ -176,7 +179,7 @@ def half_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tenso
 @triton.jit
 def byte_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """`value(code) + CODE.byte_offset` as int8: [rows, columns]."""
-    high = _line_up(low, high, CODE)
+    high = line_up(low, high, CODE)
     parts: tl.tuple = ()
     for at in tl.static_range(0, 8, tl.constexpr(CODE.low)):
         if CODE.low == 8:

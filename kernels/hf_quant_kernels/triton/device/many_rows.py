@@ -8,7 +8,16 @@ float32.
 import triton
 import triton.language as tl
 
-from .decode import byte_values, cut, group_of, half_values, load_grid, load_or_zero, load_words
+from .decode import (
+    byte_values,
+    cut,
+    group_of,
+    half_values,
+    line_up,
+    load_grid,
+    load_or_zero,
+    load_words,
+)
 from .numbers import integer_dot
 from .outputs import store_products, weight_rows
 from .prepare import dot_order
@@ -125,7 +134,7 @@ def many_rows(
         for i in tl.range(steps, num_stages=STAGES):
             step = part * steps + i
             low, high = load_words(qweight + weight_row * words, step, words, COLUMNS, CODE)
-            lows, highs = cut(low, UNITS), cut(high, UNITS)
+            lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
             run_scales, run_zeros = _load_grids(
                 scales, zeros, weight_row, step, columns, groups, UNITS * RUNS, FEED.run, CODE
             )

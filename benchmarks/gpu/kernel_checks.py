@@ -1,0 +1,122 @@
+"""Each kernel against the reference, with what the interpreter cannot show: real bfloat16,
+inline assembly, subnormals, races, CUDA graphs and very large tensors."""
+
+from dataclasses import replace
+
+import torch
+from steps import (
+    Machine,
+    Result,
+    Skip,
+    Steps,
+    captured,
+    large_weight,
+    require_close,
+    searched,
+    tolerance,
+)
+
+from hf_quant_kernels import Layout, Request, reference
+from hf_quant_kernels.choose import find_kernel, size_class
+from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.selfcheck import sample_arguments, to_device
+from hf_quant_kernels.triton import tiles, variants
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def kernel_steps(machine: Machine) -> Steps:
+    shape = (6, 70) if machine.tiny else (528, 4352)
+    int4, w8a8 = searched("int4", 128), searched("int8", activations="int8")
+    w4a8, stack = searched("int4", activations="int8"), 2 if machine.tiny else 8
+    cases = []
+    for weights in ["int6"] if machine.tiny else FAMILIES:
+        layout = Layout(searched(weights), *shape)
+        cases += [("dequantize", layout, FP32, 1), *(("linear", layout, BF16, m) for m in (1, 13))]
+    dense, experts = Layout(int4, *shape), Layout(int4, *shape, stack)
+    ragged = Layout(searched("int4", 16), shape[0] - 1, shape[1] - 3)
+    cases += [("linear", dense, dtype, rows) for dtype in (FP16, FP32) for rows in (1, 30)]
+    cases += [("linear", dense, BF16, rows) for rows in (61, 300)]
+    cases += [("linear", ragged, BF16, rows) for rows in (1, 13)]
+    cases += [("linear", Layout(fmt, *shape), BF16, m) for fmt in (w8a8, w4a8) for m in (1, 130)]
+    cases += [("experts_block", experts, BF16, rows) for rows in (2, 6 * stack)]
+    cases += [("experts", replace(experts, format=w8a8), BF16, rows) for rows in (2, 6 * stack)]
+    cases += [("input_gradient", each, BF16, 13) for each in (dense, experts)]
+    cases += [("embedding", dense, BF16, 13)]
+    cases += [(op, None, BF16, 300) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
+    for op, layout, dtype, rows in cases:
+        name = f"kernel {op} {layout.format if layout else '-'} {dtype} rows={rows}"
+        yield name, compare, op, layout, dtype, rows
+    for rows in (1, 13):
+        yield f"subnormals rows={rows}", subnormals, Layout(searched("mxfp4"), *shape), rows
+        yield f"offsets past 2**31 rows={rows * 20}", last_expert, rows * 20
+    for op, layout, rows in [
+        ("linear", dense, 1),
+        ("linear", dense, 30),
+        ("experts_block", experts, 48),
+    ]:
+        yield f"CUDA graph {op} rows={rows}", replay, op, layout, rows
+    yield "second GPU", second_gpu, dense
+
+
+def compare(
+    machine: Machine, op: str, layout: Layout | None, dtype: torch.dtype, rows: int
+) -> Result:
+    if layout is None:
+        request = Request(op, machine.device, dtype, size_class(rows))
+        plan = tiles.plan_for(request, tiles.card_of(machine.device))
+        arguments = variants.small_arguments(request, plan, variants.usual_settings(request))
+    else:
+        arguments = sample_arguments(op, layout, dtype, rows)
+    kernel = find_kernel(op, machine.device, dtype, rows, layout, "triton")
+    moved = [to_device(each, machine.device) for each in arguments]
+    actual = kernel(*moved)
+    if not all(torch.equal(kernel(*moved), actual) for _ in range(0 if machine.tiny else 20)):
+        raise AssertionError("results vary from call to call")
+    is_exact = layout is None or op in ("dequantize", "embedding")
+    limit = 0 if is_exact else tolerance(dtype)
+    return {"error": require_close(actual, reference.KERNELS[op](*arguments), limit)}
+
+
+def subnormals(machine: Machine, layout: Layout, rows: int) -> Result:
+    """The smallest MX scale is a subnormal float32."""
+    x, weight, _ = sample_arguments("linear", layout, BF16, rows)
+    x, weight = x * 2.0**100, weight._replace(scales=torch.zeros_like(weight.scales))
+    kernel = find_kernel("linear", machine.device, BF16, rows, layout, "triton")
+    actual = kernel(x.to(machine.device), to_device(weight, machine.device), None)
+    expected = x.double() @ weight.values().flatten(1)[:, : layout.columns].double().T * 2.0**-127
+    return {"error": require_close(actual, expected, tolerance(BF16))}
+
+
+def last_expert(machine: Machine, rows: int) -> Result:
+    """A stack of more than 2**31 words."""
+    shape = (6, 70, 3) if machine.tiny else (8192, 16384, 130)
+    layout = Layout(searched("int4", 128), *shape)
+    if not machine.tiny and torch.cuda.mem_get_info()[0] < 1.3 * layout.nbytes:
+        raise Skip(f"needs {1.3 * layout.nbytes / 2**30:.0f} GiB of GPU memory")
+    weight = large_weight(layout, machine.device)
+    x = torch.randn(rows, layout.columns, dtype=BF16, device=machine.device)
+    ids = torch.full((rows,), shape[2] - 1, device=machine.device)
+    kernel = find_kernel("experts", machine.device, BF16, rows, layout, "triton")
+    expected = reference.KERNELS["linear"](x, weight.expert(shape[2] - 1), None)
+    return {"error": require_close(kernel(x, weight, ids, None), expected, tolerance(BF16))}
+
+
+def replay(machine: Machine, op: str, layout: Layout, rows: int) -> Result:
+    """The graph must follow new inputs, and new routing."""
+    machine.require_gpus()
+    arguments = [
+        to_device(each, machine.device) for each in sample_arguments(op, layout, BF16, rows)
+    ]
+    kernel = find_kernel(op, machine.device, BF16, rows, layout, "triton")
+    graph, result = captured(lambda: kernel(*arguments))
+    arguments[0].neg_()
+    if op == "experts_block":
+        arguments[3].add_(1)
+    graph.replay()
+    return {"error": require_close(result, kernel(*arguments), 0)}
+
+
+def second_gpu(machine: Machine, layout: Layout) -> Result:
+    machine.require_gpus(2)
+    return compare(machine._replace(device=torch.device("cuda:1")), "linear", layout, BF16, 13)

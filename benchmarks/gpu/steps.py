@@ -1,0 +1,70 @@
+"""What the steps of `run.py` share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import Format, Layout, PackedWeight
+from hf_quant_kernels.selfcheck import random_weight
+
+Result = dict[str, Any]
+Step = Callable[[], Result]
+Steps = Iterator[tuple[Any, ...]]  # a name, a function of the machine, and its other arguments
+
+
+class Skip(Exception):
+    """The step cannot run on this machine."""
+
+
+class Machine(NamedTuple):
+    device: torch.device
+    tiny: bool
+
+    def require_gpus(self, count: int = 1) -> None:
+        if torch.cuda.device_count() < count:
+            raise Skip(f"needs {count} GPU(s)")
+
+
+def searched(weights: str, group_size: int | None = None, **settings: Any) -> Format:
+    """With a column scale, as the default method leaves it."""
+    return Format.of(weights, group_size, column_scale=not weights.startswith("mx"), **settings)
+
+
+def large_weight(layout: Layout, device: torch.device) -> PackedWeight:
+    """Random codes made on the device. All rows have the same scales."""
+    row = random_weight(replace(layout, rows=1, experts=None), torch.Generator().manual_seed(0))
+    parts = [
+        None if part is None else part.to(device).expand(shape).contiguous()
+        for part, shape in zip(row.tensors, layout.shapes, strict=True)
+    ]
+    parts[0].random_(-(1 << 31), 1 << 31)
+    return PackedWeight(layout, *parts)
+
+
+def require_close(actual: Tensor, expected: Tensor, limit: float) -> float:
+    """The relative error, which must not pass `limit`."""
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    error = float((actual - expected).norm() / expected.norm())
+    if actual.shape != expected.shape or not error <= limit:
+        raise AssertionError(f"relative error {error:.3g}, over {limit:.3g}")
+    return error
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
+
+
+def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """A CUDA graph of `call`, and the result that each replay overwrites."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        call()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
