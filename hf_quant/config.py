@@ -144,6 +144,10 @@ class HfQuantConfig(QuantizationConfigMixin):
         config._manifest = manifest
         return (config, kwargs) if return_unused_kwargs else config
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """Transformers reads a model config's entry as a dict, even where it is one of these."""
+        return getattr(self, key, default)
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
 

@@ -42,7 +42,11 @@ def find_roles(model: nn.Module, sites: dict[str, Site]) -> dict[str, Role]:
         path = site.name.split(".")[:-1]
         leaf = path[-1] if path else ""
         if site.kind is PackedEmbedding:
-            is_tokens = id(site.module) in inputs or not is_transformers_model
+            is_tokens = (
+                id(site.module) in inputs
+                or leaf.startswith("embed_tokens")
+                or not is_transformers_model
+            )
             return Role.TOKEN_EMBEDDING if is_tokens else Role.OTHER_EMBEDDING
         if site.kind is PackedLinear:
             if id(site.module) in outputs or leaf == "lm_head":

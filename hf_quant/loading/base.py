@@ -65,6 +65,10 @@ class Load(ABC):
             if Sharding.applies_to(site):
                 self.shardings[site.name] = Sharding(site)
                 self.shardings[site.name].reserve(site.slot.layout)
+        for target, source in host.declared_ties(self.model).items():
+            on_disk = [host.goes_to_disk(self.device_map, name) for name in (target, source)]
+            if source in self.parts and on_disk == [False, True]:
+                raise ValueError(f"{target} is tied to {source}, which is on disk. Map both alike.")
         for name in self.shardings:
             if len(self.plan.ties[name]) > 1:
                 raise ValueError(

@@ -11,13 +11,20 @@ from .embedding import PackedEmbedding
 from .experts import PackedExperts
 from .linear import PackedLinear
 from .module import Orientation, PackedModule, Slot, placeholder, quantized_class
-from .other_experts import DbrxRouting, PackedDbrxGlu, PackedLlama4Experts, PackedSortedExperts
+from .other_experts import (
+    DbrxRouting,
+    PackedDbrxGlu,
+    PackedLlama4Experts,
+    PackedSharedExperts,
+    PackedSortedExperts,
+)
 
 KINDS: tuple[type[PackedModule], ...] = (
     PackedLinear,
     PackedEmbedding,
     PackedExperts,
     PackedLlama4Experts,
+    PackedSharedExperts,
     PackedSortedExperts,
     PackedDbrxGlu,
 )

@@ -46,6 +46,27 @@ class PackedSortedExperts(PackedStack):
         return self.project("weight", inputs, torch.bucketize(rows, ends, right=True))
 
 
+class PackedSharedExperts(PackedStack):
+    """Inkling's shared experts: every token passes through all of them, each with a weight."""
+
+    act_fn: nn.Module
+    n_shared_experts: int
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        if _class_name(module) != "InklingSharedExperts":
+            return None
+        return dict.fromkeys(("gate_proj", "up_proj", "down_proj"), Orientation())
+
+    def forward(self, hidden_states: Tensor, gammas: Tensor) -> Tensor:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        ids = torch.arange(self.n_shared_experts, device=x.device).expand(len(x), -1)
+        hidden = self.act_fn(self.project("gate_proj", x, ids)) * self.project("up_proj", x, ids)
+        hidden = (hidden * gammas.reshape(*ids.shape, 1)).to(x.dtype)
+        rows = self.project("down_proj", hidden.flatten(0, 1), ids.flatten())
+        return rows.unflatten(0, ids.shape).sum(1).view_as(hidden_states)
+
+
 class PackedDbrxGlu(PackedStack):
     """DBRX keeps its stacks in a child of the module that routes; see `DbrxRouting`."""
 
