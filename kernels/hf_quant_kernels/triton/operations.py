@@ -69,11 +69,10 @@ def _experts_block(request: Request, layout: Layout, plan: Plan, settings: Block
 
 
 def _expander(device: torch.device, layout: Layout) -> Kernel:
-    tile_rows, tile_columns = 16, 256
+    tile_rows, tile_columns = 32, 256
     launch = Launcher(
         floats.expand,
         device,
-        fuse=False,
         CODE=Code.of(layout),
         ROWS=tile_rows,
         COLUMNS=tile_columns,

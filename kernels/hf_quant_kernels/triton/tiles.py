@@ -162,7 +162,8 @@ def _one_row(layout: Layout, route: str, card: Card) -> Plan:
     code = Code.of(layout)
     per_warp = (64 if card.family == "amd" else 32) * 32 * code.alignment // code.low
     across = 4 if layout.columns >= 4 * per_warp else 2 if layout.columns >= 2 * per_warp else 1
-    return Plan("one_row", 1, 8, across * per_warp, warps=across, route=route)
+    outputs = 64 if card is INTERPRETER else 8  # it pays by the program, whatever the tile
+    return Plan("one_row", 1, outputs, across * per_warp, warps=across, route=route)
 
 
 def _parts(plan: Plan, layout: Layout, rows: int, card: Card) -> int:

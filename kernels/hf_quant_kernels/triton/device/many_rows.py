@@ -18,7 +18,7 @@ from .decode import (
     load_or_zero,
     load_words,
 )
-from .numbers import integer_dot
+from .numbers import half_dot, integer_dot
 from .outputs import store_products, weight_rows
 from .prepare import dot_order
 from .routing import find_rows, tile_position
@@ -65,11 +65,11 @@ def _run_product(
     if FEED.is_int8:
         sums = tl.full((values.shape[0], inputs.shape[1]), 0, tl.int32)
         result = integer_dot(values, load_or_zero(inputs, mask), sums, IN_FLOAT32).to(tl.float32)
-    elif FEED.planes == 2:
-        result = tl.dot(values, load_or_zero(inputs + width, mask))
-        result = tl.dot(values, load_or_zero(inputs, mask), result)
     else:
-        result = tl.dot(values, load_or_zero(inputs, mask))
+        result = tl.full((values.shape[0], inputs.shape[1]), 0.0, tl.float32)
+        if FEED.planes == 2:
+            result = half_dot(values, load_or_zero(inputs + width, mask), result)
+        result = half_dot(values, load_or_zero(inputs, mask), result)
     return result
 
 

@@ -44,7 +44,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def clamp(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
     """NaN stays NaN."""
-    return tl.where(x > HIGH, HIGH, tl.where(x < LOW, LOW, x))
+    return tl.minimum(tl.maximum(x, LOW, tl.PropagateNan.ALL), HIGH, tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -64,6 +64,16 @@ def decode_e8m0(byte: tl.tensor) -> tl.tensor:
     """2 ** (byte - 127). Byte 0 is a subnormal, and 255 is NaN."""
     byte = byte.to(tl.int32)
     return as_float((byte << 23) | tl.where(((byte + 1) & 254) == 0, 1 << 22, 0))
+
+
+@triton.jit
+def half_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`a @ b + sums` for float16 tiles. Equal columns of `b` give equal results."""
+    if INTERPRETED:  # in float32, numpy's rounding depends on a column's position
+        sums += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums
 
 
 @triton.jit
