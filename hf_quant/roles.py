@@ -11,10 +11,14 @@ from .nn.convert import Site
 from .nn.embedding import PackedEmbedding
 from .nn.linear import PackedLinear
 
-ROUTER_CLASS = re.compile(r"Router|Top[Kk]Gat|Mo[Ee]Gate")
+# Not "MoeGated", as in Qwen3_5MoeGatedDeltaNet, which is an attention layer.
+ROUTER_CLASS = re.compile(r"Router|(Top[Kk]|Mo[Ee])Gat(e|ing)(?![a-z])")
+GATE_NAME = re.compile(r"(\w*(experts?|moe)_)?gate")
 HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier|score|cls|predictions)|qa_outputs")
 # By the class of the parent: layers whose weights the model divides in place while it runs.
 RESCALED_IN_PLACE = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
+# Modules whose embedding tables are their experts, a row each, and so most of the model.
+EXPERTS_AS_EMBEDDINGS = ("DogeCDMoE",)
 
 
 class Role(Enum):
@@ -41,7 +45,7 @@ def find_roles(model: nn.Module, sites: dict[str, Site]) -> dict[str, Role]:
     def role(site: Site) -> Role:
         path = site.name.split(".")[:-1]
         leaf = path[-1] if path else ""
-        if site.kind is PackedEmbedding:
+        if site.kind is PackedEmbedding and type(site.parent).__name__ not in EXPERTS_AS_EMBEDDINGS:
             is_tokens = (
                 id(site.module) in inputs
                 or leaf.startswith("embed_tokens")
@@ -91,6 +95,6 @@ def is_router(path: list[str], model: nn.Module) -> bool:
         if "router" in part.split("_") or ROUTER_CLASS.search(type(module).__name__):
             return True
         # "gate" also names half of a gated MLP; a router is the one that stands beside experts.
-        if part.split("_")[-1] == "gate" and any("expert" in name for name in parent._modules):
+        if GATE_NAME.fullmatch(part) and any("expert" in name for name in parent._modules):
             return True
     return False
