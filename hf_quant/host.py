@@ -1,6 +1,6 @@
 """Every use of a private or unstable name of Transformers and Accelerate."""
 
-import os
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,9 +16,8 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import auto
 from transformers.utils.hub import PushToHubMixin
 
-from .checkpoint.card import add_to_card
-
 Ties = dict[str, str]
+BeforeUpload = Callable[[str, str], None]  # given the saved folder and the repository's id
 
 
 def accept_loading_attributes(config_class: type) -> None:
@@ -54,8 +53,8 @@ class LoadOperation(ConversionOps):
 
 
 class _Failure(dict[str, Any]):
-    """The loader swallows an operation's error, reads the rest of the model, and then raises one
-    that names no cause. It reads the result outside that guard, so the real error is raised then."""
+    """The loader swallows an operation's error, reads the rest of the model, then raises one that
+    names no cause. It reads the result outside that guard, so the real error is raised there."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -207,14 +206,14 @@ def rewrite_ties(
 # Saving
 
 
-def mark_quantized(model: PreTrainedModel, quantizer: Any) -> None:
+def mark_quantized(model: PreTrainedModel, quantizer: Any, before_upload: BeforeUpload) -> None:
     vars(model).update(
         hf_quantizer=quantizer,
         is_quantized=True,
         quantization_method=quantizer.quantization_config.quant_method,
-        # Save under the model's own names: reverse conversions would split and rename packed tensors.
+        # Save under the model's own names: reverse conversions would split packed tensors.
         _weight_conversions=[],
-        _upload_modified_files=_upload_with_card,
+        _upload_modified_files=functools.partial(_upload, before_upload),
     )
     model.config._is_quantized = True
 
@@ -245,9 +244,7 @@ class _UploadedModel(PushToHubMixin):
     """The upload needs nothing of the model but a class name, for its commit message."""
 
 
-def _upload_with_card(
-    working_dir: str | os.PathLike[str], repo_id: str, *args: Any, **kwargs: Any
-) -> Any:
+def _upload(before: BeforeUpload, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
     # This is the one step after the host has written its own card over any that we had saved.
-    add_to_card(working_dir, repo_id)
+    before(working_dir, repo_id)
     return _UploadedModel()._upload_modified_files(working_dir, repo_id, *args, **kwargs)

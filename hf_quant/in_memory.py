@@ -5,6 +5,8 @@ from typing import TypeVar
 
 from torch import nn
 
+from hf_quant_kernels.formats import PackedWeight
+
 from . import host
 from .config import HfQuantConfig
 from .methods import quantize_weight, require_finite
@@ -29,13 +31,15 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
     warn_of_surprises(plan, config)
     for name, source in sources.items():
         require_finite(name, source)
-    packed = {}
+    packed: dict[str, PackedWeight] = {}
     for name, source in sources.items():
         if name not in packed:
             matrices = plan.sites[name].orientation.to_matrices(source.detach())
             weight = quantize_weight(name, matrices, plan.layouts[name], plan.methods[name])
             shared = (None if part is None else frozen(part) for part in weight.tensors)
-            packed.update(dict.fromkeys(plan.ties[name], weight._make([weight.layout, *shared])))
+            packed.update(
+                dict.fromkeys(plan.ties[name], PackedWeight._make([weight.layout, *shared]))
+            )
     if packed:
         _own_configs(model)
         plan.convert_modules(config.backend)

@@ -56,9 +56,9 @@ class Sharding:
         unit = layout.format.column_unit
         if pieces > 1 and layout.columns % (pieces * unit):
             raise self._refusal(
-                f"its {layout.columns} input columns do not make {pieces} pieces that are multiples "
-                f"of {unit}, as {layout.format} needs. Use a smaller group_size or fewer ranks, or "
-                "name the layer in modules_to_not_convert"
+                f"its {layout.columns} input columns do not make {pieces} pieces that are "
+                f"multiples of {unit}, as {layout.format} needs. Use a smaller group_size or fewer "
+                "ranks, or name the layer in modules_to_not_convert"
             )
 
     def gather(self, local: Tensor) -> Tensor:

@@ -145,8 +145,8 @@ def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:
         )
     elif share > NOTABLE_SHARE:
         notes.append(
-            f"{share:.0%} of the model's weights stay float because their modules are of a kind that "
-            f"it cannot quantize; the largest is {max(unknown, key=unknown.__getitem__)}."
+            f"{share:.0%} of the model's weights stay float because their modules are of a kind "
+            f"that it cannot quantize; the largest is {max(unknown, key=unknown.__getitem__)}."
         )
     for note in notes:
         warnings.warn(f"hf_quant: {note}", stacklevel=3)

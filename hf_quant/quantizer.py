@@ -1,4 +1,4 @@
-"""The class that Transformers calls. The work is done in `loading/`, `checkpoint/` and `restore`."""
+"""The class that Transformers calls. `loading/`, `checkpoint/` and `restore` do the work."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from . import host
+from .checkpoint.card import add_to_card
 from .checkpoint.save import describe, with_markers
 from .config import QUANT_METHOD, HfQuantConfig
 from .loading.base import Load
@@ -71,7 +72,7 @@ class HfQuantQuantizer(HfQuantizer):
         self.attach(model)
 
     def attach(self, model: nn.Module) -> None:
-        """Mark each model within `model` that has packed weights, so that any of them can be saved."""
+        """Mark each model within `model` that has packed weights, so that any can be saved."""
         marked: list[str] = []
         vars(model)["hf_quantizer"] = self
         for prefix, submodel in host.submodels(model):
@@ -79,7 +80,7 @@ class HfQuantQuantizer(HfQuantizer):
                 if submodel is model:
                     dequantize_model(model)  # nothing was quantized, so it is a plain float model
                 continue
-            host.mark_quantized(submodel, self)
+            host.mark_quantized(submodel, self, add_to_card)
             if not any(map(prefix.startswith, marked)):
                 self._record(submodel)
             marked.append(prefix)

@@ -152,10 +152,10 @@ def _why_float(name: str, parameter: Tensor, plan: Plan, config: HfQuantConfig |
         return "not in the checkpoint, or added since" if config else "the model is not quantized"
     if sum(size > 1 for size in parameter.shape) < 2 or name.endswith("bias"):
         return VECTOR
-    path = name.rpartition(".")[0]
+    path, _, attribute = name.rpartition(".")
     if is_router(path.split("."), plan.model):
         return Role.ROUTER.value
-    return f"no quantized form of {type(plan.model.get_submodule(path)).__name__}.{name.rpartition('.')[2]}"
+    return f"no quantized form of {type(plan.model.get_submodule(path)).__name__}.{attribute}"
 
 
 def _size(nbytes: int) -> str:

@@ -67,13 +67,13 @@ class Load(ABC):
                 self.shardings[site.name].reserve(site.slot.layout)
         for target, source in host.declared_ties(self.model).items():
             on_disk = [host.goes_to_disk(self.device_map, name) for name in (target, source)]
-            if source in self.parts and on_disk == [False, True]:
-                raise ValueError(f"{target} is tied to {source}, which is on disk. Map both alike.")
+            if source in self.parts and on_disk[0] != on_disk[1]:
+                raise ValueError(f"{target} is tied to {source}: put both on disk, or neither.")
         for name in self.shardings:
             if len(self.plan.ties[name]) > 1:
                 raise ValueError(
-                    f"hf_quant cannot split {' and '.join(self.plan.ties[name])} across ranks: they "
-                    "are tied. Leave them float."
+                    f"hf_quant cannot split {' and '.join(self.plan.ties[name])} across ranks: "
+                    "they are tied. Leave them float."
                 )
 
     def after_reading(self, loading_info: Any) -> None:
@@ -83,6 +83,16 @@ class Load(ABC):
         for name, tensor in self.model.state_dict().items():
             if name in self.float_state:
                 self.require_shape(name, tensor)
+        # A view of a file keeps all of it mapped. It is also unaligned, which slows our kernels
+        # and changes the last bits of torch's, so that a reloaded model would differ.
+        for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
+            if tensor.is_cpu and self.is_mapped(name):
+                local = getattr(tensor, "_local_tensor", tensor)
+                local.data = local.data.clone()
+
+    def is_mapped(self, name: str) -> bool:
+        """Whether the loader may have left this tensor as a view of the checkpoint's file."""
+        return True
 
     def require_shape(self, name: str, tensor: Tensor) -> None:
         expected = self.float_state[name].shape
@@ -98,7 +108,7 @@ class Load(ABC):
 
 
 def _execution_devices(device_map: Any) -> set[torch.device]:
-    """Where the model will compute. Weights on "cpu" or "disk" visit an accelerator if one is used."""
+    """Where the model will compute. Offloaded weights visit an accelerator, if one is used."""
     cpu = torch.device("cpu")
     if isinstance(device_map, str):  # "auto" and its kin
         accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -22,8 +22,8 @@ class PrequantizedLoad(Load):
         manifest = self.config._manifest
         if manifest is None:
             raise CheckpointError(
-                "The model's config has hf_quant settings but no format_version, so hf_quant did not "
-                "save it. To quantize, pass quantization_config to from_pretrained instead."
+                "The model's config has hf_quant settings but no format_version, so hf_quant did "
+                "not save it. To quantize, pass quantization_config to from_pretrained instead."
             )
         self.plan = plan = Plan.empty(self.model)
         files = CheckpointFiles(self.files)

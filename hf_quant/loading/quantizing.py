@@ -32,7 +32,7 @@ class QuantizingLoad(Load):
             self.plan.sites[name], sharding.gather(tensor) if sharding else tensor
         )
         tensors = sharding.local_parts(weight) if sharding else weight.tensors
-        converted = {}
+        converted: dict[str, Tensor] = {}
         for partner in self.plan.ties[name]:
             if partner != name and partner in self.arrived:
                 continue
@@ -69,8 +69,8 @@ class QuantizingLoad(Load):
             alone = len(self.plan.ties[site.name]) == 1 and site.name not in self.shardings
             if not alone or source.is_meta:
                 raise ValueError(
-                    f"Cannot quantize {site.name}: the checkpoint does not hold it as a tensor of its "
-                    "own. Name it in modules_to_not_convert."
+                    f"Cannot quantize {site.name}: the checkpoint does not hold it as a tensor of "
+                    "its own. Name it in modules_to_not_convert."
                 )
             if site.name in missing or not hasattr(source, "_is_hf_initialized"):
                 remove_slot(site, source)  # new, so it stays float for the user to train
@@ -78,11 +78,9 @@ class QuantizingLoad(Load):
                 site.module.set_packed(site.attribute, self._quantize(site, source))
                 drop_source(site)
         super().after_reading(loading_info)
-        # What stays float is a view of the source file, and would keep all of it mapped.
-        for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
-            if tensor.is_cpu and name not in self.parts:
-                local = getattr(tensor, "_local_tensor", tensor)
-                local.data = local.data.clone()
+
+    def is_mapped(self, name: str) -> bool:
+        return name not in self.parts
 
     def finish(self) -> None:
         # glibc keeps freed temporaries that lie between packed tensors until it is asked.

@@ -58,7 +58,7 @@ def float_tiles(
     matrix: Tensor, column_scale: Tensor | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Contiguous float32 copies of the matrix's rows, over the column scale, a few at a time."""
-    for rows in row_slices(*matrix.shape, matrix.device):
+    for rows in row_slices(len(matrix), matrix.shape[1], matrix.device):
         tile = matrix[rows].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         yield rows, tile if column_scale is None else tile.div_(column_scale)
 

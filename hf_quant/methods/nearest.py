@@ -1,4 +1,4 @@
-"""Textbook rounding: each group's grid spans its extremes, and each weight takes the nearest code."""
+"""Textbook rounding: a group's grid spans its extremes, and a weight takes the nearest code."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def mx_scale(absmax: Tensor, fmt: Format, mode: str) -> Tensor:
 
 
 def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-    """Scales and zeros. The range includes 0, which keeps the zero between the first and last code."""
+    """Scales and zeros. The range includes 0, which keeps the zero among the codes."""
     low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
     highest = torch.full_like(high, fmt.value_range[1])  # a tensor, for true division on GPUs
     if fmt.symmetric:

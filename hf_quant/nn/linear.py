@@ -24,8 +24,10 @@ class PackedLinear(PackedModule):
         return {"weight": Orientation(transposed=True)} if forward is Conv1D.forward else None
 
     def forward(self, input: Tensor) -> Tensor:
-        parameters = self._parameters
-        bias: Any = parameters["bias"] if "bias" in parameters else self.bias
+        try:
+            bias: Any = self._parameters["bias"]  # much quicker than the attribute
+        except KeyError:
+            bias = self.bias
         return linear(input, self.packed(), bias, self.backend, self.op)
 
     def __repr__(self) -> str:

@@ -137,13 +137,17 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         return _blank_module, (kind, self.float_class), self.__getstate__()
 
 
-@functools.cache
+_classes: dict[tuple[type, type], type[PackedModule]] = {}
+
+
 def quantized_class(kind: type[PackedModule], float_class: type[nn.Module]) -> type[PackedModule]:
+    if (kind, float_class) in _classes:
+        return _classes[kind, float_class]
     own_first = kind.keeps_own_forward and not issubclass(kind, float_class)
     bases = (float_class, kind) if own_first else (kind, float_class)
-    return type(
-        f"Quant{float_class.__name__}", bases, {"float_class": float_class, "__module__": __name__}
-    )
+    attributes = {"float_class": float_class, "__module__": __name__}
+    made = type(f"Quant{float_class.__name__}", bases, attributes)
+    return _classes.setdefault((kind, float_class), made)
 
 
 def _blank_module(kind: type[PackedModule], float_class: type[nn.Module]) -> PackedModule:

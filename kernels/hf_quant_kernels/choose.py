@@ -56,7 +56,7 @@ def choose(request: Request, backend: str = "auto") -> Choice:
     """The best backend for the request. Only "auto" falls back; a named one runs or raises."""
     require_choice("backend", backend, backend_names())
     request = replace(request, named=backend != "auto")
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for implementation in _implementations:
         if backend not in ("auto", implementation.name):
             continue

@@ -26,11 +26,11 @@ def random_weight(layout: Layout, generator: torch.Generator) -> PackedWeight:
 
     qweight = uniform((*stack, layout.rows, layout.words * 4), 0, 256, torch.uint8)
     step = 1 / fmt.element.largest
-    scale_range = (120, 126) if fmt.is_mx else (step / 4, step)
+    low, high = (120, 126) if fmt.is_mx else (step / 4, step)
     return PackedWeight(
         layout,
         qweight.view(torch.int32),
-        uniform(grid, *scale_range, SCALE_DTYPES[fmt.scale_dtype]),
+        uniform(grid, low, high, SCALE_DTYPES[fmt.scale_dtype]),
         None if fmt.symmetric else uniform(grid, 0, (1 << fmt.element.bits) - 1, torch.float16),
         uniform((*stack, layout.columns), 0.5, 2, torch.float16) if fmt.column_scale else None,
     )

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from backends import BACKENDS, DTYPES, on
 
+from backends import BACKENDS, DTYPES, on
 from hf_quant_kernels.formats import FAMILIES, Format, Layout, PackedWeight
 from hf_quant_kernels.formats.weight import as_bytes, pack_codes
 from hf_quant_kernels.ops.decode import dequantize, embedding

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from backends import BACKENDS, DTYPES, on, relative_error, tolerance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from backends import BACKENDS, DTYPES, on, relative_error, tolerance
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.ops.experts_block import experts_block

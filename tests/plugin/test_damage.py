@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import load, logits, saved
 
 from hf_quant import CheckpointError
+from tiny import load, logits, saved
 
 LAYER = "model.layers.1.self_attn.q_proj"
 PARTS = [f"{LAYER}.{part}" for part in ("qweight", "scales", "zeros", "column_scale")]
@@ -156,11 +156,14 @@ def test_a_hand_edited_config_is_read_as_meant(checkpoint):
     assert torch.equal(logits(load(checkpoint)), expected)
     with editing(checkpoint / "config.json") as whole:
         whole["quantization_config"]["Group_Size"] = 64
-    with pytest.raises(TypeError, match="'Group_Size'. Did you mean 'group_size'"):
+    with pytest.raises(TypeError, match=r"'Group_Size'. Did you mean 'group_size'"):
         load(checkpoint)
 
 
-JUNK = [None, True, False, 0, -1, 1, 16, 32, 128, 2**31, 2**64, 0.5, "", "int8", "mxfp4", "e8m0", "float32", [], [1], [[]], {}, [4, 128, 128]]  # fmt: skip
+JUNK = [
+    *(None, True, False, 0, -1, 1, 16, 32, 128, 2**31, 2**64, 0.5),
+    *("", "int8", "mxfp4", "e8m0", "float32", [], [1], [[]], {}, [4, 128, 128]),
+]
 
 
 def test_fuzzed_manifests_load_the_same_model_or_raise_our_error(checkpoint):

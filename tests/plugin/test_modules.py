@@ -8,7 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hf_quant
 from backends import relative_error
+from hf_quant import HfQuantConfig
 from tiny import (
     TOKENS,
     load,
@@ -20,11 +25,6 @@ from tiny import (
     tiny_model,
     twin,
 )
-from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-
-import hf_quant
-from hf_quant import HfQuantConfig
 
 
 @pytest.fixture
@@ -208,7 +208,8 @@ def test_generate_from_several_threads(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_worker_runs_after_the_parent_has_used_its_threads():
+def test_a_forked_worker_runs_after_the_parent_has_used_its_threads(threads):
+    threads(2)
     layer, x = hf_quant.quantize(nn.Linear(128, 512, bias=False)), torch.randn(3, 128)
     expected = layer(x).tolist()
     worker = multiprocessing.get_context("fork").Process(

@@ -3,15 +3,15 @@
 import pytest
 import torch
 from accelerate import cpu_offload, dispatch_model
-from backends import relative_error
-from tiny import load, logits, packed_entries, same_tensors, saved, tiny_model, twin
-from tiny_configs import tiny_config
 from transformers import AutoModelForCausalLM, MixtralConfig
 from transformers.integrations.accelerate import compute_module_sizes, infer_auto_device_map
 
 import hf_quant
+from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant.quantizer import HfQuantQuantizer
+from tiny import load, logits, packed_entries, same_tensors, saved, tiny_model, twin
+from tiny_configs import tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 
@@ -73,7 +73,6 @@ def on_disk(*names):
         ("mixtral", on_disk("model.layers.1")),
         ("granitemoe", on_disk("model.layers.0", "model.layers.1")),
         ("gemma", on_disk("model.embed_tokens", "lm_head")),
-        ("gemma", on_disk("lm_head", "model.layers.0")),
         ("dbrx", {"transformer.blocks": "disk", **dict.fromkeys(DBRX_REST, "cpu")}),
     ],
 )
@@ -102,10 +101,11 @@ def test_disk_offload_stays_packed(model_type, device_map, prequantized, tmp_pat
         model.dequantize()
 
 
-def test_a_tied_head_cannot_stay_in_memory_without_its_embedding(tmp_path):
+@pytest.mark.parametrize("half", ["model.embed_tokens", "lm_head"])
+def test_half_of_a_tied_pair_cannot_go_to_disk(half, tmp_path):
     source, config = saved(tiny_model("gemma"), tmp_path), HfQuantConfig(embeddings="int8")
     with pytest.raises(ValueError, match=r"lm_head.*is tied to model.embed_tokens.*on disk"):
-        load(source, config, device_map=on_disk("model.embed_tokens"), offload_folder=tmp_path)
+        load(source, config, device_map=on_disk(half), offload_folder=tmp_path)
 
 
 @pytest.mark.parametrize("prequantized", [False, True])

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from backends import relative_error
-from tiny import logits
 from transformers import LlamaConfig, LlamaForCausalLM
-from vectors import load, metadata
 
+from backends import relative_error
 from hf_quant import HfQuantConfig, ops, quantize
+from tiny import logits
+from vectors import load, metadata
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_we_quantize_as_quark_does(file, weights, activations):
     assert len(layers) == 7 * settings["num_hidden_layers"]
     for name, module in layers.items():
         codes, scales = case[f"exported.{name}.weight"], case[f"exported.{name}.weight_scale"]
-        assert torch.equal(module.scales, scales)
+        assert torch.equal(module.scales[:, : scales.shape[1]], scales)  # then padding
         if weights == "mxfp4":
             expected = ops.dequant_mxfp4(codes, scales, torch.bfloat16)
         else:

@@ -25,7 +25,7 @@ class NativeImplementation(Implementation):
         library = bindings.load()
         if isinstance(library, str):
             return Fault(library)
-        return request.layout and _first_use_check(library, request.layout.format)
+        return _first_use_check(library, request.layout.format) if request.layout else None
 
     def kernel(self, request: Request) -> Kernel:
         library = bindings.load()

@@ -80,7 +80,7 @@ def runnable_builds() -> dict[str, Path]:
 
 @functools.cache
 def load() -> Library | str:
-    """The best build, or the one that HF_QUANT_ISA names; otherwise the reason why there is none."""
+    """The best build, or the one that HF_QUANT_ISA names; or the reason why there is none."""
     try:
         builds = runnable_builds()
         if not builds:

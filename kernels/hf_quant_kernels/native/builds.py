@@ -12,6 +12,7 @@ COMMON_FLAGS = [
     "-fno-strict-aliasing",
     "-fvisibility=hidden",
     "-Wno-psabi",
+    "-Wno-uninitialized",  # GCC 12 warns inside its own AVX-512 headers
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 

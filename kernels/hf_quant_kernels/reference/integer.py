@@ -13,5 +13,6 @@ def integer_product(x: Tensor, weight: Tensor) -> Tensor:
     total = torch.zeros(x.shape[0], weight.shape[1], dtype=torch.int32, device=x.device)
     for start in range(0, x.shape[1], EXACT_TERMS):
         terms = slice(start, start + EXACT_TERMS)
-        total += (x[:, terms].float() @ weight[terms].float()).int()
+        with torch.autocast(x.device.type, enabled=False):
+            total += (x[:, terms].float() @ weight[terms].float()).int()
     return total

@@ -1,0 +1,72 @@
+"""Each installed build that this machine can run."""
+
+import pytest
+import torch
+
+from backends import DTYPES, relative_error, tolerance
+from hf_quant_kernels import reference
+from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.native import bindings
+from hf_quant_kernels.native.kernels import NativeKernels
+from hf_quant_kernels.selfcheck import sample_arguments
+
+BUILDS = bindings.runnable_builds()
+FORMATS = [
+    *(Format.of(name, column_scale=not name.startswith("mx")) for name in FAMILIES),
+    Format.of("int4", 16, True, "bfloat16"),
+    Format.of("int3", 96, scale_dtype="float32"),
+    *(Format.of(name, activations="int8") for name in ("int2", "int4", "int6", "int8")),
+    Format.of("int8", 32, False, activations="int8"),
+]
+
+
+def test_every_build_that_the_processor_supports_is_installed():
+    supports = bindings.load().functions.hfq_supports
+    assert list(BUILDS) == [
+        isa for isa in bindings.builds_for_this_machine() if supports(isa.encode())
+    ]
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+@pytest.mark.parametrize("isa", BUILDS)
+def test_results_are_right_and_do_not_depend_on_the_thread_count(isa, fmt, threads):
+    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    cases = [("linear", 1), ("linear", 2), ("linear", 103), ("experts", 14), ("embedding", 20)]
+    cases += [] if fmt.activations else [("experts_block", 14)]
+    for index, (op, rows) in enumerate(cases):
+        for dtype in DTYPES if index < 2 else DTYPES[index % 3 :][:1]:
+            arguments = sample_arguments(
+                op, Layout(fmt, 150, 1100, 3 if "experts" in op else None), dtype, rows
+            )
+            results = []
+            for count in (1, 3):
+                threads(count)
+                results.append(getattr(kernels, op)(*arguments))
+            threads(1)
+            assert torch.equal(*results)
+            assert relative_error(results[0], reference.KERNELS[op](*arguments)) < tolerance(dtype)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+def test_every_sixteen_bit_result_rounds_as_torch_does(isa):
+    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    count = 2**16
+    bias = torch.arange(count, dtype=torch.int32).mul(2**16 + 2**12).view(torch.float32)
+    layout = Layout(Format.of("int8"), count, 32)
+    for dtype in DTYPES[1:]:
+        x, weight, _ = sample_arguments("linear", layout, dtype, 1)
+        every = torch.arange(count).short().view(dtype)
+        for each in (bias, every):
+            out = kernels.linear(x * 0, weight, each)[0]
+            torch.testing.assert_close(out, each.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_environment_forces_a_build(monkeypatch):
+    for isa in BUILDS:
+        monkeypatch.setenv("HF_QUANT_ISA", f" {isa.upper()}")
+        assert bindings.load.__wrapped__().isa == isa
+    monkeypatch.setenv("HF_QUANT_ISA", "sse9")
+    with pytest.raises(
+        ValueError, match=r"HF_QUANT_ISA is 'sse9', but this machine runs: .*baseline"
+    ):
+        bindings.load.__wrapped__()

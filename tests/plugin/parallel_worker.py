@@ -1,0 +1,97 @@
+"""One rank of test_parallel.py. Each check compares two ranks with this process alone."""
+
+import inspect
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.distributed import DistributedConfig
+
+from backends import relative_error
+from hf_quant import HfQuantConfig
+from tiny import TOKENS, load, logits, packed_entries, same_tensors
+
+ROOT = Path(sys.argv[1])
+TENSOR = {"tp_size": 2}
+if "ep_size" in inspect.signature(DistributedConfig).parameters:
+    EXPERT = {"tp_size": 2, "ep_size": 2}
+else:
+    EXPERT = {"tp_size": 2, "enable_expert_parallel": True}
+
+
+def split(folder, config, settings):
+    return load(folder, config, distributed_config=DistributedConfig(**settings))
+
+
+def input_gradient(model):
+    embeds = torch.randn(2, 7, 128, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    out = model(inputs_embeds=embeds, labels=TOKENS)
+    out.loss.backward()
+    return out.logits, embeds.grad
+
+
+def compare(label, model_type, config, settings, bound=1e-5):
+    source, folder = ROOT / model_type, ROOT / label
+    whole = load(source, config)
+    expected, expected_with_gradient = logits(whole), input_gradient(whole)
+
+    def check(model):
+        shards = [
+            slot
+            for each in model.modules()
+            for slot in vars(each).get("slots", {}).values()
+            if slot.shard
+        ]
+        assert shards and all(slot.shard.nbytes < slot.layout.nbytes for slot in shards)
+        if settings is EXPERT:
+            assert {slot.shard.experts for slot in shards if slot.layout.experts} == {2}
+        assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
+        assert relative_error(logits(model), expected) < bound
+        for ours, theirs in zip(input_gradient(model), expected_with_gradient, strict=True):
+            assert relative_error(ours, theirs) < 2 * bound
+
+    model = split(source, config, settings)
+    check(model)
+    model.save_pretrained(folder)
+    dist.barrier()
+    assert same_tensors(load(folder).state_dict(), whole.state_dict())
+    check(split(folder, None, settings))
+    if dist.get_rank() == 0:
+        print("compared", label, flush=True)
+
+
+def refusals():
+    with pytest.raises(ValueError, match=r"down_proj.*192 input columns do not make 2 pieces.*64"):
+        split(ROOT / "llama", "int4", TENSOR)
+    if dist.get_rank() == 0:
+        load(ROOT / "llama", "int4").save_pretrained(ROOT / "uncuttable")
+    dist.barrier()
+    with pytest.raises(ValueError, match="192 input columns"):
+        split(ROOT / "uncuttable", None, TENSOR)
+    with pytest.raises(ValueError, match="cannot split"):
+        split(ROOT / "gemma", HfQuantConfig("int8", embeddings="int8"), TENSOR)
+    with pytest.raises(ValueError, match="supports tensor and expert parallelism, but not"):
+        split(ROOT / "llama", "int8", {"fsdp_size": 2})
+    with pytest.raises(ValueError, match="split across ranks"):
+        split(ROOT / "llama", "int8", TENSOR).dequantize()
+    if dist.get_rank() == 0:
+        print("refused", flush=True)
+
+
+warnings.simplefilter("ignore")
+transformers.logging.disable_progress_bar()
+dist.init_process_group("gloo")
+compare("dense-int4", "llama", HfQuantConfig("int4", group_size=32, lm_head="int8"), TENSOR)
+compare("dense-int8", "qwen2", "int8", TENSOR)
+# Each rank rounds its own part of a row of activations, on a finer scale than the whole row's.
+compare("dense-w8a8", "llama", HfQuantConfig("int8", activations="int8"), TENSOR, bound=0.02)
+compare("moe-int6", "mixtral", "int6", TENSOR)
+compare("moe-int8", "mixtral", "int8", TENSOR)
+compare("experts-int4", "mixtral", "int4", EXPERT)
+compare("experts-int8", "gpt_oss", "int8", EXPERT)
+refusals()
+dist.destroy_process_group()

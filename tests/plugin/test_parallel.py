@@ -1,0 +1,34 @@
+"""Tensor and expert parallelism on two gloo ranks."""
+
+from pathlib import Path
+
+from processes import run
+from tiny import saved, tiny_model
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    for model_type in ("llama", "qwen2", "gemma", "mixtral", "gpt_oss"):
+        changes = {"intermediate_size": 256} if model_type == "mixtral" else {}
+        model = tiny_model(model_type, vocab_size=132, **changes)
+        if model_type == "llama":  # one rank's rows need float32 scales, and the other's do not
+            model.model.layers[0].mlp.up_proj.weight.data[3] *= 1e-6
+        saved(model, tmp_path / model_type)
+    worker = Path(__file__).with_name("parallel_worker.py")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    output = run(
+        *launcher,
+        worker,
+        tmp_path,
+        CUDA_VISIBLE_DEVICES="",
+        OMP_NUM_THREADS="1",
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    assert output.count("compared ") == 7
+    assert "refused" in output
