@@ -2,24 +2,27 @@
 
 import re
 
+SIZES = ("%outputs", "%columns", "%words", "%groups", "%width")
+STRIDES = ("%expert_stride", "%column_stride", "%output_stride")
+CONSTANT = re.compile(r"%c(st|-?\d)")
+
 
 def narrow_products(ir: str) -> list[str]:
-    """32-bit products of two run-time sizes that reach an address: these are what overflow."""
+    """32-bit products of a size and a variable that reach an address: these are what overflow."""
+    sizes = {*SIZES, *STRIDES}
     sources: dict[str, list[str]] = {}
     products = {}
     for line in ir.splitlines():
         line = re.sub(r" loc\(.*", "", line).strip()
         if match := re.match(r"(%[\w.]+) = (\S+) (.*)", line):
             name, operation, rest = match.groups()
-            sources[name] = re.findall(r"%[\w.]+", rest)
-            sizes = {"%outputs", "%columns", "%words", "%groups", "%width"}
-            is_size = any(
-                re.sub(r"_\d+$", "", each) in sizes or "stride" in each
-                for source in sources[name]
-                for each in (source, *sources.get(source, ()))
-            )
-            is_variable = not any(re.match(r"%c(st|-?\d)", each) for each in sources[name])
-            if operation == "arith.muli" and "i32" in rest and is_size and is_variable:
+            variables = [each for each in re.findall(r"%[\w.]+", rest) if not CONSTANT.match(each)]
+            sources[name] = variables
+            if sizes.isdisjoint(variables):
+                continue
+            if len(variables) == 1:  # a cast, a broadcast or a multiple of a size
+                sizes.add(name)
+            elif operation == "arith.muli" and "i32" in rest:
                 products[name] = line
     reached = {each for line in re.findall(r"tt.addptr (.*?) :", ir) for each in line.split(", ")}
     pending = list(reached)
