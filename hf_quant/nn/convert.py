@@ -15,14 +15,18 @@ from .other_experts import (
     DbrxRouting,
     PackedDbrxGlu,
     PackedLlama4Experts,
+    PackedLongcatExperts,
     PackedSharedExperts,
     PackedSortedExperts,
+    PackedStepExperts,
 )
 
 KINDS: tuple[type[PackedModule], ...] = (
     PackedLinear,
     PackedEmbedding,
+    PackedStepExperts,  # before its base class, so that a packed module finds its own kind
     PackedExperts,
+    PackedLongcatExperts,
     PackedLlama4Experts,
     PackedSharedExperts,
     PackedSortedExperts,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .experts import PackedStack
+from .experts import PackedExperts, PackedStack
 from .module import Orientation
 
 
@@ -65,6 +65,41 @@ class PackedSharedExperts(PackedStack):
         hidden = (hidden * gammas.reshape(*ids.shape, 1)).to(x.dtype)
         rows = self.project("down_proj", hidden.flatten(0, 1), ids.flatten())
         return rows.unflatten(0, ids.shape).sum(1).view_as(hidden_states)
+
+
+class PackedStepExperts(PackedExperts):
+    """Step 3.7 in older Transformers, which has the common interface in all but its flags."""
+
+    has_gate, has_bias = True, False
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        if _class_name(module) != "Step3p7Experts" or hasattr(module, "is_transposed"):
+            return None
+        return dict.fromkeys(("gate_up_proj", "down_proj"), Orientation())
+
+
+class PackedLongcatExperts(PackedStack):
+    """LongCat in older Transformers, where ids past the routed experts mean the identity."""
+
+    act_fn: nn.Module
+    num_routed_experts: int
+
+    @staticmethod
+    def accepts(module: Any) -> dict[str, Orientation] | None:
+        if _class_name(module) != "LongcatFlashExperts" or not hasattr(module, "identity_expert"):
+            return None
+        return dict.fromkeys(("gate_up_proj", "down_proj"), Orientation())
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        is_routed = top_k_index < self.num_routed_experts
+        ids = torch.where(is_routed, top_k_index, -1)
+        gate, up = self.project("gate_up_proj", hidden_states, ids).flatten(0, 1).chunk(2, -1)
+        rows = self.project("down_proj", self.act_fn(gate) * up, ids.flatten())
+        rows = torch.where(
+            is_routed[..., None], rows.unflatten(0, ids.shape), hidden_states[:, None]
+        )
+        return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
 class PackedDbrxGlu(PackedStack):
