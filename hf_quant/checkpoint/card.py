@@ -31,9 +31,9 @@ def add_to_card(folder: str | os.PathLike[str], repo_id: str) -> None:
 
 
 def _literal(value: Any) -> str:
-    """JSON that cannot close a code fence, or pass for HTML or for one of our own markers."""
+    """JSON that cannot close a code fence, or pass for HTML, Jinja or one of our own markers."""
     text = json.dumps(value, indent=2)
-    return re.sub(r"[`<>]", lambda match: f"\\u{ord(match[0]):04x}", text)
+    return re.sub(r"[`<>]|\{(?=[{%#])", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _section(config: dict[str, Any], size: int, repo_id: str) -> str:

@@ -1,0 +1,180 @@
+"""Pushing to a stand-in Hub and loading from it.
+
+The client reads its address when it is imported, so one new process does all the pushing.
+"""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+
+from hf_quant.checkpoint.card import END, START, add_to_card
+from processes import run_python
+from stand_in_hub import serving
+from tiny import quantized, saved, tiny_model
+
+OWN_TEXT = "# My model\n\nIt has {{ braces }}, <b>markup</b> and a rule:\n\n---\n\nThe end.\n"
+OWN_CARD = f"---\nlicense: mit\ntags:\n- mine\n---\n{OWN_TEXT}"
+AWKWARD = [
+    "a```b",
+    "<script>alert(1)</script>",
+    "{{ 7 * 7 }}{% raw %}",
+    "one\n```\n# two\n---\r\nlicense: other",
+    END,
+    START,
+    "back\\1slash",
+]
+CLIENT = """
+    import json, re, sys
+    from pathlib import Path
+
+    def loopback_only(event, arguments):
+        if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+            raise RuntimeError(f"tried to reach {arguments[0]}")
+
+    sys.addaudithook(loopback_only)
+
+    import torch
+    from huggingface_hub import ModelCard
+    from tiny import load, logits, packed_entries, saved
+    from hf_quant import HfQuantConfig
+
+    source, folder, awkward = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+    results = {}
+
+    def push(model, name, by_saving=False, **options):
+        repo = f"me/{name}"
+        if by_saving:
+            model.save_pretrained(folder / name, push_to_hub=True, repo_id=repo, **options)
+        else:
+            model.push_to_hub(repo, **options)
+        back = load(repo)
+        results[name] = [(logits(each), sorted(packed_entries(each))) for each in (model, back)]
+
+    model = load(source, "int4")
+    push(model, "pushed")
+    push(model, "pushed-shards", max_shard_size="100KB")
+    push(model, "saved", by_saving=True)
+    push(model, "saved-shards", by_saving=True, max_shard_size="100KB")
+    push(load("me/pushed-shards"), "reloaded-pushed")
+    push(load(saved(model, folder / "local")), "reloaded-saved", by_saving=True)
+    push(model, "twice")
+    push(load(source, "int8"), "twice", by_saving=True)
+    for _ in range(2):
+        push(load(source, HfQuantConfig(modules_to_not_convert=awkward)), "awkward")
+
+    example = {}
+    exec(re.search(r"```python(.*?)```", ModelCard.load("me/pushed").text, re.S)[1], example)
+    results["example"] = logits(example["model"].cpu())
+    push(model.dequantize(), "float")
+    torch.save(results, folder / "results.pt")
+"""
+ROUTES = ["pushed", "pushed-shards", "saved", "saved-shards", "reloaded-pushed", "reloaded-saved"]
+
+
+@pytest.fixture(scope="module")
+def hub(mixtral, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    repos = {"me/twice": {"README.md": OWN_CARD.encode()}}
+    with serving(repos) as address:
+        run_python(
+            CLIENT,
+            mixtral,
+            folder,
+            json.dumps(AWKWARD),
+            HF_ENDPOINT=address,
+            HF_TOKEN="hf_dummy",
+            HF_HOME=str(folder / "home"),
+            HF_HUB_CACHE=str(folder / "home" / "hub"),
+            HF_HUB_OFFLINE="0",
+            HF_HUB_DISABLE_XET="1",
+            HF_HUB_DISABLE_TELEMETRY="1",
+            CUDA_VISIBLE_DEVICES="",
+            no_proxy="*",
+        )
+    files = {repo.removeprefix("me/"): each for repo, each in repos.items()}
+    cards = {name: each["README.md"].decode() for name, each in files.items()}
+    return SimpleNamespace(files=files, cards=cards, results=torch.load(folder / "results.pt"))
+
+
+def settings_in(card):
+    (block,) = re.findall(r"^```json\n(.*?)^```$", card, re.DOTALL | re.MULTILINE)
+    return json.loads(block)
+
+
+def weight_files(files):
+    return [data for name, data in files.items() if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("name", [*ROUTES, "twice", "awkward"])
+def test_a_pushed_model_loads_back_the_same(hub, name):
+    (sent, packed), (received, packed_again) = hub.results[name]
+    assert torch.equal(received, sent)
+    assert packed_again == packed
+    assert any(".experts." in each for each in packed)
+    assert (len(weight_files(hub.files[name])) > 1) == name.endswith("shards")
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_the_card_gives_the_settings_the_size_and_the_repository(hub, name):
+    card, size = hub.cards[name], sum(map(len, weight_files(hub.files[name])))
+    assert settings_in(card)["weights"] == "int4"
+    assert f"{size / 2**20:.1f} MiB" in card
+    assert f'from_pretrained("me/{name}"' in card
+    assert ModelCard(card).data.library_name == "transformers"
+
+
+def test_the_example_in_the_card_runs(hub):
+    (sent, _), _ = hub.results["pushed"]
+    assert torch.equal(hub.results["example"], sent)
+    assert "import hf_quant\n" in hub.cards["pushed"]
+
+
+def test_an_existing_card_is_kept(hub):
+    card = ModelCard(hub.cards["twice"])
+    assert card.data.to_dict() == {"license": "mit", "tags": ["mine"]}
+    assert OWN_TEXT in card.text
+
+
+def test_a_second_push_replaces_the_section(hub):
+    card = hub.cards["twice"]
+    assert card.count(START) == card.count(END) == 1
+    assert settings_in(card)["weights"] == "int8"
+
+
+def test_patterns_stay_plain_text(hub):
+    card = hub.cards["awkward"]
+    assert sorted(settings_in(card)["modules_to_not_convert"]) == sorted(AWKWARD)
+    assert card.count(START) == card.count(END) == 1
+    section = card.partition(START)[2].partition(END)[0]
+    assert section.count("```") == 4
+    assert "<" not in section
+    # A card can be used as a Jinja template.
+    assert section in ModelCard.from_template(ModelCard(card).data, template_str=card).content
+    assert ModelCard(card).data.to_dict() == ModelCard(hub.cards["pushed"]).data.to_dict()
+
+
+def test_a_dequantized_model_gets_no_section(hub):
+    (sent, _), (received, packed) = hub.results["float"]
+    assert torch.equal(received, sent)
+    assert not packed
+    assert "hf_quant" not in hub.cards["float"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "Only text.\n", "---\nlicense: mit\n---", OWN_CARD.replace("\n", "\r\n"), f"A {START} B"],
+)
+def test_any_card_keeps_its_metadata_and_text(text, tmp_path):
+    path = saved(quantized(tiny_model()), tmp_path) / "README.md"
+    path.write_bytes(text.encode())
+    before = ModelCard(path.read_text())
+    add_to_card(tmp_path, "me/model")
+    once = path.read_text()
+    assert ModelCard(once).data.to_dict() == before.data.to_dict()
+    assert before.text in ModelCard(once).text
+    add_to_card(tmp_path, "me/model")
+    assert path.read_text() == once
