@@ -61,6 +61,7 @@ class Preparer:
             prepare.prepare,
             device,
             warps,
+            registers=plan.registers,
             fuse=False,
             FEED=feed,
             ROWS=self.rows,

@@ -124,6 +124,8 @@ def _choose(request: Request, card: Card) -> Plan:
     code, is_float32 = Code.of(layout), request.dtype == torch.float32
     # float32 has two planes of activations, and groups of 16 need a product each.
     plan = _from_table("many_rows", MANY_ROWS[family], min(share, 32) if is_float32 else share)
+    if code.low == 2 and plan.rows == 16:
+        plan = replace(plan, columns=256)  # fewer would not fill a wide load for each thread
     plan = replace(plan, route=route, columns=128 if is_float32 or code.run < 32 else plan.columns)
     parts = _parts(plan, layout, rows, card)
     return replace(
