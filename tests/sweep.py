@@ -216,9 +216,9 @@ def table(results, summaries):
     for model_type, (outcome, detail) in results.items():
         if outcome == "passes":
             outcome = "Passes, 95% or more packed" if detail >= 0.95 else "Passes, less packed"
-            model_type += "" if detail >= 0.95 else f" ({detail:.0%})"
+            model_type += "" if detail >= 0.95 else f" ({int(100 * detail)}%)"
         elif outcome == "no float model":
-            outcome = "Not checked: the tiny float model does not build or run on text alone"
+            outcome = "Not checked: the small float model does not build or run on text alone"
         rows.setdefault(outcome, []).append(model_type)
     lines += [
         f"| {outcome} | {', '.join(types)} |"

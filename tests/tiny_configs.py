@@ -20,7 +20,8 @@ SIZES = {
     64: """moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank
         shared_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank o_lora_rank
         share_expert_dim expert_intermediate_size moe_hidden_size moe_latent_size
-        shared_experts_intermediate_size downsample_hidden_size output_channels position_embedding_size""",
+        shared_experts_intermediate_size downsample_hidden_size output_channels
+        position_embedding_size""",
     32: """head_dim d_kv kv_channels dim_head d_head v_head_dim attention_head_dim global_head_dim
         linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim swa_head_dim
         hidden_size_per_layer_input image_size""",
