@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from hf_quant_kernels.choose import BackendError, choose
-from hf_quant_kernels.implementation import Request
+from hf_quant_kernels.choose import choose
+from hf_quant_kernels.implementation import BackendError, Request
 
 from .config import HfQuantConfig
 from .nn.convert import Site

@@ -3,9 +3,9 @@
 The public names are those that another package needs to add a backend.
 """
 
-from .choose import BackendError, register_implementation
+from .choose import register_implementation
 from .formats import Format, Layout, PackedWeight
-from .implementation import Implementation, Request
+from .implementation import BackendError, Implementation, Request
 
 __all__ = [
     "BackendError",

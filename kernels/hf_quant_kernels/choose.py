@@ -8,7 +8,7 @@ import torch
 
 from .formats import Layout
 from .formats.table import require_choice
-from .implementation import Fault, Implementation, Kernel, Request
+from .implementation import BackendError, Fault, Implementation, Kernel, Request
 from .native import NativeImplementation
 from .reference import TorchImplementation
 from .triton import TritonImplementation
@@ -23,10 +23,6 @@ _implementations: list[Implementation] = [
 _kernels: dict[tuple[object, ...], Kernel] = {}
 _shortcuts: dict[tuple[object, ...], Kernel | None] = {}
 _reported_faults: set[str] = set()
-
-
-class BackendError(RuntimeError):
-    """The backend that was asked for by name cannot run."""
 
 
 class Choice(NamedTuple):

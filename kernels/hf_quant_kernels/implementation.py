@@ -47,6 +47,10 @@ class Request:
         return torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else None
 
 
+class BackendError(RuntimeError):
+    """The backend that was asked for by name cannot run."""
+
+
 class Fault(str):
     """A reason to refuse that should not arise, such as a failed build. "auto" warns of it once."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import reference
-from ..implementation import Fault, Kernel, Request
+from ..implementation import BackendError, Fault, Kernel, Request
 from ..selfcheck import disagreement
 from .operations import build
 from .tiles import Plan
@@ -70,7 +70,7 @@ def guarded(request: Request, plan: Plan, settings: Settings) -> Kernel:
 
 def _replacement(request: Request, reason: Fault) -> Kernel:
     if request.named:
-        raise RuntimeError(f"backend='triton' cannot run on {request.device}: {reason}.")
+        raise BackendError(f"backend='triton' cannot run on {request.device}: {reason}.")
     message = f"hf_quant is using the slower 'torch' backend in place of 'triton': {reason}."
     warnings.warn(message, stacklevel=3)
     return reference.KERNELS[request.op]
