@@ -3,11 +3,11 @@
 import copy
 
 import torch
-from tiny_configs import tiny_config
 from transformers import AutoModelForCausalLM
 
 import hf_quant
 from hf_quant import HfQuantConfig
+from tiny_configs import tiny_config
 
 
 def tiny_model(model_type="llama", auto=AutoModelForCausalLM, dtype=torch.float32, **changes):

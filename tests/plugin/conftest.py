@@ -1,5 +1,6 @@
 import pytest
 import transformers
+
 from tiny import load, saved, tiny_model
 
 transformers.logging.disable_progress_bar()

@@ -2,11 +2,11 @@ import copy
 import json
 
 import pytest
-from tiny import load
 
 from hf_quant import BackendError, HfQuantConfig
 from hf_quant.config import matches
 from hf_quant.loading.quantizing import QuantizingLoad
+from tiny import load
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from backends import relative_error
 from safetensors.torch import load_file, save_file
-from tiny import load, logits, packed_entries, quantized, saved, tiny_model, twin
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from backends import relative_error
 from hf_quant import HfQuantConfig
+from tiny import load, logits, packed_entries, quantized, saved, tiny_model, twin
 
 
 def stored_names(folder):

@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from backends import relative_error
-from processes import run_python
 from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForImageTextToText
+
+from backends import relative_error
+from hf_quant import HfQuantConfig
+from hf_quant_kernels.formats import FAMILIES
+from processes import run_python
 from tiny import (
     TOKENS,
     load,
@@ -20,10 +24,6 @@ from tiny import (
     tiny_model,
     twin,
 )
-from transformers import AutoModel, AutoModelForImageTextToText
-
-from hf_quant import HfQuantConfig
-from hf_quant_kernels.formats import FAMILIES
 
 VERSION_1 = Path(__file__).parents[1] / "checkpoints" / "version_1"
 
