@@ -50,10 +50,12 @@ struct Codec {
   // shift, and the unit, a power of two, is folded exactly into something else.
   template <int Step>
   HFQ_INLINE Floats values() const {
-    if constexpr (kIsFloat) {
+    if constexpr (kLookedUp) {
+      return to_floats(top_byte<Step / kParts>(doubled_fp4(bytes<Step % kParts>())));
+    } else if constexpr (kIsFloat) {
       return small_floats<Step / kParts>(bytes<Step % kParts>());
     } else if constexpr (TwosComplement) {
-      return to_floats((Ints)(low << (24 - 8 * Step)) >> 24);
+      return to_floats(top_byte<Step>(low));
     } else if constexpr (kHigh > 0) {
       return to_floats(bytes<Step % kParts>() & (0xFFu << position(Step)));
     } else if constexpr (Step == kSteps - 1) {
@@ -63,12 +65,21 @@ struct Codec {
     }
   }
 
+  // An order of the steps in which those that share work are neighbours.
+  static constexpr int cheap_order(int i) { return i / 4 + kParts * (i % 4 / 2 + i % 2 * 2); }
+
   static constexpr float unit(int step) {
+    if constexpr (kLookedUp) return 0x1p-25f;
     if constexpr (kIsFloat) return 1 << (16 - (1 << (ExponentBits - 1)));
-    return TwosComplement ? 1.f : 1.f / (1u << position(step));
+    return TwosComplement ? 0x1p-24f : 1.f / (1u << position(step));
   }
 
  private:
+#if defined(HFQ_AVX2) || defined(HFQ_AVX512) || defined(HFQ_NEON)
+  static constexpr bool kLookedUp = kIsFloat && Bits == 4;
+#else
+  static constexpr bool kLookedUp = false;
+#endif
   static constexpr int kLowWords = 2 * kLow, kBlockWords = 2 * Bits;
   static constexpr int kRatio = kHigh ? kLow / kHigh : 1;
   static constexpr uint32_t kHighMask = ((1 << kHigh) - 1) << kLow;
@@ -94,6 +105,37 @@ struct Codec {
   // Brings each lane's share of a high word to the bottom of its fields.
   HFQ_INLINE static Words align(Words shared) {
     return shared >> (Words)((lane_numbers() & (kRatio - 1)) * kHigh);
+  }
+
+  // One signed byte of each lane, times 2^24.
+  template <int Byte>
+  HFQ_INLINE static Words top_byte(Words words) {
+    if constexpr (Byte == 0) return words << 24;
+#if defined(HFQ_AVX2) || defined(HFQ_AVX512)
+    if constexpr (Byte < 3) return look_up(words, (Words)((lane_numbers() % 4 * 4 + Byte) << 24) | 0x808080);
+#endif
+    return (words << (24 - 8 * Byte)) & 0xFF000000;
+  }
+
+  // Twice any 4-bit float is a small integer: 0, 1, 2, 3, 4, 6, 8, 12 and their negatives.
+  HFQ_INLINE static Words doubled_fp4(Words codes) {
+    constexpr uint32_t values[] = {0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC};
+    Words table;
+    unroll<kLanes>([&](auto i) HFQ_LAMBDA { table[i.value] = values[i % 4]; });
+    return look_up(table, codes);
+  }
+
+  // Each byte of `index` picks a byte from its own 16 of `table`; 0x80 picks zero.
+  HFQ_INLINE static Words look_up(Words table, Words index) {
+#if defined(HFQ_AVX512)
+    return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
+#elif defined(HFQ_AVX2)
+    return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+#elif defined(HFQ_NEON)
+    return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
+#else
+    __builtin_trap();
+#endif
   }
 
   // Moves sign, exponent and mantissa into a float16, whose subnormals then work as the code's do.

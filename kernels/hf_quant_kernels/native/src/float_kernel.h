@@ -95,17 +95,24 @@ class FloatKernel {
     const int64_t stride = reader_.stride();
     const float *x = &inputs_[token * length_], *scales = reader_.scales(0);
     Floats totals[kTileRows];
-    unroll<kTileRows>([&](auto r) HFQ_LAMBDA { totals[r] = -reader_.zero_term(r, &sums_[token * slots.stride]); });
+    reader_.start_totals(0, &sums_[token * slots.stride], totals);
     slots.for_chunks(0, slots.chunks, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
       prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
       const float* inputs = x + chunk * C::kChunkCodes;
-      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
-        const C words = C::at(codes + r * stride, chunk);
-        Floats sum = words.template values<0>() * load<Floats>(inputs);
-        unroll<C::kSteps - 1>([&](auto i) HFQ_LAMBDA {
-          sum += words.template values<i.value + 1>() * load<Floats>(inputs + (i + 1) * kLanes);
+      C words[kTileRows];
+      Floats sums[kTileRows];
+      unroll<kTileRows>([&](auto r) HFQ_LAMBDA { words[r] = C::at(codes + r * stride, chunk); });
+      // Rows advance side by side, so that no sum waits for its own last addition.
+      unroll<C::kSteps>([&](auto i) HFQ_LAMBDA {
+        constexpr int step = C::cheap_order(i);
+        const Floats input = in_register(load<Floats>(reloaded(inputs) + step * kLanes));
+        unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+          const Floats product = words[r].template values<step>() * input;
+          sums[r] = in_order(decltype(i)::value ? sums[r] + product : product);
         });
-        totals[r] += sum * slots.template spread<decltype(one)::value>(scales + r * slots.stride + slot);
+      });
+      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+        totals[r] += sums[r] * slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
       });
     });
     store_four(out, sum_lanes(totals[0], totals[1], totals[2], totals[3]));
@@ -132,9 +139,9 @@ class FloatKernel {
 
   void decode_panel(int64_t first, int64_t end, float* panel) const {
     for (int row = 0; row < kTileRows; ++row) {
-      const uintptr_t next = uintptr_t(reader_.codes) + (kTileRows + row) * reader_.stride();
+      const int64_t next = (kTileRows + row) * reader_.stride();
       decode_chunks<C>(reader_, row, first, end, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
-        __builtin_prefetch(reinterpret_cast<const void*>(next + chunk * C::kChunkBytes));
+        prefetch(reader_.codes, next + chunk * C::kChunkBytes);
         float* to = panel + (chunk - first) * C::kChunkCodes * kTileRows + row * kLanes;
         unroll<C::kSteps>([&](auto j) HFQ_LAMBDA { store(to + j * kTileRows * kLanes, values[j]); });
       });

@@ -60,7 +60,7 @@ class GroupedKernel {
     Sixteen v[16], next[16];
     unroll<16>([&](auto i) HFQ_LAMBDA {
       v[i] = load<Sixteen>(from + i * from_stride);
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + (i + 16) * from_stride));
+      prefetch(from, (i + 16) * from_stride);
     });
     unroll<4>([&](auto) HFQ_LAMBDA {
       unroll<8>([&](auto i) HFQ_LAMBDA {

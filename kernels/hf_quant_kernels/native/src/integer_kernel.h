@@ -34,8 +34,11 @@ class IntegerKernel {
     for (int64_t row = 0; row < rows; row += kTileRows) {
       reader_.seek(batch.expert * p_.weight.layout->rows + first_row + row);
       for (int64_t token = 0; token < batch.count; token += kTokens) {
-        with_count<kTokens>(batch.count - token,
-                            [&](auto count) HFQ_LAMBDA { multiply_tile<count.value>(token, row, tile); });
+        with_count<kTokens>(batch.count - token, [&](auto count) HFQ_LAMBDA {
+          // Sums fill the registers. Many tokens share the work of unpacking a few rows.
+          constexpr int rows = count * kTileRows <= kSums ? kTileRows : kTileRows / 2;
+          for (int first = 0; first < kTileRows; first += rows) multiply_tile<count.value, rows>(token, first, &tile[token][row + first]);
+        });
       }
     }
     for (int64_t token = 0; token < batch.count; ++token) {
@@ -45,24 +48,22 @@ class IntegerKernel {
 
  private:
   using Dot = IntegerDot<C>;
-  static constexpr int kTokens = kRegisters == 32 ? 4 : 2;
+  static constexpr int kTokens = kRegisters == 32 ? 6 : 4, kSums = kRegisters == 32 ? 24 : 8;
 
-  template <int Tokens>
-  __attribute__((noinline)) void multiply_tile(int64_t token, int64_t row, Tile<float>& tile) const {
+  template <int Tokens, int Rows>
+  __attribute__((noinline)) void multiply_tile(int64_t token, int first_row, float* out) const {
     const Slots slots = reader_.slots;
-    const uint8_t* codes = reader_.codes;
     const int64_t stride = reader_.stride(), x_stride = stride_;
-    const float* scales = reader_.scales(0);
+    const uint8_t* codes = reader_.codes + first_row * stride;
+    const float* scales = reader_.scales(first_row);
     const typename Dot::Input* x = &inputs_[token * x_stride];
-    Floats totals[Tokens][kTileRows];
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-      unroll<kTileRows>([&](auto r) HFQ_LAMBDA { totals[t][r] = -reader_.zero_term(r, &sums_[(token + t) * slots.stride]); });
-    });
+    Floats totals[Tokens][Rows];
+    unroll<Tokens>([&](auto t) HFQ_LAMBDA { reader_.start_totals(first_row, &sums_[(token + t) * slots.stride], totals[t]); });
     slots.for_chunks(0, slots.chunks, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
-      prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
-      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+      if (Rows == kTileRows || token + first_row == 0) prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
+      unroll<Rows>([&](auto r) HFQ_LAMBDA {
         const Dot dot = Dot::at(codes + r * stride, chunk);
-        const Floats scale = slots.template spread<decltype(one)::value>(scales + r * slots.stride + slot);
+        const Floats scale = slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
         const typename Dot::Input* inputs = reloaded(x + chunk * C::kChunkCodes);
         unroll<Tokens>([&](auto t) HFQ_LAMBDA {
           totals[t][r] += to_floats(dot.add_to(Words{}, inputs + t * x_stride)) * scale;
@@ -70,7 +71,8 @@ class IntegerKernel {
       });
     });
     unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-      store_four(&tile[token + t][row], sum_lanes(totals[t][0], totals[t][1], totals[t][2], totals[t][3]) * token_scales_[token + t]);
+      const Floats sums = sum_lanes(totals[t][0], totals[t][1], totals[t][2 % Rows], totals[t][3 % Rows]) * token_scales_[token + t];
+      std::memcpy(out + t * kTaskRows, &sums, Rows * sizeof(float));
     });
   }
 

@@ -37,9 +37,8 @@ class SafeRows {
 // rows that are read side by side.
 template <int ChunkBytes>
 HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
-  const uintptr_t at = uintptr_t(tile) + kTileRows * (std::max<int64_t>(stride, 1024) + chunk * ChunkBytes);
-  unroll<ceil_div(kTileRows * ChunkBytes, 64)>(
-      [&](auto line) HFQ_LAMBDA { __builtin_prefetch(reinterpret_cast<const void*>(at + 64 * line)); });
+  const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 1024) + chunk * ChunkBytes);
+  unroll<ceil_div(kTileRows * ChunkBytes, 64)>([&](auto line) HFQ_LAMBDA { prefetch(tile, ahead + 64 * line); });
 }
 
 // How a row's scales line up with its chunks. They are held per slot: a group, or, where groups and
@@ -48,7 +47,7 @@ struct Slots {
   int64_t chunks, size, count, per_group;
   int64_t span;       // chunks that share a slot
   int64_t per_chunk;  // slots in a chunk
-  int64_t stride;     // floats between the rows of a scratch table, with room for a vector's overread
+  int64_t stride;     // `count`, with room for a vector's overread
   Ints of_lane;
 
   Slots(const Layout& layout, int chunk_codes) {
@@ -99,61 +98,64 @@ class RowReader {
         layout_(*weight.layout),
         constant_zero_(float(layout_.code_offset + extra_zero)),
         rows_(weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
-        tables_(2 * kTileRows * slots.stride) {
-    std::fill_n(tables_.data(), 2 * kTileRows * slots.stride, 0.f);
-  }
+        scales_(kTileRows * slots.stride),
+        zeros_(kTileRows * slots.stride, constant_zero_) {}
 
   int64_t stride() const { return rows_.stride(); }
-  bool has_zeros() const { return weight_.zeros || constant_zero_ != 0; }
-  const float* scales(int row) const { return &tables_[row * slots.stride]; }
-  const float* zeros(int row) const { return scales(kTileRows + row); }
+
+  // Lanes past a row's end hold the next row's numbers, and only ever meet activations of zero.
+  const float* scales(int row) const { return &scales_[row * slots.count]; }
+  const float* zeros(int row) const { return &zeros_[row * slots.count]; }
 
   // Moves to `count` rows from `first`, which counts through the whole stack.
-  HFQ_INLINE void seek(int64_t first, int64_t count = kTileRows) {
+  void seek(int64_t first, int64_t count = kTileRows) {
     codes = rows_.tile(first);
     count = std::min(count, layout_.experts * layout_.rows - first);
-    read_table(weight_.scales, layout_.scale_type, first, count, 0, &tables_[0]);
-    if (has_zeros()) {
-      read_table(weight_.zeros, kFloat16, first, count, constant_zero_, &tables_[kTileRows * slots.stride]);
+    switch (layout_.scale_type) {
+      case kFloat16: read_table<kFloat16>(weight_.scales, first, count, 0, scales_.data()); break;
+      case kBfloat16: read_table<kBfloat16>(weight_.scales, first, count, 0, scales_.data()); break;
+      case kE8m0: read_table<kE8m0>(weight_.scales, first, count, 0, scales_.data()); break;
+      default: read_table<kFloat32>(weight_.scales, first, count, 0, scales_.data());
     }
+    if (weight_.zeros) read_table<kFloat16>(weight_.zeros, first, count, constant_zero_, zeros_.data());
   }
 
-  // The sum over slots of scale * zero * (the slot's sum of activations), spread over the lanes.
-  HFQ_INLINE Floats zero_term(int row, const float* sums) const {
-    Floats total{};
-    if (!has_zeros()) return total;
+  // Starts the totals of some rows at what their zeros contribute, given each slot's sum of
+  // activations. The kernels can then multiply the codes as they are.
+  template <int Rows>
+  HFQ_INLINE void start_totals(int first_row, const float* sums, Floats (&totals)[Rows]) const {
+    unroll<Rows>([&](auto r) HFQ_LAMBDA { totals[r] = Floats{}; });
+    if (!weight_.zeros && constant_zero_ == 0) return;
     for (int64_t i = 0; i < slots.count; i += kLanes) {
-      total += load<Floats>(scales(row) + i) * load<Floats>(zeros(row) + i) * load<Floats>(sums + i);
+      const Floats sum = load<Floats>(sums + i);
+      unroll<Rows>([&](auto r) HFQ_LAMBDA {
+        totals[r] -= load<Floats>(scales(first_row + r) + i) * load<Floats>(zeros(first_row + r) + i) * sum;
+      });
     }
-    return total;
   }
 
  private:
-  HFQ_INLINE void read_table(const uint8_t* data, Type type, int64_t first, int64_t count, float add,
-                             float* table) const {
-    const int64_t groups = layout_.groups, total = layout_.experts * layout_.rows * groups;
-    const int64_t stride = slots.stride;
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(data) + first * groups * size_of(type) + 512));
-    for (int64_t g = 0; g < groups; g += kLanes) {
-      // A whole vector is quicker to read than a part; lanes that belong to the next row are cleared.
-      const Ints mine = lane_numbers() < int32_t(std::min<int64_t>(groups - g, kLanes));
-      for (int64_t row = 0; row < count; ++row) {
-        const int64_t index = (first + row) * groups + g;
-        const Floats values = (data ? read(data, type, index, total - index) : Floats{}) + add;
-        store(table + row * stride + g, (Ints)values & mine);
-      }
+  template <Type Stored>
+  HFQ_INLINE void read_table(const uint8_t* data, int64_t first, int64_t rows, float add, float* table) const {
+    const int64_t start = first * layout_.groups, count = rows * layout_.groups;
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      prefetch(data, (start + i) * size_of(Stored) + 1024);
+      store(table + i, read(data, Stored, start + i, kLanes) + add);
+    }
+    if (i < count) {  // a whole vector is quicker to read than a part, where the tensor has one
+      const int64_t left = layout_.experts * layout_.rows * layout_.groups - start - i;
+      store(table + i, read(data, Stored, start + i, left) + add);
     }
     if (slots.per_group == 1) return;
-    for (float* row = table; row < table + count * stride; row += stride) {
-      for (int64_t slot = slots.count - 1; slot > 0; --slot) row[slot] = row[slot / slots.per_group];
-    }
+    for (int64_t slot = rows * slots.count - 1; slot > 0; --slot) table[slot] = table[slot / slots.per_group];
   }
 
   const Weight weight_;
   const Layout layout_;
   const float constant_zero_;
   SafeRows rows_;
-  Buffer<float> tables_;
+  std::vector<float> scales_, zeros_;
 };
 
 // Calls f(chunk, values) with the weights of chunks first .. end - 1 of one row, in step order and

@@ -70,6 +70,11 @@ HFQ_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// The address may lie past the end of the tensor: a prefetch never faults.
+HFQ_INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
+}
+
 // The first `count` lanes; the rest are zero.
 template <class V>
 HFQ_INLINE V load_some(const void* from, int64_t count) {
@@ -91,6 +96,15 @@ template <class V>
 HFQ_INLINE V in_register(V v) {
 #if defined(HFQ_AVX2) || defined(HFQ_AVX512)
   asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// The same, and the compiler keeps such values in the order in which they are written.
+template <class V>
+HFQ_INLINE V in_order(V v) {
+#if defined(HFQ_AVX2) || defined(HFQ_AVX512)
+  asm volatile("" : "+v"(v));
 #endif
   return v;
 }
