@@ -51,7 +51,7 @@ def formats_table(name: str, text: str, window_count: int, labels: list[str]) ->
         )
         losses[label], models[label] = total / windows.numel(), model.to(torch.bfloat16)
     table = []
-    for label, speed in best_speeds(models, turns=2).items():
+    for label, speed in best_speeds(models, turns=3).items():
         packed = [each for each in hf_quant.report(models[label]).entries if each.backend]
         bits = (
             8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)

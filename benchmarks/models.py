@@ -1,6 +1,7 @@
 """Whole models through `generate` on the CPU, in bfloat16 unless they say otherwise."""
 
 import itertools
+import math
 import statistics
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ from timing import print_table
 import hf_quant
 from hf_quant import HfQuantConfig
 
-PREFILL_TOKENS, DECODE_TOKENS, TURNS = 256, 16, 3
+PREFILL_TOKENS, DECODE_TOKENS, TURNS = 256, 12, 5
+SLOW_PREFILL_SECONDS = 2.5  # one that takes longer has averaged its noise, and is not repeated
 
 
 class Speed(NamedTuple):
@@ -79,17 +81,16 @@ def token_times(model: Any, prompt_tokens: int, new_tokens: int) -> list[float]:
     return [end - start for start, end in itertools.pairwise(stamps)]
 
 
-def one_turn(model: Any) -> Speed:
-    decode = 1 / statistics.median(token_times(model, 4, DECODE_TOKENS + 1)[1:])
-    return Speed(decode, PREFILL_TOKENS / token_times(model, PREFILL_TOKENS, 1)[0])
-
-
 def best_speeds(models: dict[str, Any], turns: int = TURNS) -> dict[str, Speed]:
-    rounds = [{label: one_turn(model) for label, model in models.items()} for _ in range(turns)]
-    return {
-        label: Speed(*map(max, zip(*(each[label] for each in rounds), strict=True)))
-        for label in models
-    }
+    """The models take turns, and each keeps its best. A decode turn counts its median token."""
+    decode, prefill = dict.fromkeys(models, math.inf), dict.fromkeys(models, math.inf)
+    for _, (label, model) in itertools.product(range(turns), models.items()):
+        steps = token_times(model, 1, DECODE_TOKENS + 1)[1:]
+        decode[label] = min(decode[label], statistics.median(steps))
+    for _, (label, model) in itertools.product(range(turns // 2), models.items()):
+        if not SLOW_PREFILL_SECONDS < prefill[label] < math.inf:
+            prefill[label] = min(prefill[label], token_times(model, PREFILL_TOKENS, 1)[0])
+    return {label: Speed(1 / decode[label], PREFILL_TOKENS / prefill[label]) for label in models}
 
 
 def model_table(name: str, compiled: bool) -> dict[str, Speed]:
@@ -118,9 +119,8 @@ def model_table(name: str, compiled: bool) -> dict[str, Speed]:
     ]
     header = ["", "Decode", "Prefill", "Decode / bf16", "Decode / torchao", "Prefill / torchao"]
     print_table(f"{Path(name).name}, tokens a second", header, table)
-    print(
-        f"\nLoading as int4 took {seconds:.1f} s: {count / seconds / 1e6:.0f} million weights a second."
-    )
+    rate = count / seconds / 1e6
+    print(f"\nLoading as int4 took {seconds:.1f} s: {rate:.0f} million weights a second.")
     return speeds
 
 

@@ -72,7 +72,7 @@ def find_roles(model: nn.Module, sites: dict[str, Site]) -> dict[str, Role]:
 
 
 def _ask_submodels(model: nn.Module, getter: str) -> set[int]:
-    found = set()
+    found: set[int] = set()
     for _, submodel in host.submodels(model):
         try:
             module = getattr(submodel, getter)()

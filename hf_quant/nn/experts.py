@@ -74,7 +74,7 @@ class PackedExperts(PackedStack):
         """The kernels' name for this block's gate, if they can run the whole block at once."""
         plain = self.has_gate and not self.has_bias and not vars(self).get("has_post_expert_norm")
         if plain and len(self.slots) == 2 and host.has_default_gate(self):
-            return _GATES.get(type(self.act_fn))
+            return _GATES.get(type(self._modules.get("act_fn")))
         return None
 
     def _bias(self, attribute: str) -> Tensor | None:

@@ -81,7 +81,7 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         qweight, scales, zeros, column_scale = slot.names
         parts: Any = get(qweight), get(scales), get(zeros), get(column_scale)
         if slot.shard is None:
-            return PackedWeight(slot.layout, *parts)
+            return tuple.__new__(PackedWeight, (slot.layout, *parts))  # twice as quick as a call
         local: Any = (part.to_local() if hasattr(part, "to_local") else part for part in parts)
         return PackedWeight(slot.shard, *local)
 

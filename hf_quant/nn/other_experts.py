@@ -134,4 +134,4 @@ class DbrxRouting(nn.Module):
 
 
 def _class_name(module: nn.Module) -> str:
-    return getattr(module, "float_class", type(module)).__name__  # type: ignore[union-attr]
+    return getattr(module, "float_class", type(module)).__name__

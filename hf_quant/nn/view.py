@@ -42,7 +42,9 @@ class LazyWeight(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         names = (argument.name for argument in func._schema.arguments)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -95,7 +97,7 @@ class LazyWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._decode()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:
         return f"LazyWeight({self._decode()!r})"
 
 

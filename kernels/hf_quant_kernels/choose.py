@@ -9,11 +9,12 @@ import torch
 from .formats import Layout
 from .formats.table import require_choice
 from .implementation import BackendError, Fault, Implementation, Kernel, Request
-from .native import NativeImplementation
+from .native import NativeImplementation, NativeKernels
 from .reference import TorchImplementation
 from .triton import TritonImplementation
 
 LARGEST_SIZE_CLASS = 4096
+MOST_REPEATED_TOKENS = 16  # beyond, Python's share is small and shapes are many
 
 _implementations: list[Implementation] = [
     TritonImplementation(),
@@ -22,6 +23,7 @@ _implementations: list[Implementation] = [
 ]
 _kernels: dict[tuple[object, ...], Kernel] = {}
 _shortcuts: dict[tuple[object, ...], Kernel | None] = {}
+repeats: dict[tuple[object, ...], Kernel | None] = {}
 _reported_faults: set[str] = set()
 
 
@@ -118,7 +120,21 @@ def find_shortcut(
     return _shortcuts[key]
 
 
+def remember_repeat(
+    key: tuple[object, ...], kernel: Kernel, op: str, x: torch.Tensor, *arguments: object
+) -> None:
+    """After a checked call, keep a way to make the same again with less Python, if there is one.
+
+    `key` holds every shape, dtype and device that was checked. Decoding repeats the same few calls,
+    and their checks cost as much as a small layer's product.
+    """
+    if key not in repeats and x.shape[:-1].numel() <= MOST_REPEATED_TOKENS:
+        owner = getattr(kernel, "__self__", None)
+        repeats[key] = owner.repeat(op, x, *arguments) if isinstance(owner, NativeKernels) else None
+
+
 def forget_choices() -> None:
+    repeats.clear()
     _kernels.clear()
     _shortcuts.clear()
 

@@ -28,9 +28,11 @@ REQUEST = Request("linear", torch.device("cpu"), torch.float32, 1, LAYOUT)
 
 @pytest.fixture(autouse=True)
 def fresh_chooser(monkeypatch):
-    for name, empty in (("_kernels", {}), ("_shortcuts", {}), ("_reported_faults", set())):
-        monkeypatch.setattr(choose, name, empty)
+    monkeypatch.setattr(choose, "_reported_faults", set())
     monkeypatch.setattr(choose, "_implementations", list(choose._implementations))
+    choose.forget_choices()
+    yield
+    choose.forget_choices()
 
 
 class Recorder(Implementation):

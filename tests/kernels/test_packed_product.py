@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends import BACKENDS, DTYPES, on, relative_error, tolerance
+from hf_quant_kernels.choose import forget_choices
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.ops.experts_block import experts_block
@@ -204,3 +205,25 @@ def test_gradients_reach_the_input_and_the_bias(stacked, backend):
     actual = torch.autograd.grad(out, (x, bias), on(backend, grad.float()))
     for ours, theirs in zip(actual, torch.autograd.grad(exact * 2, (x, bias), grad), strict=True):
         assert relative_error(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activations", [None, "int8", "mxfp4"])
+def test_a_repeated_call_reads_its_own_arguments(activations, dtype, backend):
+    """A call like an earlier one may take a quicker path, which must remember no tensor."""
+    fmt = Format.of("int4", column_scale=True, activations=activations)
+    for seed in range(1 if backend == "triton" else 4):
+        up, down = make(fmt, 24, 70, 3, seed=seed), make(fmt, 70, 12, 3, seed=seed)
+        x = torch.randn(1, 2, 140).to(dtype)[..., ::2]
+        x = x.contiguous() if seed != 2 else x
+        bias = [None, torch.randn(24).to(dtype), None, torch.randn(24)][seed]
+        block = x[0], up, down, torch.randint(3, (2, 2)), torch.rand(2, 2).to(dtype), "silu"
+        calls = [(linear, x, up.expert(0), bias), (experts_block, *block)]
+        repeated = [run(function, backend, *arguments) for function, *arguments in calls]
+        assert repeated[0].shape == (1, 2, 24)
+        forget_choices()
+        for out, (function, *arguments) in zip(repeated, calls, strict=True):
+            assert torch.equal(out, run(function, backend, *arguments))
+    cut = up.expert(0)._replace(scales=up.scales[0, :8])
+    with pytest.raises(ValueError, match=r"scales is torch.uint8 \(8, 4\)"):
+        run(linear, backend, x, cut)

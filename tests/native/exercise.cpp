@@ -44,7 +44,8 @@ void expect(const char* what, Status status, const std::vector<float>& actual,
 double small_float(int code, int bits, int exponent_bits) {
   const int m = bits - 1 - exponent_bits, e = code >> m & ((1 << exponent_bits) - 1);
   const double fraction = (code & ((1 << m) - 1)) / double(1 << m) + (e > 0);
-  return (code >> (bits - 1) ? -1 : 1) * std::ldexp(fraction, std::max(e, 1) + 1 - (1 << (exponent_bits - 1)));
+  return (code >> (bits - 1) ? -1 : 1) *
+         std::ldexp(fraction, std::max(e, 1) + 1 - (1 << (exponent_bits - 1)));
 }
 
 struct Packed {
@@ -61,14 +62,17 @@ struct Packed {
     if (l.group_size < 0) l.group_size = padded;
     l.groups = padded / l.group_size;
     words = numbers<uint32_t>(3 * rows * l.words, 0, UINT32_MAX);
-    if (l.scale_type == kE8m0) byte_scales = numbers<uint8_t>(3 * rows * l.groups, 118, 122);
-    else half_scales = numbers<uint16_t>(3 * rows * l.groups, 0x1800, 0x2400);
+    if (l.scale_type == kE8m0)
+      byte_scales = numbers<uint8_t>(3 * rows * l.groups, 118, 122);
+    else
+      half_scales = numbers<uint16_t>(3 * rows * l.groups, 0x1800, 0x2400);
     if (has_zeros) zeros = numbers<uint16_t>(3 * rows * l.groups, 0x3000, 0x4400);
     if (pick(0, 1)) column_scale = numbers<uint16_t>(3 * columns, 0x3800, 0x4000);
   }
 
   Weight weight() const {
-    return {&layout, bytes(words), byte_scales.empty() ? bytes(half_scales) : bytes(byte_scales), bytes(zeros), bytes(column_scale)};
+    return {&layout, bytes(words), byte_scales.empty() ? bytes(half_scales) : bytes(byte_scales),
+            bytes(zeros), bytes(column_scale)};
   }
 
   float column(int64_t expert, int64_t k) const {
@@ -82,10 +86,16 @@ struct Packed {
     const uint32_t* block = &words[row * l.words + k / 64 * 2 * l.bits];
     const int word = k % 64 / (32 / low), place = k % (32 / low) * low;
     int code = block[word] >> place & ((1 << low) - 1);
-    if (high) code |= (block[2 * low + word / (low / high)] >> (place + word % (low / high) * high) & ((1 << high) - 1)) << low;
+    if (high)
+      code |= (block[2 * low + word / (low / high)] >> (place + word % (low / high) * high) &
+               ((1 << high) - 1))
+              << low;
     const int64_t g = row * l.groups + k / l.group_size;
-    const double value = l.exponent_bits ? small_float(code, l.bits, l.exponent_bits) : l.twos_complement ? int8_t(code) : code - l.code_offset;
-    const double scale = byte_scales.empty() ? small_float(half_scales[g], 16, 5) : std::ldexp(1, byte_scales[g] - 127);
+    const double value = l.exponent_bits     ? small_float(code, l.bits, l.exponent_bits)
+                         : l.twos_complement ? int8_t(code)
+                                             : code - l.code_offset;
+    const double scale = byte_scales.empty() ? small_float(half_scales[g], 16, 5)
+                                             : std::ldexp(1, byte_scales[g] - 127);
     return scale * (value - (zeros.empty() ? 0 : small_float(zeros[g], 16, 5)));
   }
 
@@ -98,8 +108,10 @@ struct Packed {
       step = std::max(step, std::abs(float(input[k])) / 127);
     }
     for (int64_t k = 0; k < layout.columns; ++k) {
-      if (layout.int8_activations && step > 0) input[k] = std::nearbyint(float(input[k]) / step) * step;
-      for (int64_t n = 0; n < layout.rows; ++n) out[n] += input[k] * at(expert * layout.rows + n, k);
+      if (layout.int8_activations && step > 0)
+        input[k] = std::nearbyint(float(input[k]) / step) * step;
+      for (int64_t n = 0; n < layout.rows; ++n)
+        out[n] += input[k] * at(expert * layout.rows + n, k);
     }
     return out;
   }
@@ -110,7 +122,8 @@ void check_packed(const Layout& format, bool has_zeros) {
   const int64_t tokens = columns < 60 && !pick(0, 3) ? 170 : pick(1, 9), threads = pick(1, 2);
   const Packed up(format, 2 * half, columns, has_zeros), down(format, pick(5, 9), half, has_zeros);
   const Weight w = up.weight(), w_down = down.weight();
-  const auto x = numbers<float>(tokens * columns, -1000, 1000, 1e-3), routing = numbers<float>(2 * tokens, 1, 9, 0.1);
+  const auto x = numbers<float>(tokens * columns, -1000, 1000, 1e-3),
+             routing = numbers<float>(2 * tokens, 1, 9, 0.1);
   const auto ids = numbers<int64_t>(2 * tokens, -1, 3);
 
   std::vector<double> exact, block(tokens * down.layout.rows);
@@ -120,17 +133,24 @@ void check_packed(const Layout& format, bool has_zeros) {
     std::vector<float> hidden(half);
     for (int64_t i = 0; i < half; ++i) hidden[i] = row[i] / (1 + std::exp(-row[i])) * row[half + i];
     const auto result = down.times(hidden.data(), ids[s]);
-    for (size_t n = 0; n < result.size(); ++n) block[s / 2 * result.size() + n] += routing[s] * result[n];
+    for (size_t n = 0; n < result.size(); ++n)
+      block[s / 2 * result.size() + n] += routing[s] * result[n];
   }
   std::vector<float> out(exact.size());
-  expect("project", hfq_project(w.layout, w.codes, w.scales, w.zeros, w.column_scale, x.data(), kFloat32, ids.data(), 2 * tokens, 2, nullptr, kFloat32, out.data(), threads), out, exact, 2e-5);
+  const Product product{w,        x.data(), nullptr,    ids.data(), out.data(),
+                        kFloat32, kFloat32, 2 * tokens, 2,          threads};
+  expect("project", hfq_project(&product), out, exact, 2e-5);
   // With int8 activations, a hidden value at a rounding boundary may take the next code.
   std::vector<float> summed(block.size());
-  expect("block", hfq_experts_block(&w, &w_down, x.data(), kFloat32, ids.data(), routing.data(), tokens, 2, kSilu, summed.data(), threads), summed, block, format.int8_activations ? 1e-2 : 1e-4);
+  const ExpertsBlock whole{
+      w,        w_down, x.data(), routing.data(), ids.data(), summed.data(), kFloat32,
+      kFloat32, tokens, 2,        kSilu,          threads};
+  expect("block", hfq_experts_block(&whole), summed, block, format.int8_activations ? 1e-2 : 1e-4);
 
   exact.clear();
   for (int64_t row = 0; row < 6 * half; ++row) {
-    for (int64_t k = 0; k < columns; ++k) exact.push_back(up.at(row, k) * up.column(row / (2 * half), k));
+    for (int64_t k = 0; k < columns; ++k)
+      exact.push_back(up.at(row, k) * up.column(row / (2 * half), k));
   }
   for (Type type : {kFloat16, kBfloat16}) {
     std::vector<uint16_t> narrow(exact.size());
@@ -148,13 +168,33 @@ void check_grouped_matmul() {
   const auto list = numbers<int64_t>(3, -3, m + 3);  // may be negative, decrease or overrun
   const std::vector<float> scale(3 * n, 1);
   std::vector<float> out(m * n);
-  const GroupedMatmul p{x.data(), w.data(), scale.data(), nullptr, nullptr, bias.data(), list.data(), out.data(), m, k, n, 3, k * n, transposed ? 1 : n, transposed ? k : 1, int32_t(pick(0, 1)), kFloat32, kNoGate};
+  const GroupedMatmul p{x.data(),
+                        w.data(),
+                        scale.data(),
+                        nullptr,
+                        nullptr,
+                        bias.data(),
+                        list.data(),
+                        out.data(),
+                        m,
+                        k,
+                        n,
+                        3,
+                        k * n,
+                        transposed ? 1 : n,
+                        transposed ? k : 1,
+                        int32_t(pick(0, 1)),
+                        kFloat32,
+                        kNoGate};
   std::vector<double> exact(m * n);
   for (int64_t e = 0, row = 0; e < 3; ++e) {
-    for (const int64_t end = p.cumulative ? list[e] : row + list[e]; row < std::min(end, m); ++row) {
+    for (const int64_t end = p.cumulative ? list[e] : row + list[e]; row < std::min(end, m);
+         ++row) {
       for (int64_t j = 0; j < n; ++j) {
         exact[row * n + j] = bias[e * n + j];
-        for (int64_t i = 0; i < k; ++i) exact[row * n + j] += x[row * k + i] * w[e * k * n + i * p.column_stride + j * p.row_stride];
+        for (int64_t i = 0; i < k; ++i)
+          exact[row * n + j] +=
+              x[row * k + i] * w[e * k * n + i * p.column_stride + j * p.row_stride];
       }
     }
   }
@@ -168,7 +208,8 @@ void check_fit() {
   for (int64_t g = 0; g < count; ++g) groups[g * size] = -2, groups[g * size + 1] = 5.5;
   std::vector<float> scales(count), offsets(count);
   const float starts[] = {1, 1};
-  const Status status = hfq_fit_grids(groups.data(), count, size, 0, 15, -1, 0, starts, 1, 2, scales.data(), offsets.data(), 2);
+  const Status status = hfq_fit_grids(groups.data(), count, size, 0, 15, -1, 0, starts, 1, 2,
+                                      scales.data(), offsets.data(), 2);
   expect("fitted scales", status, scales, std::vector<double>(count, 0.5), 1e-5);
   expect("fitted offsets", status, offsets, std::vector<double>(count, -2), 1e-5);
 }
@@ -176,7 +217,8 @@ void check_fit() {
 }  // namespace
 
 int main() {
-  const int elements[][2] = {{2, 0}, {3, 0}, {4, 0}, {5, 0}, {6, 0}, {8, 0}, {4, 2}, {6, 2}, {6, 3}, {8, 4}};
+  const int elements[][2] = {{2, 0}, {3, 0}, {4, 0}, {5, 0}, {6, 0},
+                             {8, 0}, {4, 2}, {6, 2}, {6, 3}, {8, 4}};
   for (const auto& [bits, exponent_bits] : elements) {
     for (int group_size : {-1, 16, 32, 64, 96, 128, 256}) {
       for (int variant = 0; variant < (exponent_bits ? 2 : 4); ++variant) {

@@ -14,9 +14,18 @@ from vectors import load
 METHODS = ["nearest", "search"]
 # The relative error of rounding normal weights to each format, with a tenth to spare.
 NOISE = {
-    "int2": 0.5, "int3": 0.22, "int4": 0.1, "int5": 0.048, "int6": 0.024, "int8": 0.0078,
-    "fp6_e3m2": 0.058, "fp6_e2m3": 0.032, "fp8_e4m3": 0.029,
-    "mxfp4": 0.125, "mxfp6_e2m3": 0.031, "mxfp6_e3m2": 0.058,
+    "int2": 0.5,
+    "int3": 0.22,
+    "int4": 0.1,
+    "int5": 0.048,
+    "int6": 0.024,
+    "int8": 0.0078,
+    "fp6_e3m2": 0.058,
+    "fp6_e2m3": 0.032,
+    "fp8_e4m3": 0.029,
+    "mxfp4": 0.125,
+    "mxfp6_e2m3": 0.031,
+    "mxfp6_e3m2": 0.058,
 }
 
 

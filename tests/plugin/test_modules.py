@@ -46,7 +46,8 @@ def test_any_module_quantizes_in_place():
     ).eval()
     x = torch.randn(2, 5, 96)
     before = network(x)
-    assert hf_quant.quantize(network, HfQuantConfig("int8")) is network
+    with pytest.warns(UserWarning, match="31% of the model's weights stay float.*in_proj_weight"):
+        assert hf_quant.quantize(network, HfQuantConfig("int8")) is network
     assert len(packed_entries(network)) == 4
     for mode in (torch.enable_grad, torch.no_grad):  # torch takes a fused path without gradients
         with mode():

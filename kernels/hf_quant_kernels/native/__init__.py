@@ -8,7 +8,8 @@ from .. import selfcheck
 from ..formats import Format, Layout
 from ..implementation import Fault, Implementation, Kernel, Request
 from . import bindings
-from .kernels import TYPES, NativeKernels
+from .calls import TYPES
+from .kernels import NativeKernels
 
 
 class NativeImplementation(Implementation):

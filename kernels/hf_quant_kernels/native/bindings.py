@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_void_p
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -38,11 +39,14 @@ class CGroupedMatmul(ctypes.Structure):
     )
 
 
+pack_product = struct.Struct("9P5q").pack
+pack_experts_block = struct.Struct("14P6q").pack
+
 _P, _W, _I, _L, _F = c_void_p, POINTER(CWeight), c_int32, c_int64, c_float
 _SIGNATURES: dict[str, list[Any]] = {
     "hfq_supports": [c_char_p],
-    "hfq_project": [_P, _P, _P, _P, _P, _P, _I, _P, _L, _L, _P, _I, _P, _I],
-    "hfq_experts_block": [_W, _W, _P, _I, _P, _P, _L, _L, _I, _P, _I],
+    "hfq_project": [c_char_p],
+    "hfq_experts_block": [c_char_p],
     "hfq_decode": [_W, _P, _L, _P, _I, _I],
     "hfq_grouped_matmul": [POINTER(CGroupedMatmul), _I],
     "hfq_fit_grids": [_P, _L, _L, _F, _F, _I, _F, _P, _I, _I, _P, _P, _I],

@@ -1,77 +1,29 @@
 """The kernels, as calls into the native library. The operators have checked every size."""
 
 import ctypes
-import os
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..formats import Format, Layout, PackedWeight
+from ..formats import Format, PackedWeight
+from ..implementation import Kernel
 from ..reference import matmul
-from .bindings import CGroupedMatmul, CLayout, CWeight
-
-TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 4}
-SCALE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "e8m0": 3}
-GATES = {"relu": 1, "gelu_tanh": 2, "gelu": 3, "silu": 5}
-OUT_OF_MEMORY = 1
-
-_layouts: dict[str, CLayout] = {}
-_forked = False
+from . import repeats
+from .bindings import CGroupedMatmul, CWeight, pack_experts_block, pack_product
+from .calls import FLOAT_TYPES, GATES, TYPES, check, describe, threads
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+def _weight(weight: PackedWeight) -> tuple[int, ...]:
+    return describe(weight.layout), *map(_address, weight.tensors)
 
 
-def _threads() -> int:
-    # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-    return 1 if _forked else torch.get_num_threads()
-
-
-def _describe(layout: Layout) -> int:
-    """The address of the layout as C reads it."""
-    described = _layouts.get(layout.key)
-    if described is None:
-        fmt = layout.format
-        # setdefault: the one that another thread has handed to C must stay alive.
-        described = _layouts.setdefault(
-            layout.key,
-            CLayout(
-                experts=layout.experts or 1,
-                rows=layout.rows,
-                columns=layout.columns,
-                words=layout.words,
-                groups=layout.groups,
-                group_size=layout.group_size,
-                bits=fmt.element.bits,
-                exponent_bits=fmt.element.exponent_bits,
-                twos_complement=fmt.is_twos_complement,
-                code_offset=fmt.code_offset,
-                int8_activations=fmt.activations == "int8",
-                scale_type=SCALE_TYPES[fmt.scale_dtype],
-            ),
-        )
-    return ctypes.addressof(described)
-
-
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def _weight(weight: PackedWeight) -> CWeight:
-    return CWeight(_describe(weight.layout), *map(_address, weight.tensors))
-
-
-def _check(status: int) -> None:
-    if status == OUT_OF_MEMORY:
-        raise MemoryError("A native kernel could not allocate its scratch memory.")
-    if status:
-        raise RuntimeError("A native kernel was given a tensor without data or a bad index.")
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in FLOAT_TYPES else tensor.float()
 
 
 class NativeKernels:
@@ -88,29 +40,19 @@ class NativeKernels:
     def experts(
         self, x: Tensor, weight: PackedWeight, expert_ids: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        layout, qweight, scales, zeros, column_scale = weight
-        tokens = x.shape[0]
-        slots = tokens if expert_ids is None else expert_ids.shape[0]
-        if bias is not None and bias.dtype is not x.dtype:
-            bias = bias.float()
-        out = x.new_empty((slots, layout.rows))
-        status = self._library.hfq_project(
-            _describe(layout),
-            qweight.data_ptr(),
-            scales.data_ptr(),
-            _address(zeros),
-            _address(column_scale),
-            x.data_ptr(),
+        slots = len(x if expert_ids is None else expert_ids)
+        bias = None if bias is None else _readable(bias)
+        out = x.new_empty((slots, weight.layout.rows))
+        arguments = pack_product(
+            *_weight(weight),
+            *map(_address, (x, bias, expert_ids, out)),
             TYPES[x.dtype],
-            _address(expert_ids),
-            slots,
-            slots // tokens,
-            _address(bias),
             0 if bias is None else TYPES[bias.dtype],
-            out.data_ptr(),
-            _threads(),
+            slots,
+            slots // len(x),
+            threads(),
         )
-        _check(status)
+        check(self._library.hfq_project(arguments))
         return out
 
     def experts_block(
@@ -122,22 +64,25 @@ class NativeKernels:
         routing: Tensor,
         gate: str,
     ) -> Tensor:
-        routing = routing.float()
-        out = x.new_empty((x.shape[0], down.layout.rows))
-        status = self._library.hfq_experts_block(
-            _weight(up),
-            _weight(down),
-            x.data_ptr(),
+        routing = _readable(routing)
+        out = x.new_empty((len(x), down.layout.rows))
+        arguments = pack_experts_block(
+            *_weight(up),
+            *_weight(down),
+            *map(_address, (x, routing, expert_ids, out)),
             TYPES[x.dtype],
-            expert_ids.data_ptr(),
-            routing.data_ptr(),
+            TYPES[routing.dtype],
             *expert_ids.shape,
             GATES[gate],
-            out.data_ptr(),
-            _threads(),
+            threads(),
         )
-        _check(status)
+        check(self._library.hfq_experts_block(arguments))
         return out
+
+    def repeat(self, op: str, *arguments: Any) -> Kernel | None:
+        """A quicker kernel for later calls that are like this one; see `choose.remember_repeat`."""
+        make: Any = repeats.experts_block if op == "experts_block" else repeats.linear
+        return make(self._library, *arguments)
 
     def embedding(self, ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         return self._decode(weight, ids, (len(ids), weight.layout.columns), dtype)
@@ -150,9 +95,14 @@ class NativeKernels:
     ) -> Tensor:
         out = weight.qweight.new_empty(shape, dtype=dtype)
         rows = out.shape[:-1].numel()
-        _check(
+        check(
             self._library.hfq_decode(
-                _weight(weight), _address(ids), rows, out.data_ptr(), TYPES[dtype], _threads()
+                CWeight(*_weight(weight)),
+                _address(ids),
+                rows,
+                out.data_ptr(),
+                TYPES[dtype],
+                threads(),
             )
         )
         return out
@@ -180,7 +130,7 @@ class NativeKernels:
         problem = CGroupedMatmul(
             *map(_address, tensors), *sizes, cumulative, TYPES[output_dtype], act_type
         )
-        _check(self._library.hfq_grouped_matmul(problem, _threads()))
+        check(self._library.hfq_grouped_matmul(problem, threads()))
         return out
 
     def fit_grids(
@@ -200,7 +150,7 @@ class NativeKernels:
             rounds,
             scales.data_ptr(),
             offsets.data_ptr(),
-            _threads(),
+            threads(),
         )
-        _check(status)
+        check(status)
         return scales, offsets

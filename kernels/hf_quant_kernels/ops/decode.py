@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..choose import find_kernel
 from ..formats import Layout, PackedWeight
-from .tracing import is_traced
+from .tracing import is_traced, op_without_gradient
 
 
 def embedding(
@@ -54,8 +54,7 @@ def _check_ids(ids: Tensor, rows: int) -> None:
             raise IndexError(f"Index {extreme} is out of range for an embedding of {rows} rows.")
 
 
-@torch.library.custom_op("hf_quant::packed_decode", mutates_args=())
-def _decode_op(
+def _decode_body(
     ids: Tensor | None,
     qweight: Tensor,
     scales: Tensor,
@@ -69,9 +68,11 @@ def _decode_op(
     return _decode(ids, weight, dtype, backend)
 
 
-@_decode_op.register_fake
-def _(ids: Tensor | None, qweight: Tensor, *rest: Any) -> Tensor:
+def _decode_fake(ids: Tensor | None, qweight: Tensor, *rest: Any) -> Tensor:
     *_, key, dtype, _ = rest
     layout = Layout.from_key(key)
     shape = layout.shape if ids is None else (*ids.shape, layout.columns)
     return qweight.new_empty(shape, dtype=dtype)
+
+
+_decode_op = op_without_gradient("packed_decode", _decode_body, _decode_fake)

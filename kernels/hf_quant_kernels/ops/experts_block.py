@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..choose import find_shortcut
+from ..choose import find_shortcut, remember_repeat, repeats
 from ..formats import Layout, PackedWeight
 from ..formats.table import MX_FAMILIES
 from ..reference.matmul import GATES
 from .product import as_ids, check_input, check_routing, experts
-from .tracing import autocast_dtype, is_traced
+from .tracing import autocast_dtype, is_plain_call, is_traced, op_without_gradient
 
 
 def experts_block(
@@ -25,6 +25,10 @@ def experts_block(
 ) -> Tensor:
     """The sum over k of `routing[t, k] * down(gate(g) * u)`, where `g, u` are the halves of
     `up(x[t])` and both weights are those of expert `expert_ids[t, k]`."""
+    if is_plain_call(x, None):
+        repeat = repeats.get(_repeat_key(x, up, down, expert_ids, routing, gate, backend))
+        if repeat is not None and (out := repeat(x, up, down, expert_ids, routing)) is not None:
+            return out
     check_input(x, up.layout)
     check_routing(x, expert_ids)
     if expert_ids.dim() != 2 or routing.shape != expert_ids.shape:
@@ -43,6 +47,13 @@ def experts_block(
             x, [*up.tensors], [*down.tensors], expert_ids, routing, *keys, gate, backend
         )
     return _block(x, up, down, expert_ids, routing, gate, backend)
+
+
+def _repeat_key(
+    x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor, *names: str
+) -> tuple[object, ...]:
+    inputs = x.shape, x.dtype, x.device, ids.shape, ids.dtype, routing.shape, routing.dtype
+    return inputs, up.layout.key, down.layout.key, names
 
 
 def _block(
@@ -65,6 +76,8 @@ def _block(
         if kernel is not None:
             up.check(device)
             down.check(device)
+            key = _repeat_key(x, up, down, ids, routing, gate, backend)
+            remember_repeat(key, kernel, "experts_block", x, up, down, ids, routing, gate)
             routing = routing.to(device).contiguous()
             return kernel(x.contiguous(), up, down, as_ids(ids, device), routing, gate)
     gates, values = experts(x, up, ids, None, backend).flatten(0, 1).chunk(2, -1)
@@ -72,8 +85,7 @@ def _block(
     return (rows.unflatten(0, ids.shape) * routing.unsqueeze(-1)).sum(1).to(x.dtype)
 
 
-@torch.library.custom_op("hf_quant::packed_experts_block", mutates_args=())
-def _block_op(
+def _block_body(
     x: Tensor,
     up: Sequence[Tensor | None],
     down: Sequence[Tensor | None],
@@ -86,10 +98,15 @@ def _block_op(
 ) -> Tensor:
     first = PackedWeight._make([Layout.from_key(up_layout), *up])
     second = PackedWeight._make([Layout.from_key(down_layout), *down])
+    repeat = repeats.get(_repeat_key(x, first, second, ids, routing, gate, backend))
+    if repeat is not None and (out := repeat(x, first, second, ids, routing)) is not None:
+        return out
     with torch.autocast(x.device.type, enabled=False):
         return _block(x, first, second, ids, routing, gate, backend)
 
 
-@_block_op.register_fake
-def _(x: Tensor, up: Sequence[Tensor], down: Sequence[Tensor], *_: Any) -> Tensor:
+def _block_fake(x: Tensor, up: Sequence[Tensor], down: Sequence[Tensor], *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], down[0].shape[-2])
+
+
+_block_op = op_without_gradient("packed_experts_block", _block_body, _block_fake)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..choose import find_kernel
+from ..choose import find_kernel, remember_repeat, repeats
 from ..formats import FAMILIES, Layout, PackedWeight
 from ..formats.table import MX_FAMILIES
-from .tracing import autocast_dtype, is_traced
+from .tracing import autocast_dtype, is_plain_call, is_traced, op_without_gradient
 
 
 def linear(
@@ -19,6 +19,10 @@ def linear(
     op: str = "linear",
 ) -> Tensor:
     """`x @ weight.T + bias` for x of shape [..., columns]. `op` is "linear" or "head"."""
+    if is_plain_call(x, bias):
+        repeat = repeats.get((op, x.shape, x.dtype, x.device, weight.layout.key, backend))
+        if repeat is not None and (out := repeat(x, weight, bias)) is not None:
+            return out
     return _product(op, x, weight, None, bias, backend)
 
 
@@ -65,8 +69,12 @@ def _product(
         with torch.autocast(x.device.type, enabled=False):
             return _product(op, x.to(dtype), weight, ids, bias, backend)
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    if (wants_gradient and torch.is_grad_enabled()) or is_traced(x):
+    # An exported graph may be differentiated later, whatever its example wanted.
+    if (wants_gradient and torch.is_grad_enabled()) or torch.compiler.is_exporting():
         return _product_op(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
+    if is_traced(x):
+        traced = _inference_op if torch.compiler.is_compiling() else _product_op
+        return traced(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
     return _multiply(op, x, weight, ids, bias, backend)
 
 
@@ -88,14 +96,16 @@ def _multiply(
     rows = leading.numel()
     if rows == 0:
         return x.new_empty(*leading, layout.rows)
-    x = x.reshape(-1, layout.columns).contiguous()
-    if layout.format.activations in MX_FAMILIES:
-        x = _round_to_mx(x, layout.format.activations)
     kernel = find_kernel(op, device, x.dtype, rows, layout, backend)
+    flat = x.reshape(-1, layout.columns).contiguous()
+    if layout.format.activations in MX_FAMILIES:
+        flat = _round_to_mx(flat, layout.format.activations)
+    elif ids is None:
+        remember_repeat((op, x.shape, x.dtype, device, layout.key, backend), kernel, op, x, weight)
     if ids is None:
-        out = kernel(x, weight, bias)
+        out = kernel(flat, weight, bias)
     else:
-        out = kernel(x, weight, as_ids(ids, device).view(-1), bias)
+        out = kernel(flat, weight, as_ids(ids, device).view(-1), bias)
     # Autograd forbids writing into a view that a custom op returns, and models write into these.
     return out.resize_(*leading, layout.rows)
 
@@ -106,8 +116,7 @@ def _round_to_mx(x: Tensor, family: str) -> Tensor:
     return kernel(x, FAMILIES[family].element, "even").contiguous()
 
 
-@torch.library.custom_op("hf_quant::packed_product", mutates_args=())
-def _product_op(
+def _product_body(
     x: Tensor,
     ids: Tensor | None,
     bias: Tensor | None,
@@ -120,13 +129,22 @@ def _product_op(
     backend: str,
 ) -> Tensor:
     weight = PackedWeight(Layout.from_key(layout), qweight, scales, zeros, column_scale)
+    repeat = repeats.get((op, x.shape, x.dtype, x.device, layout, backend))
+    if repeat is not None and (out := repeat(x, weight, bias)) is not None:
+        return out
     with torch.autocast(x.device.type, enabled=False):
         return _multiply(op, x, weight, ids, bias, backend)
 
 
-@_product_op.register_fake
-def _(x: Tensor, ids: Tensor | None, bias: Tensor | None, qweight: Tensor, *_: Any) -> Tensor:
+def _product_fake(
+    x: Tensor, ids: Tensor | None, bias: Tensor | None, qweight: Tensor, *_: Any
+) -> Tensor:
     return x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), qweight.shape[-2])
+
+
+_product_op = torch.library.custom_op("hf_quant::packed_product", _product_body, mutates_args=())
+_product_op.register_fake(_product_fake)
+_inference_op = op_without_gradient("packed_product_inference", _product_body, _product_fake)
 
 
 @torch.library.custom_op("hf_quant::packed_input_gradient", mutates_args=())

@@ -4,25 +4,54 @@ Each operation is a custom op, for autograd and tracing. Plain eager inference c
 instead, because the dispatcher costs more than a small layer's product.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether something records operations, and so would miss a kernel called behind its back."""
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
+        or (type(tensor) is not Tensor and type(tensor) is not Parameter)
         or tensor.is_meta
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
+        or _len_torch_dispatch_stack() > 0
+        or _get_tracing_state() is not None
     )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives a product with `x`; None where autocast is off."""
-    if not torch._C._is_any_autocast_enabled() or x.is_meta:
+    if not _is_any_autocast_enabled() or x.is_meta:
         return None
     if not torch.is_autocast_enabled(x.device.type):
         return None
     return x.dtype if x.dtype is torch.float64 else torch.get_autocast_dtype(x.device.type)
+
+
+def is_plain_call(x: Tensor, other: Tensor | None) -> bool:
+    """Not traced, under no autocast, and with no gradient wanted for `x` or `other`."""
+    if is_traced(x) or _is_any_autocast_enabled():
+        return False
+    return not (
+        torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad))
+    )
+
+
+def op_without_gradient(name: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """Register a custom op that autograd never sees. A compiled model calls it several times
+    faster than one made by `torch.library.custom_op`."""
+    qualified = f"hf_quant::{name}"
+    torch.library.define(
+        qualified,
+        torch.library.infer_schema(body, mutates_args=()),
+        tags=[torch.Tag.pt2_compliant_tag],
+    )
+    torch.library.impl(qualified, "default", body)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.hf_quant, name).default

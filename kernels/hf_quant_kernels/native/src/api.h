@@ -20,6 +20,26 @@ struct Weight {
   const uint8_t *codes, *scales, *zeros, *column_scale;  // the last two may be null
 };
 
+// The two calls that are made for every token take one struct of 64-bit fields, which Python
+// builds much faster than it converts a list of arguments.
+
+// out[s] = x[s / repeat] * weight[ids[s]]^T + bias[ids[s]]. Null `ids` means a single matrix.
+struct Product {
+  Weight weight;
+  const void *x, *bias;
+  const int64_t* ids;
+  void* out;
+  int64_t type, bias_type, slots, repeat, threads;
+};
+
+struct ExpertsBlock {
+  Weight up, down;
+  const void *x, *routing;
+  const int64_t* ids;
+  void* out;
+  int64_t type, routing_type, tokens, top_k, gate, threads;
+};
+
 struct GroupedMatmul {
   const int8_t *x, *weight;
   const float *scale, *offset, *token_scale;  // the last two may be null
@@ -38,15 +58,9 @@ HFQ_EXPORT int32_t hfq_interface_version();
 // Whether the processor and the operating system can run the build of this name.
 HFQ_EXPORT int32_t hfq_supports(const char* build);
 
-// out[s] = x[s / repeat] * weight[ids[s]]^T + bias[ids[s]]. Null `ids` means a single matrix.
-HFQ_EXPORT Status hfq_project(const Layout* layout, const uint8_t* codes, const uint8_t* scales,
-                              const uint8_t* zeros, const uint8_t* column_scale, const void* x,
-                              Type type, const int64_t* ids, int64_t slots, int64_t repeat,
-                              const void* bias, Type bias_type, void* out, int32_t threads);
-
-HFQ_EXPORT Status hfq_experts_block(const Weight* up, const Weight* down, const void* x, Type type,
-                                    const int64_t* ids, const float* routing, int64_t tokens,
-                                    int64_t top_k, Gate gate, void* out, int32_t threads);
+// `arguments` is a Product, and an ExpertsBlock, at any alignment.
+HFQ_EXPORT Status hfq_project(const void* arguments);
+HFQ_EXPORT Status hfq_experts_block(const void* arguments);
 
 // Decodes the rows that `ids` name, or with null `ids` the first `count` rows of the stack.
 HFQ_EXPORT Status hfq_decode(const Weight* weight, const int64_t* ids, int64_t count, void* out,

@@ -41,9 +41,12 @@ struct Codec {
   HFQ_INLINE Words bytes() const {
     constexpr int shift = kLow * Part;
     const Words codes = (low >> shift) & every_byte((1 << kLow) - 1);
-    if constexpr (kHigh == 0) return codes;
-    else if constexpr (Part == 0) return codes | ((high << kLow) & every_byte(kHighMask));
-    else return codes | ((high >> (shift - kLow)) & every_byte(kHighMask));
+    if constexpr (kHigh == 0)
+      return codes;
+    else if constexpr (Part == 0)
+      return codes | ((high << kLow) & every_byte(kHighMask));
+    else
+      return codes | ((high >> (shift - kLow)) & every_byte(kHighMask));
   }
 
   // The step's values, each too large by 1 / unit(Step). Masking a field where it lies saves a
@@ -112,7 +115,8 @@ struct Codec {
   HFQ_INLINE static Words top_byte(Words words) {
     if constexpr (Byte == 0) return words << 24;
 #if defined(HFQ_AVX2) || defined(HFQ_AVX512)
-    if constexpr (Byte < 3) return look_up(words, (Words)((lane_numbers() % 4 * 4 + Byte) << 24) | 0x808080);
+    if constexpr (Byte < 3)
+      return look_up(words, (Words)((lane_numbers() % 4 * 4 + Byte) << 24) | 0x808080);
 #endif
     return (words << (24 - 8 * Byte)) & 0xFF000000;
   }
@@ -144,12 +148,14 @@ struct Codec {
     using Unsigned = uint16_t __attribute__((vector_size(sizeof(Words))));
     constexpr int mantissa_bits = Bits - 1 - ExponentBits;
     constexpr int16_t mask = 0x8000 | (((1 << (Bits - 1)) - 1) << (10 - mantissa_bits));
-    const Shorts signs_on_top = (Shorts)((Unsigned)split_halves(codes) << (16 - Bits - Byte % 2 * 8));
+    const Shorts signs_on_top =
+        (Shorts)((Unsigned)split_halves(codes) << (16 - Bits - Byte % 2 * 8));
     const Shorts placed = (signs_on_top >> (5 - ExponentBits)) & mask;
 #if defined(HFQ_AVX2)
     return from_float16((Halves)_mm256_extracti128_si256((__m256i)placed, Byte / 2));
 #else
-    return from_float16(load<Halves>(reinterpret_cast<const char*>(&placed) + Byte / 2 * sizeof(Halves)));
+    return from_float16(
+        load<Halves>(reinterpret_cast<const char*>(&placed) + Byte / 2 * sizeof(Halves)));
 #endif
   }
 
@@ -176,18 +182,30 @@ bool with_codec(const Layout& layout, F&& f) {
   auto is = [&](int bits, int exponent_bits) {
     return layout.bits == bits && layout.exponent_bits == exponent_bits;
   };
-  if (is(8, 0) && layout.twos_complement) f(Int8Codec{});
-  else if (is(2, 0)) f(Codec<2>{});
-  else if (is(3, 0)) f(Codec<3>{});
-  else if (is(4, 0)) f(Codec<4>{});
-  else if (is(5, 0)) f(Codec<5>{});
-  else if (is(6, 0)) f(Codec<6>{});
-  else if (is(8, 0)) f(Codec<8>{});
-  else if (is(4, 2)) f(Codec<4, 2>{});
-  else if (is(6, 2)) f(Codec<6, 2>{});
-  else if (is(6, 3)) f(Codec<6, 3>{});
-  else if (is(8, 4)) f(Codec<8, 4>{});
-  else return false;
+  if (is(8, 0) && layout.twos_complement)
+    f(Int8Codec{});
+  else if (is(2, 0))
+    f(Codec<2>{});
+  else if (is(3, 0))
+    f(Codec<3>{});
+  else if (is(4, 0))
+    f(Codec<4>{});
+  else if (is(5, 0))
+    f(Codec<5>{});
+  else if (is(6, 0))
+    f(Codec<6>{});
+  else if (is(8, 0))
+    f(Codec<8>{});
+  else if (is(4, 2))
+    f(Codec<4, 2>{});
+  else if (is(6, 2))
+    f(Codec<6, 2>{});
+  else if (is(6, 3))
+    f(Codec<6, 3>{});
+  else if (is(8, 4))
+    f(Codec<8, 4>{});
+  else
+    return false;
   return true;
 }
 

@@ -18,7 +18,9 @@ struct IntegerDot {
   static constexpr bool kWide = false, kSigned = false;
 #endif
   // What the product's view of a code exceeds it by, where the instruction wants the other sign.
-  static constexpr int kExcess = C::kBits < 8 || kSigned == C::kTwosComplement ? 0 : kSigned ? -128 : 128;
+  static constexpr int kExcess = C::kBits < 8 || kSigned == C::kTwosComplement ? 0
+                                 : kSigned                                     ? -128
+                                                                               : 128;
   static constexpr int kParts = kWide ? 2 : C::kParts;
   using Input = std::conditional_t<kWide, int16_t, int8_t>;
   static constexpr int kPartInputs = sizeof(Words) / sizeof(Input);
@@ -28,7 +30,8 @@ struct IntegerDot {
   static void arrange(const T* from, int64_t length, Input* to) {
     for (int64_t k = 0; k < length; k += C::kChunkCodes) {
       for (int i = 0; i < kPartInputs; ++i) {
-        for (int p = 0; p < kParts; ++p) to[k + p * kPartInputs + i] = Input(int32_t(from[k + i * kParts + p]));
+        for (int p = 0; p < kParts; ++p)
+          to[k + p * kPartInputs + i] = Input(int32_t(from[k + i * kParts + p]));
       }
     }
   }
@@ -58,12 +61,15 @@ struct IntegerDot {
     if constexpr (!kWide) {
       Shorts pairs{};  // four products of a 6-bit code and an activation of at most 127 still fit
       unroll<kParts>([&](auto p) HFQ_LAMBDA {
-        pairs += (Shorts)_mm256_maddubs_epi16((__m256i)parts[p], load<__m256i>(x + p * kPartInputs));
+        pairs +=
+            (Shorts)_mm256_maddubs_epi16((__m256i)parts[p], load<__m256i>(x + p * kPartInputs));
       });
       return sum + (Words)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
     }
 #endif
-    unroll<kParts>([&](auto p) HFQ_LAMBDA { sum = add_part(sum, parts[p], load<Words>(x + p * kPartInputs)); });
+    unroll<kParts>([&](auto p) HFQ_LAMBDA {
+      sum = add_part(sum, parts[p], load<Words>(x + p * kPartInputs));
+    });
     return sum;
   }
 

@@ -45,7 +45,8 @@ HFQ_INLINE Fit improve(const Fit& fit, const Floats* x, int64_t size, const Grid
 }
 
 template <bool IsFloat>
-Fit search(Floats* x, int64_t size, const Grid grid, const float* starts, int start_count, int rounds) {
+Fit search(Floats* x, int64_t size, const Grid grid, const float* starts, int start_count,
+           int rounds) {
   Floats low{}, high{};
   for (int64_t i = 0; i < size; ++i) low = at_most(low, x[i]), high = at_least(high, x[i]);
   const Floats absmax = at_least(high, -low), unit = absmax > 0 ? absmax : splat(1);
@@ -54,11 +55,14 @@ Fit search(Floats* x, int64_t size, const Grid grid, const float* starts, int st
   Fit best{Floats{}, Floats{}, splat(__builtin_inff())};
   for (const float* start = starts; start < starts + 2 * start_count; start += 2) {
     Fit fit{};
-    if (grid.symmetric()) fit.scale = splat(start[1] / grid.highest);
-    else fit = {(high * start[1] - low * start[0]) / grid.highest, low * start[0], Floats{}};
+    if (grid.symmetric())
+      fit.scale = splat(start[1] / grid.highest);
+    else
+      fit = {(high * start[1] - low * start[0]) / grid.highest, low * start[0], Floats{}};
     for (int round = 0; round < rounds; ++round) fit = improve<IsFloat>(fit, x, size, grid);
     const Ints better = fit.error < best.error;
-    best = {better ? fit.scale : best.scale, better ? fit.offset : best.offset, better ? fit.error : best.error};
+    best = {better ? fit.scale : best.scale, better ? fit.offset : best.offset,
+            better ? fit.error : best.error};
   }
   return {best.scale * absmax, best.offset * absmax, best.error};
 }
@@ -83,7 +87,9 @@ Status hfq_fit_grids(const float* groups, int64_t count, int64_t size, float low
           const float* group = groups + std::min(first + lane, count - 1) * size;
           for (int64_t i = 0; i < size; ++i) transposed[i * kLanes + lane] = group[i];
         }
-        const Fit fit = (mantissa_bits < 0 ? search<false> : search<true>)(buffer.data(), size, grid, starts, start_count, rounds);
+        const Fit fit =
+            (mantissa_bits < 0 ? search<false> : search<true>)(buffer.data(), size, grid, starts,
+                                                               start_count, rounds);
         store_some(scales + first, fit.scale, count - first);
         store_some(offsets + first, fit.offset, count - first);
       };

@@ -13,11 +13,13 @@ constexpr int kPanelTokens = kRegisters == 32 ? 6 : 3;  // with kTileRows, all t
 // Adds to `out` the dot products of Tokens rows of `x` with the panel's kTileRows rows. Both
 // operands hold one vector of each row in turn.
 template <int Tokens>
-inline void multiply_panel(const float* panel, const float* x, int64_t vectors, float (*out)[kTaskRows]) {
+inline void multiply_panel(const float* panel, const float* x, int64_t vectors,
+                           float (*out)[kTaskRows]) {
   Floats sums[Tokens][kTileRows] = {};
   for (int64_t i = 0; i < vectors; ++i, panel += kTileRows * kLanes, x += Tokens * kLanes) {
     Floats inputs[Tokens];
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA { inputs[t] = in_register(load<Floats>(x + t * kLanes)); });
+    unroll<Tokens>([&](auto t)
+                       HFQ_LAMBDA { inputs[t] = in_register(load<Floats>(x + t * kLanes)); });
     unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
       const Floats weights = in_register(load<Floats>(panel + r * kLanes));
       unroll<Tokens>([&](auto t) HFQ_LAMBDA { sums[t][r] += weights * inputs[t]; });
@@ -62,7 +64,8 @@ class FloatKernel {
     if (is_direct(batch)) {
       for (int64_t row = 0; row < rows; row += kTileRows) {
         reader_.seek(first + row);
-        for (int64_t token = 0; token < batch.count; ++token) multiply_directly(token, &tile[token][row]);
+        for (int64_t token = 0; token < batch.count; ++token)
+          multiply_directly(token, &tile[token][row]);
       }
     } else {
       multiply_by_panels(batch.count, first, rows, tile);
@@ -112,7 +115,8 @@ class FloatKernel {
         });
       });
       unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
-        totals[r] += sums[r] * slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
+        totals[r] +=
+            sums[r] * slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
       });
     });
     store_four(out, sum_lanes(totals[0], totals[1], totals[2], totals[3]));
@@ -130,7 +134,8 @@ class FloatKernel {
         for (int64_t token = 0; token < tokens; token += kPanelTokens) {
           with_count<kPanelTokens>(tokens - token, [&](auto count) HFQ_LAMBDA {
             const float* x = &inputs_[token * length_ + first * C::kChunkCodes * count];
-            multiply_panel<count.value>(panel, x, vectors, reinterpret_cast<float (*)[kTaskRows]>(&tile[token][row]));
+            multiply_panel<count.value>(panel, x, vectors,
+                                        reinterpret_cast<float (*)[kTaskRows]>(&tile[token][row]));
           });
         }
       }
@@ -143,7 +148,8 @@ class FloatKernel {
       decode_chunks<C>(reader_, row, first, end, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
         prefetch(reader_.codes, next + chunk * C::kChunkBytes);
         float* to = panel + (chunk - first) * C::kChunkCodes * kTileRows + row * kLanes;
-        unroll<C::kSteps>([&](auto j) HFQ_LAMBDA { store(to + j * kTileRows * kLanes, values[j]); });
+        unroll<C::kSteps>([&](auto j)
+                              HFQ_LAMBDA { store(to + j * kTileRows * kLanes, values[j]); });
       });
     }
   }

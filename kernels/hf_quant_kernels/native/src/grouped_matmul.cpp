@@ -18,7 +18,8 @@ class GroupedKernel {
 
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
     alignas(64) Tile<int32_t> tile;
-    const uint8_t* weight = reinterpret_cast<const uint8_t*>(p_.weight) + batch.expert * p_.expert_stride;
+    const uint8_t* weight =
+        reinterpret_cast<const uint8_t*>(p_.weight) + batch.expert * p_.expert_stride;
     if (p_.column_stride == 1) {
       SafeRows matrix(weight, p_.rows, p_.row_stride, p_.columns);
       matmul_.multiply(matrix, first_row, rows, batch.count, tile);
@@ -43,9 +44,11 @@ class GroupedKernel {
     const int64_t stride = matmul_.length() + 64, step = p_.column_stride;
     slice_.resize((kTaskRows + kTileRows) * stride);
     uint8_t* to = slice_.data();
-    const int64_t whole_rows = p_.row_stride == 1 ? rows / 16 * 16 : 0, whole_columns = p_.columns / 16 * 16;
+    const int64_t whole_rows = p_.row_stride == 1 ? rows / 16 * 16 : 0,
+                  whole_columns = p_.columns / 16 * 16;
     for (int64_t k = 0; k < whole_columns; k += 16) {
-      for (int64_t n = 0; n < whole_rows; n += 16) transpose_square(weight + k * step + n, step, to + n * stride + k, stride);
+      for (int64_t n = 0; n < whole_rows; n += 16)
+        transpose_square(weight + k * step + n, step, to + n * stride + k, stride);
     }
     for (int64_t n = 0; n < rows; ++n) {
       for (int64_t k = n < whole_rows ? whole_columns : 0; k < p_.columns; ++k) {
@@ -56,7 +59,8 @@ class GroupedKernel {
   }
 
   // 16 by 16 bytes: four rounds of zipping row i with row i + 8.
-  static void transpose_square(const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride) {
+  static void transpose_square(const uint8_t* from, int64_t from_stride, uint8_t* to,
+                               int64_t to_stride) {
     Sixteen v[16], next[16];
     unroll<16>([&](auto i) HFQ_LAMBDA {
       v[i] = load<Sixteen>(from + i * from_stride);
@@ -72,7 +76,8 @@ class GroupedKernel {
     unroll<16>([&](auto i) HFQ_LAMBDA { store(to + i * to_stride, v[i]); });
   }
 
-  void finish(const int32_t* sums, int64_t token, int64_t expert, int64_t first_row, int64_t rows) const {
+  void finish(const int32_t* sums, int64_t token, int64_t expert, int64_t first_row,
+              int64_t rows) const {
     for (int64_t n = 0; n < rows; n += kLanes) {
       const int64_t at = expert * p_.rows + first_row + n, count = rows - n;
       Words sum = load<Words>(sums + n);
@@ -116,7 +121,8 @@ Status hfq_grouped_matmul(const GroupedMatmul* problem, int32_t threads) {
     }
     const int64_t row_bytes = p.rows * size_of(p.out_type);
     std::memset(static_cast<char*>(p.out) + done * row_bytes, 0, (p.tokens - done) * row_bytes);
-    run_batches(batches, p.rows, threads, [&](int64_t longest_batch) { return GroupedKernel(p, longest_batch); });
+    run_batches(batches, p.rows, threads,
+                [&](int64_t longest_batch) { return GroupedKernel(p, longest_batch); });
     return true;
   });
 }

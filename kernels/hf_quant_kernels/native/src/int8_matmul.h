@@ -24,7 +24,8 @@ class Int8Matmul {
     excess_[token] = sum * Dot::kExcess;
   }
 
-  void multiply(SafeRows& weight, int64_t first_row, int64_t rows, int64_t tokens, Tile<int32_t>& tile) const {
+  void multiply(SafeRows& weight, int64_t first_row, int64_t rows, int64_t tokens,
+                Tile<int32_t>& tile) const {
     std::memset(tile, 0, tokens * sizeof tile[0]);
     for (int64_t token = 0; token < tokens; token += kCachedTokens) {
       const int64_t end = std::min<int64_t>(token + kCachedTokens, tokens);
@@ -54,11 +55,13 @@ class Int8Matmul {
       unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
         const Dot dot = Dot::at(codes + r * stride, chunk);
         const Dot::Input* inputs = reloaded(x);
-        unroll<Tokens>([&](auto t) HFQ_LAMBDA { sums[t][r] = dot.add_to(sums[t][r], inputs + t * x_stride); });
+        unroll<Tokens>(
+            [&](auto t) HFQ_LAMBDA { sums[t][r] = dot.add_to(sums[t][r], inputs + t * x_stride); });
       });
     }
     unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-      store_four(&tile[token + t][row], sum_lanes(sums[t][0], sums[t][1], sums[t][2], sums[t][3]) - excess_[token + t]);
+      store_four(&tile[token + t][row],
+                 sum_lanes(sums[t][0], sums[t][1], sums[t][2], sums[t][3]) - excess_[token + t]);
     });
   }
 
@@ -73,7 +76,8 @@ class W8A8Kernel {
   W8A8Kernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
         layout_(*projection.weight.layout),
-        weight_(p_.weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
+        weight_(p_.weight.codes, layout_.experts * layout_.rows, 4 * layout_.words,
+                4 * layout_.words),
         matmul_(layout_.columns, longest_batch),
         row_(matmul_.length()) {}
 

@@ -37,7 +37,8 @@ class IntegerKernel {
         with_count<kTokens>(batch.count - token, [&](auto count) HFQ_LAMBDA {
           // Sums fill the registers. Many tokens share the work of unpacking a few rows.
           constexpr int rows = count * kTileRows <= kSums ? kTileRows : kTileRows / 2;
-          for (int first = 0; first < kTileRows; first += rows) multiply_tile<count.value, rows>(token, first, &tile[token][row + first]);
+          for (int first = 0; first < kTileRows; first += rows)
+            multiply_tile<count.value, rows>(token, first, &tile[token][row + first]);
         });
       }
     }
@@ -58,12 +59,16 @@ class IntegerKernel {
     const float* scales = reader_.scales(first_row);
     const typename Dot::Input* x = &inputs_[token * x_stride];
     Floats totals[Tokens][Rows];
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA { reader_.start_totals(first_row, &sums_[(token + t) * slots.stride], totals[t]); });
+    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+      reader_.start_totals(first_row, &sums_[(token + t) * slots.stride], totals[t]);
+    });
     slots.for_chunks(0, slots.chunks, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
-      if (Rows == kTileRows || token + first_row == 0) prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
+      if (Rows == kTileRows || token + first_row == 0)
+        prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
       unroll<Rows>([&](auto r) HFQ_LAMBDA {
         const Dot dot = Dot::at(codes + r * stride, chunk);
-        const Floats scale = slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
+        const Floats scale =
+            slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
         const typename Dot::Input* inputs = reloaded(x + chunk * C::kChunkCodes);
         unroll<Tokens>([&](auto t) HFQ_LAMBDA {
           totals[t][r] += to_floats(dot.add_to(Words{}, inputs + t * x_stride)) * scale;
@@ -71,7 +76,9 @@ class IntegerKernel {
       });
     });
     unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-      const Floats sums = sum_lanes(totals[t][0], totals[t][1], totals[t][2 % Rows], totals[t][3 % Rows]) * token_scales_[token + t];
+      const Floats sums =
+          sum_lanes(totals[t][0], totals[t][1], totals[t][2 % Rows], totals[t][3 % Rows]) *
+          token_scales_[token + t];
       std::memcpy(out + t * kTaskRows, &sums, Rows * sizeof(float));
     });
   }

@@ -59,14 +59,16 @@ bool project(const Projection& p, const Routes& routes, int threads) {
 }
 
 // One token's result: its experts' rows, weighted and summed in their given order.
-void combine(const float* rows, const int64_t* ids, const float* routing, int64_t top_k,
-             const Layout& layout, void* out, Type type, int64_t token) {
+void combine(const ExpertsBlock& block, const float* rows, int64_t token) {
+  const Layout& layout = *block.down.layout;
   for (int64_t n = 0; n < layout.rows; n += kLanes) {
     Floats total{};
-    for (int64_t k = 0; k < top_k; ++k) {
-      if (in_stack(ids[k], layout)) total += routing[k] * read(rows, kFloat32, k * layout.rows + n, layout.rows - n);
+    for (int64_t k = 0, slot = token * block.top_k; k < block.top_k; ++k, ++slot) {
+      if (!in_stack(block.ids[slot], layout)) continue;
+      total += read_one(block.routing, Type(block.routing_type), slot) *
+               read(rows, kFloat32, k * layout.rows + n, layout.rows - n);
     }
-    write(out, type, token * layout.rows + n, layout.rows - n, total);
+    write(block.out, Type(block.type), token * layout.rows + n, layout.rows - n, total);
   }
 }
 
@@ -75,41 +77,42 @@ void combine(const float* rows, const int64_t* ids, const float* routing, int64_
 
 using namespace hfq;
 
-Status hfq_project(const Layout* layout, const uint8_t* codes, const uint8_t* scales,
-                   const uint8_t* zeros, const uint8_t* column_scale, const void* x, Type type,
-                   const int64_t* ids, int64_t slots, int64_t repeat, const void* bias,
-                   Type bias_type, void* out, int32_t threads) {
+Status hfq_project(const void* arguments) {
+  const Product p = load<Product>(arguments);
   return guarded([&] {
-    const Routes routes(ids, slots, *layout);
-    if (ids && int64_t(routes.order.size()) < slots) std::memset(out, 0, slots * layout->rows * size_of(type));
-    const Weight weight{layout, codes, scales, zeros, column_scale};
-    return project({weight, x, type, kNoGate, bias, bias_type, out, type, ids ? routes.order.data() : nullptr, repeat},
-                   routes, threads);
+    const Layout& layout = *p.weight.layout;
+    const Type type = Type(p.type);
+    const Routes routes(p.ids, p.slots, layout);
+    const int64_t* order = p.ids ? routes.order.data() : nullptr;
+    if (p.ids && int64_t(routes.order.size()) < p.slots)
+      std::memset(p.out, 0, p.slots * layout.rows * size_of(type));
+    return project(
+        {p.weight, p.x, type, kNoGate, p.bias, Type(p.bias_type), p.out, type, order, p.repeat},
+        routes, p.threads);
   });
 }
 
-Status hfq_experts_block(const Weight* up, const Weight* down, const void* x, Type type,
-                         const int64_t* ids, const float* routing, int64_t tokens, int64_t top_k,
-                         Gate gate, void* out, int32_t threads) {
+Status hfq_experts_block(const void* arguments) {
+  const ExpertsBlock b = load<ExpertsBlock>(arguments);
   return guarded([&] {
-    const Layout &first = *up->layout, &second = *down->layout;
-    if (!gate || first.rows != 2 * second.columns || first.experts != second.experts) return false;
-    const int64_t step = ceil_div(tokens, ceil_div(tokens * top_k * (first.rows + second.rows), kBlockFloats));
-    const Buffer<float> hidden(step * top_k * first.rows), rows(step * top_k * second.rows);
-    for (int64_t start = 0; start < tokens; start += step) {
-      const int64_t count = std::min(step, tokens - start);
-      const Routes routes(ids + start * top_k, count * top_k, first);
-      const void* inputs = static_cast<const char*>(x) + start * first.columns * size_of(type);
+    const Layout &up = *b.up.layout, &down = *b.down.layout;
+    const Type type = Type(b.type);
+    if (!b.gate || up.rows != 2 * down.columns || up.experts != down.experts) return false;
+    const int64_t step =
+        ceil_div(b.tokens, ceil_div(b.tokens * b.top_k * (up.rows + down.rows), kBlockFloats));
+    const Buffer<float> hidden(step * b.top_k * up.rows), rows(step * b.top_k * down.rows);
+    for (int64_t start = 0; start < b.tokens; start += step) {
+      const int64_t count = std::min(step, b.tokens - start);
+      const Routes routes(b.ids + start * b.top_k, count * b.top_k, up);
+      const void* x = static_cast<const char*>(b.x) + start * up.columns * size_of(type);
       const int64_t* order = routes.order.data();
-      if (!project({*up, inputs, type, kNoGate, nullptr, type, hidden.data(), kFloat32, order, top_k}, routes, threads) ||
-          !project({*down, hidden.data(), kFloat32, gate, nullptr, type, rows.data(), kFloat32, order, 1}, routes, threads)) {
-        return false;
-      }
-      run_tasks(count, threads, [&] {
-        return [&](int64_t i) {
-          const int64_t slot = (start + i) * top_k;
-          combine(&rows[i * top_k * second.rows], ids + slot, routing + slot, top_k, second, out, type, start + i);
-        };
+      const Projection first{b.up,          x,        type,  kNoGate, nullptr, type,
+                             hidden.data(), kFloat32, order, b.top_k};
+      const Projection second{b.down, hidden.data(), kFloat32, Gate(b.gate), nullptr,
+                              type,   rows.data(),   kFloat32, order,        1};
+      if (!project(first, routes, b.threads) || !project(second, routes, b.threads)) return false;
+      run_tasks(count, b.threads, [&] {
+        return [&](int64_t i) { combine(b, &rows[i * b.top_k * down.rows], start + i); };
       });
     }
     return true;

@@ -29,7 +29,8 @@ struct Projection {
     int64_t k = 0;
     for (; k < columns; k += kLanes) {
       Floats values = read(x, x_type, start + k, columns - k);
-      if (gate) values = apply_gate(gate, values) * read(x, x_type, start + columns + k, columns - k);
+      if (gate)
+        values = apply_gate(gate, values) * read(x, x_type, start + columns + k, columns - k);
       if (weight.column_scale) {
         values *= read(weight.column_scale, kFloat16, batch.expert * columns + k, columns - k);
       }
@@ -54,7 +55,8 @@ struct Projection {
 inline void sum_slots(const Slots& slots, const float* values, float* sums) {
   for (int64_t slot = 0; slot < slots.count; ++slot) {
     Floats total{};
-    for (int64_t k = 0; k < slots.size; k += kLanes) total += load<Floats>(values + slot * slots.size + k);
+    for (int64_t k = 0; k < slots.size; k += kLanes)
+      total += load<Floats>(values + slot * slots.size + k);
     sums[slot] = sum_lanes(total);
   }
   std::fill(sums + slots.count, sums + slots.stride, 0.f);

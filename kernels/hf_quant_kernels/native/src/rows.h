@@ -14,13 +14,17 @@ constexpr int kTileRows = 4;
 class SafeRows {
  public:
   SafeRows(const uint8_t* data, int64_t rows, int64_t stride, int64_t row_bytes)
-      : data_(data), size_((rows - 1) * stride + row_bytes), stride_(stride), row_bytes_(row_bytes) {}
+      : data_(data),
+        size_((rows - 1) * stride + row_bytes),
+        stride_(stride),
+        row_bytes_(row_bytes) {}
 
   int64_t stride() const { return stride_; }
 
   // kTileRows rows from `first`, followed by kOverreadBytes. Rows past the last are zero.
   const uint8_t* tile(int64_t first) {
-    const int64_t start = first * stride_, reach = (kTileRows - 1) * stride_ + row_bytes_ + kOverreadBytes;
+    const int64_t start = first * stride_,
+                  reach = (kTileRows - 1) * stride_ + row_bytes_ + kOverreadBytes;
     if (start + reach <= size_) return data_ + start;
     copy_.assign(reach, 0);
     std::memcpy(copy_.data(), data_ + start, size_ - start);
@@ -38,7 +42,8 @@ class SafeRows {
 template <int ChunkBytes>
 HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
   const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 1024) + chunk * ChunkBytes);
-  unroll<ceil_div(kTileRows * ChunkBytes, 64)>([&](auto line) HFQ_LAMBDA { prefetch(tile, ahead + 64 * line); });
+  unroll<ceil_div(kTileRows * ChunkBytes, 64)>(
+      [&](auto line) HFQ_LAMBDA { prefetch(tile, ahead + 64 * line); });
 }
 
 // How a row's scales line up with its chunks. They are held per slot: a group, or, where groups and
@@ -74,7 +79,8 @@ struct Slots {
   template <class F>
   HFQ_INLINE void for_chunks(int64_t first, int64_t end, F&& f) const {
     if (per_chunk > 1) {
-      for (int64_t chunk = first; chunk < end; ++chunk) f(chunk, chunk * per_chunk, std::false_type{});
+      for (int64_t chunk = first; chunk < end; ++chunk)
+        f(chunk, chunk * per_chunk, std::false_type{});
       return;
     }
     int64_t slot = first ? first / span : 0, left = span - (first - slot * span);
@@ -112,12 +118,20 @@ class RowReader {
     codes = rows_.tile(first);
     count = std::min(count, layout_.experts * layout_.rows - first);
     switch (layout_.scale_type) {
-      case kFloat16: read_table<kFloat16>(weight_.scales, first, count, 0, scales_.data()); break;
-      case kBfloat16: read_table<kBfloat16>(weight_.scales, first, count, 0, scales_.data()); break;
-      case kE8m0: read_table<kE8m0>(weight_.scales, first, count, 0, scales_.data()); break;
-      default: read_table<kFloat32>(weight_.scales, first, count, 0, scales_.data());
+      case kFloat16:
+        read_table<kFloat16>(weight_.scales, first, count, 0, scales_.data());
+        break;
+      case kBfloat16:
+        read_table<kBfloat16>(weight_.scales, first, count, 0, scales_.data());
+        break;
+      case kE8m0:
+        read_table<kE8m0>(weight_.scales, first, count, 0, scales_.data());
+        break;
+      default:
+        read_table<kFloat32>(weight_.scales, first, count, 0, scales_.data());
     }
-    if (weight_.zeros) read_table<kFloat16>(weight_.zeros, first, count, constant_zero_, zeros_.data());
+    if (weight_.zeros)
+      read_table<kFloat16>(weight_.zeros, first, count, constant_zero_, zeros_.data());
   }
 
   // Starts the totals of some rows at what their zeros contribute, given each slot's sum of
@@ -129,14 +143,16 @@ class RowReader {
     for (int64_t i = 0; i < slots.count; i += kLanes) {
       const Floats sum = load<Floats>(sums + i);
       unroll<Rows>([&](auto r) HFQ_LAMBDA {
-        totals[r] -= load<Floats>(scales(first_row + r) + i) * load<Floats>(zeros(first_row + r) + i) * sum;
+        totals[r] -=
+            load<Floats>(scales(first_row + r) + i) * load<Floats>(zeros(first_row + r) + i) * sum;
       });
     }
   }
 
  private:
   template <Type Stored>
-  HFQ_INLINE void read_table(const uint8_t* data, int64_t first, int64_t rows, float add, float* table) const {
+  HFQ_INLINE void read_table(const uint8_t* data, int64_t first, int64_t rows, float add,
+                             float* table) const {
     const int64_t start = first * layout_.groups, count = rows * layout_.groups;
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) {
@@ -148,7 +164,8 @@ class RowReader {
       store(table + i, read(data, Stored, start + i, left) + add);
     }
     if (slots.per_group == 1) return;
-    for (int64_t slot = rows * slots.count - 1; slot > 0; --slot) table[slot] = table[slot / slots.per_group];
+    for (int64_t slot = rows * slots.count - 1; slot > 0; --slot)
+      table[slot] = table[slot / slots.per_group];
   }
 
   const Weight weight_;
@@ -167,7 +184,8 @@ HFQ_INLINE void decode_chunks(const RowReader& reader, int row, int64_t first, i
   const float *scales = reader.scales(row), *zeros = reader.zeros(row);
   slots.for_chunks(first, end, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
     const C words = C::at(codes, chunk);
-    const Floats scale = slots.spread<one.value>(scales + slot), zero = slots.spread<one.value>(zeros + slot);
+    const Floats scale = slots.spread<one.value>(scales + slot),
+                 zero = slots.spread<one.value>(zeros + slot);
     Floats values[C::kSteps];
     unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
       values[j] = (words.template values<j.value>() * C::unit(j) - zero) * scale;

@@ -225,8 +225,8 @@ HFQ_INLINE V sum_lanes(V a, V b, V c, V d) {
   };
   auto pairs = [](V x, V y) HFQ_LAMBDA { return shuffle<Even>(x, y) + shuffle<Odd>(x, y); };
   V v = pairs(pairs(a, b), pairs(c, d));
-  unroll<__builtin_ctz(kLanes / 4)>(
-      [&](auto i) HFQ_LAMBDA { v += shuffle<Swap<(4 << i.value)>>(v, v); });
+  unroll<__builtin_ctz(kLanes / 4)>([&](auto i)
+                                        HFQ_LAMBDA { v += shuffle<Swap<(4 << i.value)>>(v, v); });
   return v;
 }
 

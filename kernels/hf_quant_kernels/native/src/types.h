@@ -76,12 +76,18 @@ HFQ_INLINE Floats read(const void* base, Type type, int64_t index, int64_t count
   if (type == kBfloat16) return (Floats)(widen(load_some<Halves>(bytes + 2 * index, count)) << 16);
   if (type == kFloat32) return load_some<Floats>(bytes + 4 * index, count);
 #if defined(HFQ_AVX2)
-  const Words e8m0 =
-      (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)load_some<Bytes>(bytes + index, count)));
+  const Words e8m0 = (Words)_mm256_cvtepu8_epi32(
+      _mm_cvtsi64_si128((int64_t)load_some<Bytes>(bytes + index, count)));
 #else
   const Words e8m0 = __builtin_convertvector(load_some<Bytes>(bytes + index, count), Words);
 #endif
   return (Floats)(e8m0 << 23 | ((Words)((e8m0 == 0) | (e8m0 == 255)) & 1 << 22));
+}
+
+HFQ_INLINE float read_one(const void* base, Type type, int64_t index) {
+  if (type == kFloat32) return static_cast<const float*>(base)[index];
+  const Halves bits = Halves{} + static_cast<const uint16_t*>(base)[index];
+  return read(&bits, type, 0, kLanes)[0];
 }
 
 HFQ_INLINE void write(void* base, Type type, int64_t index, int64_t count, Floats x) {

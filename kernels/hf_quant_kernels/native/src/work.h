@@ -66,7 +66,8 @@ Status guarded(F&& f) {
 // Tokens that meet one expert: positions first .. first + count - 1 of some order of the tokens.
 struct Batch {
   int64_t expert, first, count;
-  int64_t expert_tokens;  // in all of this expert's batches; they pick one kernel, and so round alike
+  int64_t
+      expert_tokens;  // in all of this expert's batches; they pick one kernel, and so round alike
 };
 
 constexpr int kBatchTokens = 96;  // their activations stay in cache while the weights pass by
@@ -74,7 +75,8 @@ constexpr int kTaskRows = 48;     // a multiple of every kernel's tile
 
 inline void add_batches(std::vector<Batch>& batches, int64_t expert, int64_t first, int64_t count) {
   if (count == 0) return;
-  const int64_t size = std::min<int64_t>(round_up(ceil_div(count, ceil_div(count, kBatchTokens)), 12), count);
+  const int64_t size =
+      std::min<int64_t>(round_up(ceil_div(count, ceil_div(count, kBatchTokens)), 12), count);
   for (int64_t done = 0; done < count; done += size) {
     batches.push_back({expert, first + done, std::min(size, count - done), count});
   }

@@ -1,0 +1,112 @@
+"""Calls that repeat an earlier one's shapes and dtypes, as each decoded token's do.
+
+All that follows from those is worked out once. What is left is to read the tensors' addresses, and
+to make sure that the memory there is what the kernel will index. If it is not, the result is None
+and the operator's general path says why.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..formats import Layout, PackedWeight
+from ..formats.weight import PART_DTYPES
+from ..implementation import Kernel
+from .bindings import pack_experts_block, pack_product
+from .calls import FLOAT_TYPES, GATES, check, describe, threads
+
+
+def _address_reader(layout: Layout) -> Callable[[PackedWeight], list[int] | None]:
+    described = describe(layout)
+    parts = zip(layout.shapes, PART_DTYPES, strict=True)
+    sizes = [
+        (i, math.prod(shape) * dtype.itemsize) for i, (shape, dtype) in enumerate(parts, 1) if shape
+    ]
+
+    def read(weight: PackedWeight) -> list[int] | None:
+        addresses = [described, 0, 0, 0, 0]
+        for index, size in sizes:
+            part: Tensor | None = weight[index]  # type: ignore[assignment]
+            if part is None or part.nbytes != size or not (part.is_cpu and part.is_contiguous()):
+                return None
+            addresses[index] = part.data_ptr()
+        return addresses
+
+    return read
+
+
+def linear(library: ctypes.CDLL, first_x: Tensor, first_weight: PackedWeight, *_: object) -> Kernel:
+    layout, dtype = first_weight.layout, first_x.dtype
+    shape, rows = (*first_x.shape[:-1], layout.rows), first_x.shape[:-1].numel()
+    project, read, code = library.hfq_project, _address_reader(layout), FLOAT_TYPES[dtype]
+
+    def run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
+        addresses = read(weight)
+        if addresses is None or not x.is_contiguous():
+            return None
+        if bias is None:
+            bias_address = 0
+        elif (
+            bias.dtype is dtype
+            and bias.shape == shape[-1:]
+            and bias.is_cpu
+            and bias.is_contiguous()
+        ):
+            bias_address = bias.data_ptr()
+        else:
+            return None
+        out = x.new_empty(shape)
+        arguments = pack_product(
+            *addresses,
+            x.data_ptr(),
+            bias_address,
+            0,
+            out.data_ptr(),
+            code,
+            code,
+            rows,
+            1,
+            threads(),
+        )
+        if status := project(arguments):
+            check(status)
+        return out
+
+    return run
+
+
+def experts_block(
+    library: ctypes.CDLL,
+    first_x: Tensor,
+    first_up: PackedWeight,
+    first_down: PackedWeight,
+    first_ids: Tensor,
+    first_routing: Tensor,
+    gate: str,
+) -> Kernel | None:
+    if first_ids.element_size() != 8 or first_routing.dtype not in FLOAT_TYPES:
+        return None
+    read_up, read_down = _address_reader(first_up.layout), _address_reader(first_down.layout)
+    shape, block = (len(first_x), first_down.layout.rows), library.hfq_experts_block
+    sizes = (
+        FLOAT_TYPES[first_x.dtype],
+        FLOAT_TYPES[first_routing.dtype],
+        *first_ids.shape,
+        GATES[gate],
+    )
+
+    def run(
+        x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor
+    ) -> Tensor | None:
+        ups, downs = read_up(up), read_down(down)
+        if ups is None or downs is None or not (ids.is_cpu and routing.is_cpu):
+            return None
+        x, ids, routing = x.contiguous(), ids.contiguous(), routing.contiguous()
+        out = x.new_empty(shape)
+        tensors = x.data_ptr(), routing.data_ptr(), ids.data_ptr(), out.data_ptr()
+        check(block(pack_experts_block(*ups, *downs, *tensors, *sizes, threads())))
+        return out
+
+    return run
