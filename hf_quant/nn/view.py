@@ -97,7 +97,7 @@ class LazyWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._decode()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({self._decode()!r})"
 
 
