@@ -43,7 +43,8 @@ def peers() -> dict[str, Any]:
 
 def compile_decoding(model: Any) -> Any:
     """Compile the one-token step, as `generate` does by itself on a GPU."""
-    eager, compiled = model.forward, torch.compile(model.forward, fullgraph=True)
+    eager = model.forward
+    compiled = torch.compile(eager, fullgraph=True, options={"size_asserts": False})
 
     def forward(
         input_ids: torch.Tensor,

@@ -1,5 +1,6 @@
 """Every use of a private or unstable name of Transformers and Accelerate."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -137,7 +138,9 @@ def mark_initialized(tensor: Tensor) -> None:
 
 
 def has_default_gate(experts: nn.Module) -> bool:
-    return getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
+    # Asked of the class: under torch.compile a bound method's `__func__` is never the function.
+    gate = vars(experts).get("_apply_gate") or getattr(type(experts), "_apply_gate", None)
+    return gate is moe._default_apply_gate
 
 
 def apply_gate(experts: Any, hidden: Tensor) -> Tensor:
@@ -161,6 +164,35 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
     for name in ("_old_forward", "forward"):
         if getattr(vars(module).get(name), "__func__", None) is old_forward:
             vars(module)[name] = new_class.forward.__get__(module)
+
+
+def innermost_forward(module: nn.Module) -> str:
+    """The attribute that runs once Accelerate has brought a module's offloaded weights."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+@contextlib.contextmanager
+def replaced(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Shadow a method on one module, then put back any of Accelerate's that was there."""
+    state = vars(module)
+    previous = state.get(method)
+    state[method] = replacement
+    try:
+        yield
+    finally:
+        del state[method]
+        if previous is not None:
+            state[method] = previous
+
+
+def execution_device(module: nn.Module) -> torch.device:
+    """Where a module computes. An offloaded one is brought there."""
+    parameter = next(module.parameters(), None)
+    if parameter is not None and not parameter.is_meta:
+        return parameter.device
+    hooks = (getattr(each, "_hf_hook", None) for each in module.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((device for device in devices if device is not None), "cpu"))
 
 
 class LocalTensorsUnderParallelism:

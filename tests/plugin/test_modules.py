@@ -237,6 +237,7 @@ def test_compiles_whole_without_a_recompile_per_token(model_type):
     assert torch.equal(model.generate(TOKENS[:1], disable_compile=True, **options), expected)
     assert len(graphs) <= 2  # the prompt, and a token
     assert "hf_quant.packed_product" in graphs[-1]
+    assert ("hf_quant.packed_experts_block" in graphs[-1]) == (model_type == "mixtral")
     assert model.hf_quantizer.is_compileable
 
 
