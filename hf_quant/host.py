@@ -205,12 +205,29 @@ def is_offloaded(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
+def require_no_adapter_or_other_quantizer(model: nn.Module, own_method: str) -> None:
+    for module in model.modules():
+        state = vars(module)
+        if state.get("is_quantized") and state.get("quantization_method") != own_method:
+            raise ValueError("The model is already quantized. Call model.dequantize() first.")
+        if hasattr(type(module), "adapter_layer_names") or hasattr(type(module), "peft_config"):
+            raise ValueError(
+                "The model has PEFT adapters, which would be quantized too. Quantize before adding "
+                "them, or after merge_and_unload()."
+            )
+
+
 # Tied weights
 
 
 def declared_ties(model: nn.Module) -> Ties:
     """Target to source, for all the weights that the loader will tie."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+class _ExactTies(dict[str, str]):
+    """Names, not patterns. The host would raise if asked to expand them once PEFT has wrapped or
+    replaced their modules."""
 
 
 def rewrite_ties(
@@ -229,9 +246,11 @@ def rewrite_ties(
                 target.removeprefix(prefix): source.removeprefix(prefix) for target, source in pairs
             }
 
-        own = submodel.get_expanded_tied_weights_keys()
+        own: Any = submodel._tied_weights_keys
+        if not isinstance(own, _ExactTies):
+            own = submodel.get_expanded_tied_weights_keys()
         if rewritten(own) != own:
-            submodel._tied_weights_keys = rewritten(own)
+            submodel._tied_weights_keys = _ExactTies(rewritten(own))
         submodel.all_tied_weights_keys = rewritten(declared_ties(submodel))
 
 

@@ -8,10 +8,10 @@ from torch import nn
 from hf_quant_kernels.formats import PackedWeight
 
 from . import host
-from .config import HfQuantConfig
+from .config import QUANT_METHOD, HfQuantConfig
 from .methods import quantize_weight, require_finite
 from .nn.convert import drop_source
-from .nn.module import PackedModule, frozen
+from .nn.module import frozen
 from .plan import make_plan, warn_of_surprises
 from .quantizer import HfQuantQuantizer
 
@@ -26,6 +26,9 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
     """
     config = _checked(model, HfQuantConfig() if config is None else config)
     plan = make_plan(model, config)
+    # What is packed stays as it is, so that the layers that a merge made float can be quantized.
+    if not plan.layouts and any(site.is_packed for site in plan.sites.values()):
+        raise ValueError("The model is already quantized. Call model.dequantize() first.")
     sources = {name: model.get_parameter(name) for name in plan.layouts}
     plan.check_backend(config.backend, {name: [each.device] for name, each in sources.items()})
     warn_of_surprises(plan, config)
@@ -60,10 +63,7 @@ def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:
         )
     if config.dequantize:
         raise ValueError("dequantize=True is for loading a quantized checkpoint as a float model.")
-    if any(
-        isinstance(each, PackedModule) or vars(each).get("is_quantized") for each in model.modules()
-    ):
-        raise ValueError("The model is already quantized. Call model.dequantize() first.")
+    host.require_no_adapter_or_other_quantizer(model, QUANT_METHOD)
     if host.is_offloaded(model) or any(hasattr(each, "device_mesh") for each in model.parameters()):
         raise ValueError(
             "Some of the model's weights are offloaded, sharded or on the meta device. Pass "

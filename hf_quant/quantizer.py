@@ -11,6 +11,7 @@ from . import host
 from .checkpoint.card import add_to_card
 from .checkpoint.save import describe, with_markers
 from .config import QUANT_METHOD, HfQuantConfig
+from .entry_points import activate_integrations
 from .loading.base import Load
 from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
@@ -73,6 +74,7 @@ class HfQuantQuantizer(HfQuantizer):
 
     def attach(self, model: nn.Module) -> None:
         """Mark each model within `model` that has packed weights, so that any can be saved."""
+        activate_integrations()
         marked: list[str] = []
         vars(model)["hf_quantizer"] = self
         for prefix, submodel in host.submodels(model):

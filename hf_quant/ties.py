@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from hf_quant_kernels.formats import Layout
+from hf_quant_kernels.formats import PARTS, Layout
 
 from . import host
 from .nn.convert import Site
@@ -53,6 +53,31 @@ def tie_float_weights(model: nn.Module, packed: Iterable[Site]) -> None:
         return [(first.name, second.name)] if identity(first) == identity(second) else []
 
     host.rewrite_ties(model, rewrite)
+
+
+def drop_stale_ties(model: nn.Module) -> None:
+    """Forget ties of packed tensors that are gone, or name the float weights that kept the tie."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    owners = {part_names(name)[0]: name for name in parameters}
+
+    def rewrite(target: str, source: str) -> Iterable[tuple[str, str]]:
+        if not is_part(target) or (target in parameters and source in parameters):
+            return [(target, source)]
+        first, second = owners.get(target), owners.get(source)
+        is_tied = first and second and parameters[first] is parameters[second]
+        return [(owners[target], owners[source])] if is_tied else []
+
+    if any(is_part(name) and name not in parameters for name in _tied_names(model)):
+        host.rewrite_ties(model, rewrite)
+
+
+def _tied_names(model: nn.Module) -> list[str]:
+    return [name for pair in host.declared_ties(model).items() for name in pair]
+
+
+def is_part(name: str) -> bool:
+    """Whether this names one of a packed weight's tensors."""
+    return name.rpartition(".")[2].startswith(PARTS)
 
 
 def identity(site: Site) -> tuple[int, ...]:

@@ -71,7 +71,9 @@ def find_sites(model: nn.Module) -> dict[str, Site]:
     sites = {}
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, module in modules.items():
-        parent = modules[path.rpartition(".")[0]] if path else None
+        # PEFT's wrappers stand between a module and its parent.
+        outer = path.partition(".base_layer")[0]
+        parent = modules[outer.rpartition(".")[0]] if path else None
         for kind, attribute, orientation in _weights_of(module):
             name = f"{path}.{attribute}" if path else attribute
             sites[name] = Site(name, module, parent, attribute, kind, orientation)
@@ -108,7 +110,7 @@ def add_slot(site: Site, layout: Layout, backend: str, is_head: bool) -> None:
         return
     if not isinstance(module, PackedModule):
         host.change_class(module, quantized_class(site.kind, type(module)))
-        vars(module).update(slots={}, backend=backend)
+        vars(module).update(slots={}, float_order=tuple(module._parameters), backend=backend)
         if is_head:
             module.op = "head"
         if site.kind is PackedDbrxGlu:
@@ -130,11 +132,11 @@ def remove_slot(site: Site, weight: nn.Parameter) -> None:
         return
     for name in module.slots.pop(site.attribute).names:
         module._parameters.pop(name, None)
-    # First, as in a float module: optimizers and `parameters()` go by this order.
-    others = {name: each for name, each in module._parameters.items() if name != site.attribute}
-    module._parameters = {site.attribute: weight, **others}
+    parameters = {**module._parameters, site.attribute: weight}
+    ordered = {name: parameters[name] for name in module.float_order if name in parameters}
+    module._parameters = ordered | parameters
     if not module.slots:
-        for name in ("slots", "backend", "op", "is_loading"):
+        for name in ("slots", "float_order", "backend", "op", "is_loading"):
             vars(module).pop(name, None)
         host.change_class(module, module.float_class)
         if site.kind is PackedDbrxGlu:

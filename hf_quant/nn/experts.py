@@ -1,5 +1,6 @@
 """Fused experts that use Transformers' common interface."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from hf_quant_kernels.ops.product import experts
 from hf_quant_kernels.reference.matmul import rows_by_expert
 
 from .. import host
+from .low_rank import Updates
 from .module import Orientation, PackedModule
 
 
@@ -35,6 +37,19 @@ class PackedStack(PackedModule):
             out[rows] = torch.nn.functional.linear(inputs, matrices[expert], own_bias).to(x.dtype)
         return out.unflatten(0, ids.shape)
 
+    def projection(self, updates: Updates | None) -> Callable[..., Tensor]:
+        """`project`, with these updates added to the weights."""
+        if not updates:
+            return self.project
+
+        def project(attribute: str, x: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+            out = self.project(attribute, x, ids, bias)
+            for update in updates.get(attribute, ()):
+                out = (out + update.experts(x, ids)).to(out.dtype)
+            return out
+
+        return project
+
 
 class PackedExperts(PackedStack):
     has_gate: bool
@@ -51,19 +66,26 @@ class PackedExperts(PackedStack):
             "down_proj": orientation,
         }
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        updates: Updates | None = None,
+    ) -> Tensor:
         wants_gradient = hidden_states.requires_grad or top_k_weights.requires_grad
-        gate = None if wants_gradient and torch.is_grad_enabled() else self.fused_gate()
+        gate = (
+            None if updates or (wants_gradient and torch.is_grad_enabled()) else self.fused_gate()
+        )
         if gate:
             up, down = self.packed("gate_up_proj"), self.packed("down_proj")
             return experts_block(
                 hidden_states, up, down, top_k_index, top_k_weights, gate, self.backend
             )
         first, ids = "gate_up_proj" if self.has_gate else "up_proj", top_k_index.flatten()
-        hidden = self.project(first, hidden_states, top_k_index, self._bias(first)).flatten(0, 1)
-        rows = self.project(
-            "down_proj", host.apply_gate(self, hidden), ids, self._bias("down_proj")
-        )
+        project = self.projection(updates)
+        hidden = project(first, hidden_states, top_k_index, self._bias(first)).flatten(0, 1)
+        rows = project("down_proj", host.apply_gate(self, hidden), ids, self._bias("down_proj"))
         if getattr(self, "has_post_expert_norm", False):
             rows = host.apply_post_expert_norm(self, rows, ids.clamp(max=self.num_experts - 1))
             rows = rows.masked_fill((ids >= self.num_experts).unsqueeze(-1), 0)

@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_quant_kernels.ops.product import linear
 
+from .low_rank import Updates
 from .module import Orientation, PackedModule
 
 # Subclasses whose own `forward` is known to be a plain product. Any other may do anything.
@@ -23,12 +24,16 @@ class PackedLinear(PackedModule):
             return {"weight": Orientation()}
         return {"weight": Orientation(transposed=True)} if forward is Conv1D.forward else None
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, updates: Updates | None = None) -> Tensor:
         try:
             bias: Any = self._parameters["bias"]  # much quicker than the attribute
         except KeyError:
             bias = self.bias
-        return linear(input, self.packed(), bias, self.backend, self.op)
+        out = linear(input, self.packed(), bias, self.backend, self.op)
+        if updates:
+            for update in updates["weight"]:
+                out = (out + update.linear(input)).to(out.dtype)
+        return out
 
     def __repr__(self) -> str:
         return nn.Module.__repr__(self)  # Conv1D's own would hide the format

@@ -1,6 +1,7 @@
 """What every quantized module shares: where its packed tensors live, and its float views."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ from hf_quant_kernels.formats.weight import PART_DTYPES
 from hf_quant_kernels.ops.decode import dequantize
 
 from .. import host
+from ..entry_points import activate_integrations
+from .low_rank import LowRank
 from .view import LazyWeight
 
 
@@ -42,6 +45,13 @@ class Orientation:
         weight = matrices.mT.contiguous() if self.transposed else matrices
         return weight.flatten(0, 1) if self.merged_experts else weight
 
+    def to_update(self, left: Tensor, right: Tensor, scale: float) -> LowRank:
+        """The update that adds `scale * left @ right` to the float weight."""
+        if self.merged_experts:
+            left = left.unflatten(0, (self.merged_experts, -1))
+            right = right.expand(self.merged_experts, -1, -1)
+        return LowRank(left.mT, right.mT, scale) if self.transposed else LowRank(right, left, scale)
+
 
 @dataclass
 class Slot:
@@ -58,6 +68,10 @@ class Slot:
     def __post_init__(self) -> None:
         self.names = part_names(self.attribute)
 
+    @property
+    def float_nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
     """Packed tensors are frozen integer Parameters, since offload and tying skip buffers."""
@@ -68,6 +82,8 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
 
     float_class: type[nn.Module]
     slots: dict[str, Slot]
+    # The float module's parameters, in order. PEFT names an adapter's tensors by it.
+    float_order: tuple[str, ...]
     backend: str
     is_loading = False
 
@@ -92,10 +108,15 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
             if part is not None:
                 self._parameters[name] = part if isinstance(part, nn.Parameter) else frozen(part)
 
+    def is_split(self, attribute: str) -> bool:
+        """Whether ranks share this weight out, by tensor parallelism or by FSDP."""
+        slot = self.slots[attribute]
+        return slot.shard is not None or hasattr(self._parameters[slot.names[0]], "device_mesh")
+
     def decode(self, attribute: str) -> Tensor:
         """The float weight, shaped as the float module has it."""
         slot = self.slots[attribute]
-        if slot.shard is not None:
+        if self.is_split(attribute):
             raise RuntimeError(f"{attribute} is split across ranks and cannot be read as floats.")
         matrices = dequantize(self.packed(attribute), slot.dtype, self.backend)
         return slot.orientation.from_matrices(matrices)
@@ -115,7 +136,9 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("slots", ()) and name not in self._parameters:
-            self.__getattr__(name).data = value  # raises, as any write does
+            # PEFT gives a layer its own weight back when it unloads an adapter.
+            if not (isinstance(value, LazyWeight) and value.is_whole(self.decode, name)):
+                self.__getattr__(name).data = value  # raises, as any write does
         else:
             super().__setattr__(name, value)
 
@@ -151,6 +174,7 @@ def quantized_class(kind: type[PackedModule], float_class: type[nn.Module]) -> t
 
 
 def _blank_module(kind: type[PackedModule], float_class: type[nn.Module]) -> PackedModule:
+    activate_integrations()  # unpickling may be how this process gets its first quantized model
     return object.__new__(quantized_class(kind, float_class))
 
 

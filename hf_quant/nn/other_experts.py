@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .experts import PackedExperts, PackedStack
+from .low_rank import Updates
 from .module import Orientation
 
 
@@ -22,12 +23,13 @@ class PackedLlama4Experts(PackedStack):
             return None
         return dict.fromkeys(("gate_up_proj", "down_proj"), Orientation(transposed=True))
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, updates: Updates | None = None) -> Tensor:
+        project = self.projection(updates)
         x = hidden_states.reshape(-1, self.hidden_size)
         ids = torch.arange(len(x), device=x.device) // max(len(x) // self.num_experts, 1)
         ids = torch.where((x != 0).any(-1), ids, -1)  # zeros give zeros, so skip them
-        gate, up = self.project("gate_up_proj", x, ids).chunk(2, -1)
-        return self.project("down_proj", up * self.act_fn(gate), ids)
+        gate, up = project("gate_up_proj", x, ids).chunk(2, -1)
+        return project("down_proj", up * self.act_fn(gate), ids)
 
 
 class PackedSortedExperts(PackedStack):
@@ -40,10 +42,11 @@ class PackedSortedExperts(PackedStack):
         transposed = PackedSortedExperts.TRANSPOSED.get(_class_name(module))
         return None if transposed is None else {"weight": Orientation(transposed)}
 
-    def forward(self, inputs: Tensor, counts: Any) -> Tensor:
+    def forward(self, inputs: Tensor, counts: Any, updates: Updates | None = None) -> Tensor:
+        project = self.projection(updates)
         ends = torch.as_tensor(counts, device=inputs.device).long().cumsum(0)
         rows = torch.arange(len(inputs), device=inputs.device)
-        return self.project("weight", inputs, torch.bucketize(rows, ends, right=True))
+        return project("weight", inputs, torch.bucketize(rows, ends, right=True))
 
 
 class PackedSharedExperts(PackedStack):
@@ -58,12 +61,15 @@ class PackedSharedExperts(PackedStack):
             return None
         return dict.fromkeys(("gate_proj", "up_proj", "down_proj"), Orientation())
 
-    def forward(self, hidden_states: Tensor, gammas: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, gammas: Tensor, updates: Updates | None = None
+    ) -> Tensor:
+        project = self.projection(updates)
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         ids = torch.arange(self.n_shared_experts, device=x.device).expand(len(x), -1)
-        hidden = self.act_fn(self.project("gate_proj", x, ids)) * self.project("up_proj", x, ids)
+        hidden = self.act_fn(project("gate_proj", x, ids)) * project("up_proj", x, ids)
         hidden = (hidden * gammas.reshape(*ids.shape, 1)).to(x.dtype)
-        rows = self.project("down_proj", hidden.flatten(0, 1), ids.flatten())
+        rows = project("down_proj", hidden.flatten(0, 1), ids.flatten())
         return rows.unflatten(0, ids.shape).sum(1).view_as(hidden_states)
 
 
@@ -91,11 +97,18 @@ class PackedLongcatExperts(PackedStack):
             return None
         return dict.fromkeys(("gate_up_proj", "down_proj"), Orientation())
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        updates: Updates | None = None,
+    ) -> Tensor:
+        project = self.projection(updates)
         is_routed = top_k_index < self.num_routed_experts
         ids = torch.where(is_routed, top_k_index, -1)
-        gate, up = self.project("gate_up_proj", hidden_states, ids).flatten(0, 1).chunk(2, -1)
-        rows = self.project("down_proj", self.act_fn(gate) * up, ids.flatten())
+        gate, up = project("gate_up_proj", hidden_states, ids).flatten(0, 1).chunk(2, -1)
+        rows = project("down_proj", self.act_fn(gate) * up, ids.flatten())
         rows = torch.where(
             is_routed[..., None], rows.unflatten(0, ids.shape), hidden_states[:, None]
         )
@@ -116,9 +129,10 @@ class PackedDbrxGlu(PackedStack):
             name: Orientation(name == "w2", merged_experts=count) for name in ("w1", "v1", "w2")
         }
 
-    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        hidden = self.activation_fn(self.project("w1", x, ids)) * self.project("v1", x, ids)
-        return self.project("w2", hidden.flatten(0, 1), ids.flatten()).unflatten(0, ids.shape)
+    def forward(self, x: Tensor, ids: Tensor, updates: Updates | None = None) -> Tensor:
+        project = self.projection(updates)
+        hidden = self.activation_fn(project("w1", x, ids)) * project("v1", x, ids)
+        return project("w2", hidden.flatten(0, 1), ids.flatten()).unflatten(0, ids.shape)
 
 
 class DbrxRouting(nn.Module):

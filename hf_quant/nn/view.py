@@ -1,5 +1,6 @@
 """`module.weight` for a packed weight: a float tensor that is decoded on use and refuses writes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -70,6 +71,11 @@ class LazyWeight(Tensor):
         if isinstance(shaped, Tensor):
             return lazy(shaped, lambda: take(self._decode()))
         return [lazy(each, lambda i=i: take(self._decode())[i]) for i, each in enumerate(shaped)]  # type: ignore[misc]
+
+    def is_whole(self, decode: Callable[[str], Tensor], name: str) -> bool:
+        """Whether this stands for `decode(name)` itself, not for a view of it or another weight."""
+        own = self._decode
+        return isinstance(own, functools.partial) and (own.func, own.args) == (decode, (name,))
 
     @property
     def data(self) -> Tensor:
