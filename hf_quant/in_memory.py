@@ -38,7 +38,7 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
     for name, source in sources.items():
         if name not in packed:
             matrices = plan.sites[name].orientation.to_matrices(source.detach())
-            weight = quantize_weight(name, matrices, plan.layouts[name], plan.methods[name])
+            weight = quantize_weight(name, matrices, plan.layouts[name], plan.recipes[name])
             shared = (None if part is None else frozen(part) for part in weight.tensors)
             packed.update(
                 dict.fromkeys(plan.ties[name], PackedWeight._make([weight.layout, *shared]))

@@ -29,7 +29,7 @@ class Plan:
     roles: dict[str, Role]
     ties: dict[str, list[str]]
     layouts: dict[str, Layout] = field(default_factory=dict)
-    methods: dict[str, str] = field(default_factory=dict)
+    recipes: dict[str, Recipe] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -68,9 +68,13 @@ def make_plan(model: nn.Module, config: HfQuantConfig) -> Plan:
         if isinstance(decision, str):
             plan.reasons.update(dict.fromkeys(group, decision))
         else:
-            plan.layouts.update(dict.fromkeys(group, decision.layout(site.matrix_shape)))
-            plan.methods.update(dict.fromkeys(group, decision.method))
+            plan.layouts.update(dict.fromkeys(group, layout_for(site, decision)))
+            plan.recipes.update(dict.fromkeys(group, decision))
     return plan
+
+
+def layout_for(site: Site, recipe: Recipe) -> Layout:
+    return recipe.layout(site.matrix_shape, getattr(site.module, site.attribute).dtype)
 
 
 def _decide(plan: Plan, group: list[str], config: HfQuantConfig) -> Recipe | str:
@@ -86,7 +90,7 @@ def _decide(plan: Plan, group: list[str], config: HfQuantConfig) -> Recipe | str
         return "tied to a weight that is read transposed"
     recipe = _recipe(group, [plan.roles[name] for name in group], config)
     if isinstance(recipe, Recipe):
-        layout = recipe.layout(first.matrix_shape)
+        layout = layout_for(first, recipe)
         if layout.nbytes >= 2 * math.prod(layout.shape):
             return "too small to gain from packing"
     return recipe
@@ -128,9 +132,12 @@ def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:
         if not any(matches(pattern, name) for name in names)
     ]
     for setting, role in (("embeddings", Role.TOKEN_EMBEDDING), ("lm_head", Role.OUTPUT_HEAD)):
-        if getattr(config, setting) and role not in plan.roles.values():
+        names = [name for name in plan.sites if plan.roles[name] is role]
+        if getattr(config, setting) and all(name in plan.reasons for name in names):
+            why = f"{names[0]} stays float: {plan.reasons[names[0]]}" if names else None
             notes.append(
-                f"{setting} is set, but the model has no such module that can be quantized."
+                f"{setting} is set, but "
+                f"{why or 'the model has no such module that can be quantized'}."
             )
     unique = {name: each for name, each in parameters.items() if plan.ties[name][0] == name}
     unknown = {

@@ -75,6 +75,7 @@ class HfQuantQuantizer(HfQuantizer):
     def attach(self, model: nn.Module) -> None:
         """Mark each model within `model` that has packed weights, so that any can be saved."""
         activate_integrations()
+        self.quantization_config = self.quantization_config._checked_copy(keep_data=False)
         marked: list[str] = []
         vars(model)["hf_quantizer"] = self
         for prefix, submodel in host.submodels(model):

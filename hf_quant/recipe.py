@@ -5,24 +5,30 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from hf_quant_kernels.formats import FAMILIES, PER_ROW, Format, Layout
 from hf_quant_kernels.formats.table import require_choice
 
 FP6_LLM = "wf6af16"
-METHODS = ("search", "nearest")
+METHODS = ("search", "nearest", "calibrated")
 SETTINGS = ("weights", "group_size", "symmetric", "activations", "method")
 
 
 class Recipe(NamedTuple):
     format: Format
     method: str
+    portable: bool = False
 
-    def layout(self, shape: tuple[int, ...]) -> Layout:
+    def layout(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Layout:
         """The layout for a matrix [rows, columns] or a stack [experts, rows, columns]."""
         *stack, rows, columns = shape
         fmt = self.format
         if fmt.group_size >= columns and not fmt.is_mx:
             fmt = replace(fmt, group_size=PER_ROW)  # the same numbers, with less padding
+        if self.portable and not fmt.is_mx:  # other tools keep scales in the model's dtype
+            names = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+            fmt = replace(fmt, scale_dtype=names.get(dtype, "float32"))
         return Layout(fmt, rows, columns, *stack)
 
 
@@ -32,6 +38,7 @@ def make_recipe(
     symmetric: bool | None = None,
     activations: str | None = None,
     method: str = "search",
+    portable: bool = False,
 ) -> Recipe:
     require_choice("weights", weights, (*FAMILIES, FP6_LLM))
     require_choice("method", method, METHODS)
@@ -39,7 +46,8 @@ def make_recipe(
         require_choice(f"group_size for {FP6_LLM}", group_size, (None, PER_ROW))
         weights, method = "fp6_e3m2", FP6_LLM
     fmt = Format.of(weights, group_size, symmetric, activations=activations)
-    return Recipe(replace(fmt, column_scale=method == "search" and not fmt.is_mx), method)
+    column_scale = method in ("search", "calibrated") and not (portable or fmt.is_mx)
+    return Recipe(replace(fmt, column_scale=column_scale), method, portable)
 
 
 def inherit(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class QuantizingLoad(Load):
         require_finite(site.name, source)
         matrices = site.orientation.to_matrices(source.detach())
         return quantize_weight(
-            site.name, matrices, self.plan.layouts[site.name], self.plan.methods[site.name]
+            site.name, matrices, self.plan.layouts[site.name], self.plan.recipes[site.name]
         )
 
     def after_reading(self, loading_info: Any) -> None:

@@ -1,18 +1,22 @@
 """How codes and scales are picked. A method knows formats, and nothing of backends or modules."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import Layout, PackedWeight
 
-from ..recipe import FP6_LLM
-from .grid import Grid, Method, scale_dtype_for, store
+from ..recipe import FP6_LLM, Recipe
+from .grid import Grid, Method, layout_that_holds, store
 from .nearest import Fp6Llm, Nearest
 from .search import Search
 
-METHODS: dict[str, Method] = {"nearest": Nearest(), "search": Search(), FP6_LLM: Fp6Llm()}
+# What is done without data. Calibration starts from the search's model.
+METHODS: dict[str, type[Method]] = {
+    "nearest": Nearest,
+    "search": Search,
+    "calibrated": Search,
+    FP6_LLM: Fp6Llm,
+}
 
 
 def require_finite(name: str, weight: Tensor) -> None:
@@ -21,16 +25,15 @@ def require_finite(name: str, weight: Tensor) -> None:
 
 
 @torch.no_grad()
-def quantize_weight(name: str, weight: Tensor, layout: Layout, method: str) -> PackedWeight:
+def quantize_weight(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> PackedWeight:
     """Pack a finite weight of `layout.shape`, with any strides, a tile at a time.
 
     The result's layout has float32 scales if float16 cannot hold them.
     """
-    picker = METHODS[method]
+    picker = METHODS[recipe.method](recipe.portable)
     matrices = weight.unsqueeze(0) if layout.experts is None else weight
     with torch.autocast(weight.device.type, enabled=False):
         grids: list[Grid] = [picker.fit(matrix, layout) for matrix in matrices]
         if not all(grid.scales.isfinite().all() for grid in grids):
             raise ValueError(f"Cannot quantize {name}: its values span more than float32's range.")
-        fmt = replace(layout.format, scale_dtype=scale_dtype_for(grids, layout.format))
-        return store(matrices, grids, replace(layout, format=fmt), picker)
+        return store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), picker)

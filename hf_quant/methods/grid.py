@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -26,31 +27,44 @@ class Grid(NamedTuple):
     column_scale: Tensor | None
 
 
-class Method(ABC):
-    @abstractmethod
-    def fit_groups(self, groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-        """The scale and zero [G] for float32 groups [G, size]."""
+class Columns(NamedTuple):
+    """What a method knows of a matrix's columns."""
 
-    def fit_columns(self, matrix: Tensor) -> Tensor | None:
-        """A column scale that float16 holds exactly."""
-        return None
+    scale: Tensor | None  # float16 holds it exactly
+    importance: Tensor  # what a squared error costs in each column, once it is over its scale
+
+
+class Method(ABC):
+    def __init__(self, portable: bool = False) -> None:
+        self.portable = portable
+
+    @abstractmethod
+    def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        """The scale and zero [rows, G] for float32 groups [rows, G, size]."""
+
+    def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
+        return Columns(None, matrix.new_ones(matrix.shape[1], dtype=torch.float32))
 
     def encode(self, groups: Tensor, scales: Tensor, zeros: Tensor | None, fmt: Format) -> Tensor:
         """The codes for groups [rows, groups, size], given the scales and zeros as stored."""
         values = groups / torch.where(scales > 0, scales, torch.inf).unsqueeze(-1)
         return encode_values(values if zeros is None else values.add_(zeros.unsqueeze(-1)), fmt)
 
-    def fit(self, matrix: Tensor, layout: Layout) -> Grid:
+    def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
         fmt, size = layout.format, min(layout.group_size, layout.columns)
-        column_scale = self.fit_columns(matrix) if fmt.column_scale else None
+        column_scale, importance = columns or self.fit_columns(matrix, fmt)
         scales, zeros = matrix.new_zeros(2, layout.rows, layout.groups, dtype=torch.float32)
         whole, rest = divmod(layout.columns, size)
         for rows, tile in float_tiles(matrix, column_scale):
-            fitted = self.fit_groups(tile[:, : whole * size].reshape(-1, size).contiguous(), fmt)
-            scales[rows, :whole], zeros[rows, :whole] = (each.view(-1, whole) for each in fitted)
+            scales[rows, :whole], zeros[rows, :whole] = self.fit_groups(
+                tile[:, : whole * size].unflatten(1, (whole, size)),
+                importance[: whole * size].view(whole, size),
+                fmt,
+            )
             if rest:  # fitted without its padding, which would pull the grid towards 0
-                last = tile[:, -rest:].contiguous()
-                scales[rows, whole], zeros[rows, whole] = self.fit_groups(last, fmt)
+                scales[rows, whole : whole + 1], zeros[rows, whole : whole + 1] = self.fit_groups(
+                    tile[:, None, -rest:], importance[None, -rest:], fmt
+                )
         return Grid(scales, None if fmt.symmetric else zeros, column_scale)
 
 
@@ -63,14 +77,16 @@ def float_tiles(
         yield rows, tile if column_scale is None else tile.div_(column_scale)
 
 
-def scale_dtype_for(grids: list[Grid], fmt: Format) -> str:
-    if fmt.scale_dtype != "float16":
-        return fmt.scale_dtype
+def layout_that_holds(grids: list[Grid], layout: Layout, portable: bool) -> Layout:
+    """`layout`, with float32 scales if float16 cannot hold these. A portable layout's are of the
+    model's dtype, which holds the weights themselves."""
+    if layout.format.scale_dtype != "float16" or portable:
+        return layout
     for scales, _, _ in grids:
         underflows = ((scales > 0) & (scales < SMALLEST_FLOAT16_SCALE)).any()
         if underflows or scales.max() > torch.finfo(torch.float16).max:
-            return "float32"
-    return "float16"
+            return replace(layout, format=replace(layout.format, scale_dtype="float32"))
+    return layout
 
 
 def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -> PackedWeight:
@@ -83,7 +99,7 @@ def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -
     packed = PackedWeight._make([layout, *parts])
     for expert, (matrix, grid) in enumerate(zip(matrices, grids, strict=True)):
         one = packed if layout.experts is None else packed.expert(expert)
-        one.scales.copy_(as_bytes(_stored_scales(grid.scales, fmt)))
+        one.scales.copy_(as_bytes(stored_scales(grid.scales, fmt)))
         for part, numbers in ((one.zeros, grid.zeros), (one.column_scale, grid.column_scale)):
             if part is not None and numbers is not None:
                 part.copy_(as_bytes(numbers.half()))
@@ -97,5 +113,8 @@ def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -
     return packed
 
 
-def _stored_scales(scales: Tensor, fmt: Format) -> Tensor:
-    return encode_e8m0(scales) if fmt.is_mx else scales.to(SCALE_DTYPES[fmt.scale_dtype])
+def stored_scales(scales: Tensor, fmt: Format) -> Tensor:
+    if fmt.is_mx:
+        return encode_e8m0(scales)
+    dtype = SCALE_DTYPES[fmt.scale_dtype]
+    return scales.clamp(max=torch.finfo(dtype).max).to(dtype)

@@ -21,28 +21,28 @@ def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     highest = torch.full_like(high, fmt.value_range[1])  # a tensor, for true division on GPUs
     if fmt.symmetric:
         absmax = torch.maximum(-low, high).abs_()
-        return mx_scale(absmax, fmt, "even") if fmt.is_mx else absmax / highest, torch.zeros_like(
-            low
-        )
+        scale = mx_scale(absmax, fmt, "even") if fmt.is_mx else absmax / highest
+        return scale, torch.zeros_like(low)
     scale = (high - low) / highest
     return scale, torch.where(scale > 0, low.abs() / scale, 0)
 
 
 class Nearest(Method):
-    def fit_groups(self, groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-        return min_max_grid(groups, fmt)
+    def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        scale, zero = min_max_grid(groups, fmt)
+        return scale, zero.round_() if self.portable else zero
 
 
 class Fp6Llm(Method):
     """FP6-LLM's rounding, bit for bit: ties go away from zero, on the scale before it is stored."""
 
-    def fit_groups(self, groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         scale, zero = min_max_grid(groups, fmt)
         return torch.where(scale > 0, scale, 1), zero
 
     def encode(self, groups: Tensor, scales: Tensor, zeros: Tensor | None, fmt: Format) -> Tensor:
-        exact_scales, _ = self.fit_groups(groups, fmt)
-        values = groups / exact_scales.unsqueeze(-1)
+        exact_scales, _ = min_max_grid(groups, fmt)
+        values = groups / torch.where(exact_scales > 0, exact_scales, 1).unsqueeze(-1)
         # FP6-LLM rounds subnormals by adding the smallest normal, which drops their lowest bits.
         size = values.abs()
         values = torch.where(size < 0.25, (size + 0.25) - 0.25, size).copysign(values)

@@ -203,13 +203,29 @@ void check_grouped_matmul() {
 
 // Values that lie on a grid must get that grid back.
 void check_fit() {
-  const int64_t count = pick(1, 40), size = pick(2, 70);
+  const int64_t rows = pick(1, 20), per_row = pick(1, 3), count = rows * per_row,
+                size = pick(2, 70);
   auto groups = numbers<float>(count * size, -4, 11, 0.5);
   for (int64_t g = 0; g < count; ++g) groups[g * size] = -2, groups[g * size + 1] = 5.5;
   std::vector<float> scales(count), offsets(count);
   const float starts[] = {1, 1};
-  const Status status = hfq_fit_grids(groups.data(), count, size, 0, 15, -1, 0, starts, 1, 2,
-                                      scales.data(), offsets.data(), 2);
+  const auto importance = numbers<float>(per_row * size, 1, 4, 1);
+  const GridSearch problem{groups.data(),
+                           importance.data(),
+                           starts,
+                           scales.data(),
+                           offsets.data(),
+                           rows,
+                           per_row,
+                           size,
+                           0,
+                           15,
+                           0,
+                           -1,
+                           1,
+                           2,
+                           int32_t(pick(0, 1))};
+  const Status status = hfq_fit_grids(&problem, 2);
   expect("fitted scales", status, scales, std::vector<double>(count, 0.5), 1e-5);
   expect("fitted offsets", status, offsets, std::vector<double>(count, -2), 1e-5);
 }

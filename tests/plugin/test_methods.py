@@ -31,7 +31,7 @@ NOISE = {
 
 def pack(weight, *arguments, **settings):
     recipe = make_recipe(*arguments, **settings)
-    return quantize_weight("w", weight, recipe.layout(weight.shape), recipe.method)
+    return quantize_weight("w", weight, recipe.layout(weight.shape, weight.dtype), recipe)
 
 
 @pytest.mark.parametrize("weights", FAMILIES)
@@ -126,12 +126,14 @@ def test_scales_widen_only_where_float16_fails(size, expected):
     ],
     ids=str,
 )
-def test_the_native_search_agrees_with_the_reference(fmt):
+@pytest.mark.parametrize("whole_zeros", [False, True])
+def test_the_native_search_agrees_with_the_reference(fmt, whole_zeros):
     groups = torch.cat([torch.randn(201, 64), torch.zeros(1, 64), torch.full((1, 64), 3.0)])
+    groups, importance = groups.view(29, 7, 64), torch.randn(7, 64).exp()
     native, reference = (
         torch.stack(
             find_kernel("fit_grids", groups.device, groups.dtype, 1, None, backend)(
-                groups, fmt, _starts(fmt), ROUNDS
+                groups, importance, fmt, _starts(fmt), ROUNDS, whole_zeros
             )
         )
         for backend in ("native", "torch")

@@ -163,6 +163,13 @@ def encode_values(values: Tensor, fmt: Format, ties_away: bool = False) -> Tenso
     return rounded.to(torch.int8).add_(fmt.code_offset).view(torch.uint8)
 
 
+def round_values(values: Tensor, fmt: Format) -> Tensor:
+    """What the nearest codes to `values` stand for. It may work in place."""
+    if fmt.element.is_float:
+        return decode_float(encode_float(values, fmt.element), fmt.element)
+    return values.round_().clamp_(*fmt.value_range)
+
+
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
     """uint8 [..., columns] to words. The padding's codes are 0, and never reach a result."""
     padded = torch.nn.functional.pad(codes, (0, layout.padded_columns - codes.shape[-1]))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .builds import builds_for_this_machine
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 ISA_VARIABLE = "HF_QUANT_ISA"
 
 
@@ -39,17 +39,26 @@ class CGroupedMatmul(ctypes.Structure):
     )
 
 
+class CGridSearch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x importance starts scales offsets"),
+        *_fields(c_int64, "rows groups size"),
+        *_fields(c_float, "lowest highest smallest_normal"),
+        *_fields(c_int32, "mantissa_bits start_count rounds whole_zeros"),
+    )
+
+
 pack_product = struct.Struct("9P5q").pack
 pack_experts_block = struct.Struct("14P6q").pack
 
-_P, _W, _I, _L, _F = c_void_p, POINTER(CWeight), c_int32, c_int64, c_float
+_P, _W, _I, _L = c_void_p, POINTER(CWeight), c_int32, c_int64
 _SIGNATURES: dict[str, list[Any]] = {
     "hfq_supports": [c_char_p],
     "hfq_project": [c_char_p],
     "hfq_experts_block": [c_char_p],
     "hfq_decode": [_W, _P, _L, _P, _I, _I],
     "hfq_grouped_matmul": [POINTER(CGroupedMatmul), _I],
-    "hfq_fit_grids": [_P, _L, _L, _F, _F, _I, _F, _P, _I, _I, _P, _P, _I],
+    "hfq_fit_grids": [POINTER(CGridSearch), _I],
 }
 
 

@@ -10,7 +10,7 @@ from ..formats import Format, PackedWeight
 from ..implementation import Kernel
 from ..reference import matmul
 from . import repeats
-from .bindings import CGroupedMatmul, CWeight, pack_experts_block, pack_product
+from .bindings import CGridSearch, CGroupedMatmul, CWeight, pack_experts_block, pack_product
 from .calls import FLOAT_TYPES, GATES, TYPES, check, describe, threads
 
 
@@ -134,23 +134,27 @@ class NativeKernels:
         return out
 
     def fit_grids(
-        self, groups: Tensor, fmt: Format, starts: tuple[tuple[float, float], ...], rounds: int
+        self,
+        groups: Tensor,
+        importance: Tensor,
+        fmt: Format,
+        starts: tuple[tuple[float, float], ...],
+        rounds: int,
+        whole_zeros: bool,
     ) -> tuple[Tensor, Tensor]:
         element = fmt.element
+        groups, importance = groups.contiguous(), importance.expand(groups.shape[1:]).contiguous()
         factors = groups.new_tensor(starts)
-        scales, offsets = groups.new_empty(2, len(groups))
-        status = self._library.hfq_fit_grids(
-            groups.data_ptr(),
+        scales, offsets = groups.new_empty(2, *groups.shape[:2])
+        problem = CGridSearch(
+            *map(_address, (groups, importance, factors, scales, offsets)),
             *groups.shape,
             *fmt.value_range,
-            element.mantissa_bits if element.is_float else -1,
             2.0 ** (1 - element.exponent_bias) if element.is_float else 0,
-            factors.data_ptr(),
+            element.mantissa_bits if element.is_float else -1,
             len(starts),
             rounds,
-            scales.data_ptr(),
-            offsets.data_ptr(),
-            threads(),
+            whole_zeros,
         )
-        check(status)
+        check(self._library.hfq_fit_grids(problem, threads()))
         return scales, offsets

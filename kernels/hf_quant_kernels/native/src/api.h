@@ -52,6 +52,16 @@ struct GroupedMatmul {
   Gate gate;
 };
 
+// See reference/fit.py.
+struct GridSearch {
+  const float *x, *importance, *starts;  // `starts` holds pairs
+  float *scales, *offsets;
+  int64_t rows, groups, size;
+  float lowest, highest, smallest_normal;
+  int32_t mantissa_bits;  // negative for integers
+  int32_t start_count, rounds, whole_zeros;
+};
+
 #define HFQ_EXPORT extern "C" __attribute__((visibility("default")))
 
 HFQ_EXPORT int32_t hfq_interface_version();
@@ -68,8 +78,4 @@ HFQ_EXPORT Status hfq_decode(const Weight* weight, const int64_t* ids, int64_t c
 
 HFQ_EXPORT Status hfq_grouped_matmul(const GroupedMatmul* problem, int32_t threads);
 
-// See reference/fit.py. `starts` holds pairs; `mantissa_bits` is negative for integers.
-HFQ_EXPORT Status hfq_fit_grids(const float* groups, int64_t count, int64_t size, float lowest,
-                                float highest, int32_t mantissa_bits, float smallest_normal,
-                                const float* starts, int32_t start_count, int32_t rounds,
-                                float* scales, float* offsets, int32_t threads);
+HFQ_EXPORT Status hfq_fit_grids(const GridSearch* problem, int32_t threads);

@@ -7,7 +7,7 @@
 #include <sys/auxv.h>
 #endif
 
-int32_t hfq_interface_version() { return 1; }
+int32_t hfq_interface_version() { return 2; }
 
 int32_t hfq_supports(const char* build) {
   auto is = [&](const char* name) { return std::strcmp(build, name) == 0; };

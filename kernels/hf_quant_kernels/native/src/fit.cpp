@@ -6,14 +6,14 @@ namespace hfq {
 namespace {
 
 struct Grid {
-  float lowest, highest, smallest_normal;
+  Floats lowest, highest;
+  float smallest_normal;
   int mantissa_bits;
-
-  bool symmetric() const { return lowest < 0; }
+  bool fits_offset;
 
   template <bool IsFloat>
   HFQ_INLINE Floats round(Floats x) const {
-    x = clamp(x, lowest, highest);
+    x = at_most(at_least(x, lowest), highest);
     if constexpr (!IsFloat) return round_small(x);
     // Adding a number whose last place is the grid's step here rounds to the grid.
     const Floats binade = at_least((Floats)((Words)x & 0x7F800000), splat(smallest_normal));
@@ -22,46 +22,63 @@ struct Grid {
   }
 };
 
+// The same columns of kLanes rows.
+struct Groups {
+  Floats* x;
+  const float* importance;
+  int64_t size;
+  float total_importance;
+};
+
 struct Fit {
   Floats scale, offset, error;
 };
 
 // Rounds to the grid of `fit`, then refits it. Sums are of the residuals, which lose no precision.
 template <bool IsFloat>
-HFQ_INLINE Fit improve(const Fit& fit, const Floats* x, int64_t size, const Grid grid) {
+HFQ_INLINE Fit improve(const Fit& fit, const Groups groups, const Grid grid) {
   const Floats inverse = fit.scale > 0 ? 1 / fit.scale : Floats{}, shift = -fit.offset * inverse;
   Floats q_sum{}, r_sum{}, qq{}, qr{}, rr{};
-  for (int64_t i = 0; i < size; ++i) {
-    const Floats exact = x[i] * inverse + shift, q = grid.round<IsFloat>(exact), r = exact - q;
-    q_sum += q, r_sum += r, qq += q * q, qr += q * r, rr += r * r;
+  for (int64_t i = 0; i < groups.size; ++i) {
+    const Floats exact = groups.x[i] * inverse + shift, q = grid.round<IsFloat>(exact),
+                 r = exact - q, weight = splat(groups.importance[i]), wq = weight * q,
+                 wr = weight * r;
+    q_sum += wq, r_sum += wr, qq += wq * q, qr += wq * r, rr += wr * r;
   }
-  const Floats q_mean = grid.symmetric() ? Floats{} : q_sum / float(size);
-  const Floats r_mean = grid.symmetric() ? Floats{} : r_sum / float(size);
+  const float share = grid.fits_offset ? 1 / groups.total_importance : 0;
+  const Floats q_mean = q_sum * share, r_mean = r_sum * share, noise = qq * 1e-5f;
   qq -= q_sum * q_mean, qr -= q_sum * r_mean, rr -= r_sum * r_mean;
-  // Equal codes say nothing about the scale. Unequal integers have a spread of a half or more.
-  const Floats slope = qq > (IsFloat ? 0.f : 0.25f) ? qr / qq : Floats{};
+  const Floats slope = qq > noise ? qr / qq : Floats{};  // equal codes say nothing about the scale
   return {fit.scale * (1 + slope), fit.offset + fit.scale * (r_mean - slope * q_mean),
           fit.scale * fit.scale * (rr - slope * qr)};
 }
 
 template <bool IsFloat>
-Fit search(Floats* x, int64_t size, const Grid grid, const float* starts, int start_count,
-           int rounds) {
-  Floats low{}, high{};
-  for (int64_t i = 0; i < size; ++i) low = at_most(low, x[i]), high = at_least(high, x[i]);
+Fit search(const Groups groups, const GridSearch& problem) {
+  Floats low{}, high{}, *x = groups.x;
+  for (int64_t i = 0; i < groups.size; ++i) low = at_most(low, x[i]), high = at_least(high, x[i]);
   const Floats absmax = at_least(high, -low), unit = absmax > 0 ? absmax : splat(1);
-  for (int64_t i = 0; i < size; ++i) x[i] /= unit;
+  for (int64_t i = 0; i < groups.size; ++i) x[i] /= unit;
   low /= unit, high /= unit;
+  const float top = problem.highest;
+  const bool symmetric = problem.lowest < 0;
+  Grid grid{splat(problem.lowest), splat(top), problem.smallest_normal, problem.mantissa_bits,
+            !symmetric && !problem.whole_zeros};
   Fit best{Floats{}, Floats{}, splat(__builtin_inff())};
-  for (const float* start = starts; start < starts + 2 * start_count; start += 2) {
+  for (const float* start = problem.starts; start < problem.starts + 2 * problem.start_count;
+       start += 2) {
     Fit fit{};
-    if (grid.symmetric())
-      fit.scale = splat(start[1] / grid.highest);
-    else
-      fit = {(high * start[1] - low * start[0]) / grid.highest, low * start[0], Floats{}};
-    for (int round = 0; round < rounds; ++round) fit = improve<IsFloat>(fit, x, size, grid);
+    Floats zero{};
+    fit.scale = symmetric ? splat(start[1] / top) : (high * start[1] - low * start[0]) / top;
+    if (grid.fits_offset) {
+      fit.offset = low * start[0];
+    } else if (!symmetric) {  // with its zero fixed, this is a symmetric grid with other ends
+      zero = round_small(fit.scale > 0 ? -low * start[0] / fit.scale : Floats{});
+      grid.lowest = -zero, grid.highest = top - zero;
+    }
+    for (int round = 0; round < problem.rounds; ++round) fit = improve<IsFloat>(fit, groups, grid);
     const Ints better = fit.error < best.error;
-    best = {better ? fit.scale : best.scale, better ? fit.offset : best.offset,
+    best = {better ? fit.scale : best.scale, better ? fit.offset - zero * fit.scale : best.offset,
             better ? fit.error : best.error};
   }
   return {best.scale * absmax, best.offset * absmax, best.error};
@@ -72,26 +89,26 @@ Fit search(Floats* x, int64_t size, const Grid grid, const float* starts, int st
 
 using namespace hfq;
 
-Status hfq_fit_grids(const float* groups, int64_t count, int64_t size, float lowest, float highest,
-                     int32_t mantissa_bits, float smallest_normal, const float* starts,
-                     int32_t start_count, int32_t rounds, float* scales, float* offsets,
-                     int32_t threads) {
+Status hfq_fit_grids(const GridSearch* problem, int32_t threads) {
   return guarded([&] {
-    if (!groups || !scales || !offsets) return false;
-    const Grid grid{lowest, highest, smallest_normal, mantissa_bits};
-    run_tasks(ceil_div(count, kLanes), threads, [&] {
-      return [&, buffer = Buffer<Floats>(size)](int64_t task) {
-        const int64_t first = task * kLanes;
+    const GridSearch& p = *problem;
+    if (!p.x || !p.importance || !p.starts || !p.scales || !p.offsets) return false;
+    run_tasks(ceil_div(p.rows, kLanes) * p.groups, threads, [&] {
+      return [&, buffer = Buffer<Floats>(p.size)](int64_t task) {
+        const int64_t first = task / p.groups * kLanes, group = task % p.groups;
+        const auto index = [&](int lane) {
+          return std::min(first + lane, p.rows - 1) * p.groups + group;
+        };
         float* transposed = reinterpret_cast<float*>(buffer.data());
         for (int lane = 0; lane < kLanes; ++lane) {
-          const float* group = groups + std::min(first + lane, count - 1) * size;
-          for (int64_t i = 0; i < size; ++i) transposed[i * kLanes + lane] = group[i];
+          const float* values = p.x + index(lane) * p.size;
+          for (int64_t i = 0; i < p.size; ++i) transposed[i * kLanes + lane] = values[i];
         }
-        const Fit fit =
-            (mantissa_bits < 0 ? search<false> : search<true>)(buffer.data(), size, grid, starts,
-                                                               start_count, rounds);
-        store_some(scales + first, fit.scale, count - first);
-        store_some(offsets + first, fit.offset, count - first);
+        Groups groups{buffer.data(), p.importance + group * p.size, p.size, 0};
+        for (int64_t i = 0; i < p.size; ++i) groups.total_importance += groups.importance[i];
+        const Fit fit = (p.mantissa_bits < 0 ? search<false> : search<true>)(groups, p);
+        for (int lane = 0; lane < kLanes; ++lane)
+          p.scales[index(lane)] = fit.scale[lane], p.offsets[index(lane)] = fit.offset[lane];
       };
     });
     return true;
