@@ -43,7 +43,7 @@ def is_plain_call(x: Tensor, other: Tensor | None) -> bool:
     )
 
 
-def op_without_gradient(name: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def op_without_gradient(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Register a custom op that autograd never sees. A compiled model calls it several times
     faster than one made by `torch.library.custom_op`."""
     qualified = f"hf_quant::{name}"
