@@ -1,0 +1,152 @@
+"""A folder is written whole or not at all."""
+
+import json
+import os
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hf_quant.checkpoint.output import copy_companions, new_folder, write_tensors
+
+
+def tree(root):
+    return sorted(str(path.relative_to(root)) for path in root.rglob("*"))
+
+
+def fill(out):
+    with new_folder(out) as folder:
+        (folder / "config.json").write_text("{}")
+        write_tensors(folder, [("a", torch.ones(3))])
+
+
+def test_missing_parents_appear_only_on_success(tmp_path):
+    with pytest.raises(KeyboardInterrupt), new_folder(tmp_path / "a/b/out") as folder:
+        (folder / "half").write_text("")
+        raise KeyboardInterrupt
+    assert tree(tmp_path) == []
+    fill(tmp_path / "a/b/out")
+    assert tree(tmp_path / "a/b") == ["out", "out/config.json", "out/model.safetensors"]
+    assert os.listdir(tmp_path) == ["a"]
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    """As a mount point and a shell's working folder need."""
+    monkeypatch.chdir(tmp_path)
+    inode = tmp_path.stat().st_ino
+    with pytest.raises(ZeroDivisionError), new_folder(".") as folder:
+        (folder / "half").write_text(str(1 / 0))
+    assert tree(tmp_path) == []
+    fill(".")
+    assert tree(Path()) == ["config.json", "model.safetensors"]
+    assert tmp_path.stat().st_ino == inode
+
+
+def test_an_interrupted_move_is_undone(tmp_path, monkeypatch):
+    rename = Path.rename
+
+    def interrupted(path, target):
+        if path.name == "config.json":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fill(tmp_path)
+    assert tree(tmp_path) == []
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_is_followed(tmp_path, exists):
+    if exists:
+        (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    fill(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert tree(tmp_path / "real") == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [("", "not empty: it holds mine"), ("mine", "not a folder"), ("mine/out", "not a folder")],
+)
+def test_nothing_is_overwritten(tmp_path, out, message):
+    (tmp_path / "mine").write_text("kept")
+    with pytest.raises(FileExistsError, match=message):
+        fill(tmp_path / out)
+    assert tree(tmp_path) == ["mine"] and (tmp_path / "mine").read_text() == "kept"
+
+
+def test_a_folder_that_fills_meanwhile_is_kept(tmp_path):
+    with pytest.raises(FileExistsError), new_folder(tmp_path / "out") as folder:
+        (folder / "config.json").write_text("late")
+        fill(tmp_path / "out")
+    assert (tmp_path / "out/config.json").read_text() == "{}"
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_modes_follow_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        fill(tmp_path / "out")
+    finally:
+        os.umask(before)
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o750
+    assert (tmp_path / "out/model.safetensors").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_failed_write_is_an_os_error_and_leaves_nothing(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"), new_folder(tmp_path / "out") as folder:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            write_tensors(folder, [("a", torch.ones(1 << 16))])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert tree(tmp_path) == []
+
+
+def test_shards_are_written_as_tensors_come(tmp_path):
+    def tensors():
+        for index in range(5):
+            base = torch.full((4, 4), float(index))
+            assert len(os.listdir(tmp_path)) == max(index - 1, 0) // 2
+            yield f"t{index}", base.T
+
+    assert write_tensors(tmp_path, tensors(), shard_bytes=128) == 5 * 64
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert index["weight_map"]["t4"] == "model-00003-of-00003.safetensors"
+    for name, file in index["weight_map"].items():
+        assert (load_file(tmp_path / file)[name] == int(name[1])).all()
+    assert len(os.listdir(tmp_path)) == 4
+
+
+def test_companions_are_copied_and_weights_are_not(tmp_path):
+    wanted = [
+        *("tokenizer.json", "merges.txt", "spiece.model", "preprocessor_config.json", "LICENSE"),
+        *("chat_template.jinja", "additional_chat_templates/tools.jinja", "modeling_x.py"),
+        *("modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"),
+    ]
+    unwanted = [
+        *("config.json", "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"),
+        *("quantize_config.json", "onnx/config.json", "checkpoint-5/vocab.txt", "._vocab.json"),
+    ]
+    source, out = tmp_path / "source", tmp_path / "out"
+    for name in [*wanted, *unwanted, "generation_config.json"]:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(name)
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize")]
+    (source / "modules.json").write_text(json.dumps(modules), encoding="utf-8-sig")
+    out.mkdir()
+    (out / "generation_config.json").write_text("newer")
+    copy_companions(source, out)
+    files = {name for name in tree(out) if (out / name).is_file()}
+    assert files == {*wanted, "generation_config.json"}
+    assert (out / "generation_config.json").read_text() == "newer"
+
+
+def test_a_missing_source_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        copy_companions(tmp_path / "absent", tmp_path)
