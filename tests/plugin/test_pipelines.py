@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM, pipeline
 
 from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant_kernels.choose import choose, forget_choices
 from tiny import load, packed_entries, saved, tiny_model, twin
+from words import word_tokenizer
 
 # Rounding to 8 bits moves each weight matrix by about 0.6% of its norm. Over the 100 or so
 # matrices of these models that adds, in quadrature, to 6%.
@@ -53,13 +53,6 @@ def picture():
         draw.line([*(112 + 78 * direction), *(112 + 92 * direction)], "black", 4)
     draw.line((112, 40, 112, 112, 160, 130), "black", 5)
     return image
-
-
-def word_tokenizer(**special):
-    vocabulary = {f"w{index}": index for index in range(130)} | {"<image>": 130}
-    words = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", **special)
 
 
 @pytest.mark.real_model
