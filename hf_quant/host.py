@@ -1,7 +1,9 @@
 """Every use of a private or unstable name of Transformers and Accelerate."""
 
 import contextlib
+import copy
 import functools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +15,7 @@ from transformers import PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.integrations import moe
-from transformers.integrations.accelerate import get_device
+from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.quantizers import auto
 from transformers.utils.hub import PushToHubMixin
 
@@ -99,21 +101,69 @@ def key_renamer(
     model: PreTrainedModel, conversions: list[Any], known: Mapping[str, Any]
 ) -> Callable[[str], str]:
     """The function from a checkpoint's key to the name that the loader will give it."""
+    match = _key_matcher(model, conversions, known)
+    return lambda key: match(key)[0]
+
+
+def _key_matcher(
+    model: PreTrainedModel, conversions: list[Any], known: Mapping[str, Any]
+) -> Callable[[str], tuple[str, str | None]]:
+    """The same, and the pattern of the converter that takes the key, if one does."""
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     context: Any = (model.base_model_prefix, known)
 
-    def rename(key: str) -> str:
-        name, _ = core_model_loading.rename_source_key(key, renamings, converters, *context)
-        if name not in known and key in known:
-            name, _ = core_model_loading.rename_source_key(key, [], [], *context)
-        return name
+    def match(key: str) -> tuple[str, str | None]:
+        found = core_model_loading.rename_source_key(key, renamings, converters, *context)
+        if found[0] not in known and key in known:
+            found = core_model_loading.rename_source_key(key, [], [], *context)
+        return found
 
-    return rename
+    return match
+
+
+def weight_readers(
+    model: PreTrainedModel, conversions: list[Any], stored: Mapping[str, Callable[[], Tensor]]
+) -> dict[str, Callable[[], Tensor]]:
+    """From readers of a checkpoint's keys to readers of the float model's weights, which stack,
+    split or transpose them as the loader does."""
+    match = _key_matcher(model, conversions, model.state_dict())
+    converters = {
+        pattern: each
+        for each in conversions
+        if isinstance(each, WeightConverter)
+        for pattern in each.source_patterns
+    }
+    readers: dict[str, Callable[[], Tensor]] = {}
+    pieces: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(stored, key=core_model_loading.dot_natural_key):
+        first, pattern = match(key)
+        if pattern is None:
+            readers[first] = stored[key]
+        else:
+            pieces.setdefault(first, []).append((key, pattern))
+
+    def convert(first: str, name: str) -> Tensor:
+        converter: Any = copy.deepcopy(converters[pieces[first][0][1]])
+        for key, pattern in pieces[first]:
+            converter.add_tensor(first, key, pattern, stored[key])
+        value = converter.convert(first, model=model, config=model.config)[name]
+        return value[0] if isinstance(value, list) else value
+
+    for first, ((_, pattern), *_) in pieces.items():
+        targets = converters[pattern].target_patterns
+        for name in (first.replace(targets[0], target) for target in targets):
+            readers[name] = functools.partial(convert, first, name)
+    return readers
 
 
 def goes_to_disk(device_map: Any, name: str) -> bool:
-    return isinstance(device_map, dict) and get_device(device_map, name) == "disk"
+    return placement(device_map, name) == "disk"
+
+
+def placement(device_map: Any, name: str) -> str | None:
+    """The device that a map gives a parameter, or "disk"."""
+    return str(get_device(device_map, name)) if isinstance(device_map, dict) else None
 
 
 def is_kept_in_float32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
@@ -203,6 +253,24 @@ class LocalTensorsUnderParallelism:
 
 def is_offloaded(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
+
+
+def is_offloaded_module(module: nn.Module) -> bool:
+    """Also while its weights have been brought in."""
+    return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))
+
+
+def replace_offloaded(module: Any, attribute: str, tensor: Tensor) -> None:
+    """Change what Accelerate holds for a module's parameter, in memory or on disk."""
+    weights, name = module._hf_hook.weights_map, attribute
+    while hasattr(weights, "prefix"):
+        weights, name = weights.dataset, weights.prefix + name
+    if name in getattr(weights, "index", ()) and name not in weights.state_dict:
+        path = weights.index[name]["safetensors_file"]
+        os.remove(path)  # not overwritten, as it may still be mapped
+        offload_weight(tensor.cpu(), name, os.path.dirname(path), weights.index)
+    else:
+        getattr(weights, "state_dict", weights)[name] = tensor.cpu()
 
 
 def require_no_adapter_or_other_quantizer(model: nn.Module, own_method: str) -> None:

@@ -8,12 +8,14 @@ from torch import nn
 from hf_quant_kernels.formats import PackedWeight
 
 from . import host
+from .calibration import Refinement
 from .config import QUANT_METHOD, HfQuantConfig
 from .methods import quantize_weight, require_finite
-from .nn.convert import drop_source
+from .nn.convert import drop_source, remove_slot
 from .nn.module import frozen
-from .plan import make_plan, warn_of_surprises
+from .plan import Plan, make_plan, warn_of_surprises
 from .quantizer import HfQuantQuantizer
+from .ties import tie_float_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,6 +34,7 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
     sources = {name: model.get_parameter(name) for name in plan.layouts}
     plan.check_backend(config.backend, {name: [each.device] for name, each in sources.items()})
     warn_of_surprises(plan, config)
+    refinement = Refinement.of(plan, config)
     for name, source in sources.items():
         require_finite(name, source)
     packed: dict[str, PackedWeight] = {}
@@ -44,14 +47,26 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
                 dict.fromkeys(plan.ties[name], PackedWeight._make([weight.layout, *shared]))
             )
     if packed:
-        _own_configs(model)
         plan.convert_modules(config.backend)
         for name, weight in packed.items():
             site = plan.sites[name]
             site.module.set_packed(site.attribute, weight)
             drop_source(site)
+        try:
+            if refinement:
+                refinement.run(sources.__getitem__)
+        except BaseException:
+            _put_back(plan, sources)
+            raise
+        _own_configs(model)
         HfQuantQuantizer(config, pre_quantized=False).attach(model)
     return model
+
+
+def _put_back(plan: Plan, sources: dict[str, nn.Parameter]) -> None:
+    tie_float_weights(plan.model, (plan.sites[name] for name in sources))
+    for name, source in sources.items():
+        remove_slot(plan.sites[name], source)
 
 
 def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:

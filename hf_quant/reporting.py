@@ -18,6 +18,8 @@ from .plan import Plan, make_plan
 from .roles import Role, is_router
 from .ties import identity
 
+NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -45,11 +47,7 @@ class Report:
     def __repr__(self) -> str:
         alike: dict[tuple[str, ...], list[Entry]] = {}
         for entry in self.entries:
-            name = (
-                re.sub(r"(?<=\.)\d+(?=\.)", "*", entry.name)
-                if entry.reason != VECTOR
-                else "(the rest)"
-            )
+            name = NUMBER.sub("*", entry.name) if entry.reason != VECTOR else "(the rest)"
             alike.setdefault(
                 (name, entry.format, entry.backend or "", entry.reason or ""), []
             ).append(entry)
@@ -57,7 +55,9 @@ class Report:
         for (name, fmt, backend, reason), entries in sorted(
             alike.items(), key=lambda each: each[0][3] == VECTOR
         ):
-            label = (name if len(entries) > 1 else entries[0].name).removesuffix(".weight")
+            is_split = sum(key[0] == name for key in alike) > 1 and reason != VECTOR
+            label = _numbered(name, entries) if is_split else name
+            label = (label if len(entries) > 1 else entries[0].name).removesuffix(".weight")
             size = _size(sum(entry.nbytes for entry in entries))
             rows.append((label, str(len(entries)), fmt, size, backend, reason))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -84,6 +84,14 @@ class Report:
             {pair for entry in packed for pair in entry.passed_over.items()}
         ):
             yield f"Passed over {backend}: {reason}."
+
+
+def _numbered(pattern: str, entries: list[Entry]) -> str:
+    """`pattern`, with the layers' numbers in place of its first star, as in {0-2,7}."""
+    numbers = {int(found[0]) for entry in entries if (found := NUMBER.search(entry.name))}
+    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
+    runs = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return pattern.replace("*", f"{{{','.join(runs)}}}", 1)
 
 
 VECTOR = "norms, biases and other small tensors"

@@ -9,6 +9,8 @@ from torch import Tensor
 from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
+from ..calibration import Refinement
+from ..checkpoint.source import SourceWeights
 from ..methods import quantize_weight, require_finite
 from ..nn.convert import Site, drop_source, remove_slot
 from ..nn.module import part_names, placeholder
@@ -21,7 +23,22 @@ class QuantizingLoad(Load):
         self.plan = make_plan(self.model, self.config)
         self.arrived: set[str] = set()
         warn_of_surprises(self.plan, self.config)
+        self.refinement = Refinement.of(self.plan, self.config)
+        if self.refinement:
+            self.source = SourceWeights(self.model, self.files, conversions)
         return conversions
+
+    def bytes_per_element(self, name: str, parameter: Tensor) -> float:
+        room = self.refinement.extra_bytes.get(name, 0) if self.refinement else 0
+        return super().bytes_per_element(name, parameter) + room / max(parameter.numel(), 1)
+
+    def before_reading(self) -> None:
+        super().before_reading()
+        if self.refinement and self.shardings:
+            raise ValueError(
+                "method='calibrated' and target_bits cannot run on a model that is split across "
+                "ranks. Quantize and save in one process, then load that on all of them."
+            )
 
     def convert(self, name: str, tensor: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         """What the loader is to store in place of a tensor that it has read."""
@@ -54,6 +71,8 @@ class QuantizingLoad(Load):
     def _quantize(self, site: Site, source: Tensor) -> PackedWeight:
         self.require_shape(site.name, source)
         require_finite(site.name, source)
+        if self.refinement:
+            self.source.remember(site.name, source)
         matrices = site.orientation.to_matrices(source.detach())
         return quantize_weight(
             site.name, matrices, self.plan.layouts[site.name], self.plan.recipes[site.name]
@@ -83,6 +102,8 @@ class QuantizingLoad(Load):
         return name not in self.parts
 
     def finish(self) -> None:
+        if self.refinement:
+            self.refinement.run(self.source.read, self.device_map)
         # glibc keeps freed temporaries that lie between packed tensors until it is asked.
         trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
         if trim:

@@ -13,24 +13,27 @@ from .grid import Columns, Method, float_tiles
 from .nearest import min_max_grid, mx_scale
 
 ROUNDS = 2
-CLIPS_AT_4_BITS = (0, 0.025, 0.06)
+CLIPS_AT_4_BITS = (-0.015, 0.03, 0.085)
+PORTABLE_CLIPS = (-0.04, 0, 0.04, 0.09, 0.16)  # a whole zero is not refitted, so it needs more
 # A float grid repeats every octave, so what matters is where in one the scale falls.
 FLOAT_SCALES = (1, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8)
+MOST_IMPORTANCE = 64
 SMALLEST_COLUMN_SCALE = 2.0**-6  # a dead column must not be magnified without bound
 
 
 class Search(Method):
     def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
-        spread = column_spread(matrix)
+        spread, importance = column_hints(matrix)
         if fmt.column_scale:
-            return Columns(spread.half().float(), torch.ones_like(spread))
-        return Columns(None, spread**-2)
+            return Columns(spread.half().float(), importance)
+        return Columns(None, importance / spread**2)
 
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         if fmt.is_mx:
             return _best_power_of_two(groups, importance, fmt), groups.new_zeros(groups.shape[:2])
         fit_grids = find_kernel("fit_grids", groups.device, groups.dtype, len(groups))
-        scale, offset = fit_grids(groups, importance, fmt, _starts(fmt), ROUNDS, self.portable)
+        starts = _starts(fmt, self.portable)
+        scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
         # A group far from 0 can get a grid that is too, and a zero too large for float16 to place.
         highest = fmt.value_range[1]
@@ -40,20 +43,29 @@ class Search(Method):
         return scale, zero.round_().abs_() if self.portable else zero
 
 
-def column_spread(matrix: Tensor) -> Tensor:
-    """Each column's RMS, once each row is divided by its own."""
-    energy = matrix.new_zeros(matrix.shape[1], dtype=torch.float32)
+def column_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's spread, and a guess at what a squared error in it costs, relative to that.
+
+    Training leaves small weights on large inputs. The few inputs that matter most by far show as
+    columns of unusual size, or with heavy tails: most rows shun them, and some lean on them.
+    """
+    second, fourth = matrix.new_zeros(2, matrix.shape[1], dtype=torch.float32)
     for _, tile in float_tiles(matrix):
         squares = tile.div_(_or_one(tile.abs().amax(-1, keepdim=True))).square_()
-        energy += squares.div_(_or_one(squares.mean(-1, keepdim=True))).sum(0)
-    return (energy / _or_one(energy.mean())).sqrt_().clamp_(min=SMALLEST_COLUMN_SCALE)
+        second += squares.div_(_or_one(squares.mean(-1, keepdim=True))).sum(0)
+        fourth += squares.square_().sum(0)
+    spread = (second / _or_one(second.mean())).sqrt_().clamp_(min=SMALLEST_COLUMN_SCALE)
+    kurtosis = fourth / _or_one(second.square())
+    tails, size = kurtosis / _or_one(kurtosis.median()), spread / spread.median()
+    importance = tails.clamp_(min=1) ** 2.5 * torch.maximum(size**3, size**-0.5)
+    return spread, importance.clamp_(max=MOST_IMPORTANCE)
 
 
 def _or_one(x: Tensor) -> Tensor:
     return torch.where(x > 0, x, 1)
 
 
-def _starts(fmt: Format) -> tuple[tuple[float, float], ...]:
+def _starts(fmt: Format, portable: bool = False) -> tuple[tuple[float, float], ...]:
     """Factors for the two ends of a group's range. The coarser the grid, the more clipping pays."""
     if fmt.element.is_float:
         return tuple((factor, factor) for factor in FLOAT_SCALES)
@@ -61,7 +73,7 @@ def _starts(fmt: Format) -> tuple[tuple[float, float], ...]:
     if fmt.symmetric:
         step = min(0.04 * coarseness, 0.08)
         return tuple((1 - i * step,) * 2 for i in range(9))
-    ends = [1 - clip * coarseness for clip in CLIPS_AT_4_BITS]
+    ends = [1 - clip * coarseness for clip in (PORTABLE_CLIPS if portable else CLIPS_AT_4_BITS)]
     return tuple(itertools.product(ends, ends))
 
 

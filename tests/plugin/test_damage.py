@@ -155,8 +155,11 @@ def test_a_hand_edited_config_is_read_as_meant(checkpoint):
         config["packed"].append({**first, "tensors": f" {first['tensors'].pop()} "})
     assert torch.equal(logits(load(checkpoint)), expected)
     with editing(checkpoint / "config.json") as whole:
-        whole["quantization_config"]["Group_Size"] = 64
-    with pytest.raises(TypeError, match=r"'Group_Size'. Did you mean 'group_size'"):
+        whole["quantization_config"].update(a_later_setting=3, method="a later method")
+    assert torch.equal(logits(load(checkpoint)), expected)
+    with editing(checkpoint / "config.json") as whole:
+        whole["quantization_config"]["packed"][0]["Group_Size"] = 64
+    with pytest.raises(CheckpointError, match=r"'Group_Size'. Did you mean 'group_size'"):
         load(checkpoint)
 
 

@@ -1,0 +1,197 @@
+"""What each method loses, at how many bits, and how long it takes, beside NF4, HQQ and SINQ.
+
+The loss is measured in float32 against the original, on the first windows of a text file and of
+some Python source. Each result is kept in a JSON file, so that a long run can be resumed.
+"""
+
+import argparse
+import inspect
+import json
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import rivals
+import torch
+import transformers
+from timing import GRANITE, SMOL, machine, print_table
+
+import hf_quant
+from hf_quant import HfQuantConfig, evaluation
+from hf_quant.plan import make_plan
+from hf_quant.texts import read_texts
+
+WINDOW, TEXT_WINDOWS, CODE_WINDOWS = 512, 8, 4
+GPT2, ENCODER = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+# A setting is a method, then the bits of a code or, for "target_bits", of a weight.
+SETTINGS = {
+    SMOL: """nearest:3 nearest:4 nearest:5 NF4:4 HQQ:3 HQQ:4 SINQ:3 SINQ:4
+        search:3 search:4 search:5 calibrated:3 calibrated:4
+        search+portable:4 calibrated+portable:4
+        search+target_bits:3.52 search+target_bits:4.52""",
+    GRANITE: """nearest:3 nearest:4 nearest:5 NF4:4 HQQ:4 SINQ:4
+        search:3 search:4 search:5 calibrated:4""",
+    GPT2: "nearest:4 SINQ:4 search:4 calibrated:4",
+}
+
+
+def config_for(setting: str, **rest: Any) -> HfQuantConfig:
+    name, _, bits = setting.partition(":")
+    method, *flags = name.split("+")
+    size: Any = {"target_bits": bits} if "target_bits" in flags else {"weights": f"int{bits}"}
+    return HfQuantConfig(method=method, portable="portable" in flags, **size, **rest)
+
+
+def ours(name: str, setting: str) -> tuple[Any, float, float]:
+    """The model, its quantized weights' bits, and the seconds that it took."""
+    start = time.perf_counter()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, quantization_config=config_for(setting, backend="native")
+    )
+    seconds = time.perf_counter() - start
+    packed = [entry for entry in hf_quant.report(model).entries if entry.backend]
+    bits = 8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)
+    return model.to(torch.float32), bits, seconds
+
+
+@torch.no_grad()
+def theirs(name: str, setting: str) -> tuple[Any, float, float]:
+    """A rival's function is applied to every matrix that we quantize, each expert's too."""
+    method, _, bits = setting.partition(":")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    plan = make_plan(model, HfQuantConfig())
+    start, columns, weights = time.perf_counter(), 0, 0
+    for weight, layout in plan.layouts.items():
+        matrices = plan.sites[weight].orientation.to_matrices(model.get_parameter(weight))
+        for matrix in matrices if layout.experts else [matrices]:
+            matrix.copy_(rivals.METHODS[method](matrix.contiguous(), int(bits)))
+            columns, weights = columns + layout.columns, weights + matrix.numel()
+    # Each keeps 32 bits for a group, and SINQ 16 more for a column.
+    extra = 32 / rivals.GROUP + (16 * columns / weights if method == "SINQ" else 0)
+    return model, int(bits) + extra, time.perf_counter() - start
+
+
+def measure(name: str, settings: list[str], text: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    sources = {
+        "text": ([text.read_text(encoding="utf-8-sig")], TEXT_WINDOWS),
+        "code": ([inspect.getsource(argparse.HelpFormatter)], CODE_WINDOWS),
+    }
+    windows = {
+        kind: evaluation.cut_windows(tokenizer, texts, WINDOW, count * WINDOW)
+        for kind, (texts, count) in sources.items()
+    }
+    original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = {
+        kind: [evaluation.log_probabilities(original, window) for window in windows[kind]]
+        for kind in windows
+    }
+    del original
+    for setting in settings:
+        is_rival = setting.partition(":")[0] in rivals.METHODS
+        model, bits, seconds = (theirs if is_rival else ours)(name, setting)
+        losses = {
+            kind: asdict(evaluation.compare(expected[kind], model, windows[kind]))
+            for kind in windows
+        }
+        del model
+        yield setting, {"bits": bits, "seconds": seconds, "machine": machine(), **losses}
+
+
+@torch.no_grad()
+def encoder_table(text: Path) -> None:
+    """A model that cannot write is calibrated on Python's reference manual."""
+    paragraphs = [
+        each for line in read_texts(text) for each in line.splitlines() if len(each) > 200
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
+    inputs = tokenizer(paragraphs[:64], max_length=48, truncation=True, padding=True)
+    dataset = [each for topic in topics.values() for each in topic.split("\n\n")][:400]
+
+    def states(config: HfQuantConfig | None) -> torch.Tensor:
+        model = transformers.AutoModel.from_pretrained(ENCODER, quantization_config=config)
+        batch = inputs.convert_to_tensors("pt")
+        return model(**batch).last_hidden_state[batch.attention_mask.bool()]
+
+    expected, rows = states(None), []
+    for setting in ("nearest:4", "search:4", "calibrated:4", "search+target_bits:4.52"):
+        has_data = setting not in ("nearest:4", "search:4")
+        error = states(config_for(setting, dataset=dataset if has_data else None)) - expected
+        rows.append([setting, float(error.square().sum() / expected.square().sum())])
+    print_table(Path(ENCODER).name, ["Setting", "Relative squared error"], rows)
+
+
+def table(name: str, results: dict[str, Any]) -> None:
+    def losses(each: dict[str, float]) -> list[Any]:
+        return [each["kl"], f"{each['perplexity']:.2f}", f"{each['top1_agreement']:.1%}"]
+
+    first = next(iter(results.values()))
+    text, code = (f"{first[kind]['original_perplexity']:.2f}" for kind in ("text", "code"))
+    rows: list[list[Any]] = [["original", None, None, text, None, None, code, None, None]]
+    for setting, each in sorted(results.items(), key=_by_size_then_loss):
+        label = setting.partition(":")[0].replace("+", ", ")
+        rows.append(
+            [label, each["bits"], *losses(each["text"]), *losses(each["code"]), each["seconds"]]
+        )
+    kinds = ["Text: KL", "perplexity", "top-1", "Code: KL", "perplexity", "top-1"]
+    print_table(Path(name).name, ["Method", "Bits", *kinds, "Seconds"], rows)
+
+
+def _by_size_then_loss(item: tuple[str, dict[str, Any]]) -> tuple[float, float]:
+    return math.floor(item[1]["bits"]), -item[1]["text"]["kl"]
+
+
+def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
+    from matplotlib import pyplot
+
+    names = [name for name in results if name != GPT2]
+    figure, (axes,) = pyplot.subplots(1, len(names), figsize=(11, 4.5), squeeze=False)
+    methods = sorted({each.partition(":")[0] for name in names for each in results[name]})
+    for name, axis in zip(names, axes, strict=True):
+        for index, method in enumerate(methods):
+            own = [each for key, each in results[name].items() if key.startswith(f"{method}:")]
+            points = sorted((each["bits"], each["text"]["kl"]) for each in own)
+            if points:
+                style = "x--" if method in rivals.METHODS else "o-"
+                axis.plot(*zip(*points, strict=True), style, color=f"C{index}", label=method, ms=5)
+        axis.set(title=Path(name).name, xlabel="Bits per weight", ylabel="KL", yscale="log")
+        axis.legend(fontsize=8)
+    figure.savefig(path, dpi=80, bbox_inches="tight")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a UTF-8 text file, such as WikiText-2's")
+    parser.add_argument("--models", nargs="+", default=[*SETTINGS, ENCODER])
+    parser.add_argument("--only", nargs="+", metavar="SETTING", help="such as calibrated:3")
+    parser.add_argument("--results", type=Path, help="a JSON file, whose results are not redone")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    rivals.install()
+    print(machine())
+    store = arguments.results
+    results = json.loads(store.read_text()) if store and store.exists() else {}
+    for name in arguments.models:
+        if name == ENCODER:
+            encoder_table(arguments.text)
+            continue
+        done = results.setdefault(name, {})
+        settings = arguments.only or SETTINGS.get(name, SETTINGS[GPT2]).split()
+        if left := [each for each in settings if each not in done]:
+            for setting, result in measure(name, left, arguments.text):
+                done[setting] = result
+                if store:
+                    store.write_text(json.dumps(results, indent=1))
+        table(name, done)
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

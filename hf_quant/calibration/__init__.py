@@ -1,0 +1,9 @@
+"""What needs data: `method="calibrated"` and `target_bits`.
+
+The model is first quantized without any, to a draft. The draft then runs on the data, and its
+weights are replaced one at a time, so the float model is never in memory.
+"""
+
+from .refinement import Refinement
+
+__all__ = ["Refinement"]

@@ -1,0 +1,228 @@
+"""From the user's texts or batches to the arguments of the model's `forward`."""
+
+import inspect
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import AutoTokenizer, PreTrainedModel
+
+from .. import host
+from ..dataset import MOST_BATCHES
+
+WINDOW = 512
+BATCH_TOKENS = 2048
+FEWEST_TOKENS, FEWEST_DISTINCT_TOKENS = 256, 32
+DECODER_TOKENS = 64
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def mask(self) -> Tensor | None:
+        """[sequences, tokens]: which tokens are not padding."""
+        mask = self.kwargs.get("attention_mask")
+        return mask if isinstance(mask, Tensor) and mask.dim() == 2 else None
+
+
+def read_dataset(model: nn.Module, dataset: list[Any], tokenizer: Any) -> list[Batch]:
+    """Batches on the CPU. This reads no weight, so it can refuse before a load begins."""
+    if isinstance(dataset[0], str):
+        batches = batch_sequences(_tokenize(model, dataset, tokenizer))
+    else:
+        batches = [_as_batch(index, item) for index, item in enumerate(dataset)]
+    if isinstance(model, PreTrainedModel):
+        batches = [_named(batch, model.main_input_name) for batch in batches]
+    _require_enough_text(batches)
+    return batches
+
+
+def batch_sequences(sequences: list[Tensor], tokens: int = BATCH_TOKENS) -> list[Batch]:
+    """Sequences of like length share a batch, padded on the right."""
+    batches: list[Batch] = []
+    rest = sorted(sequences, key=len, reverse=True)
+    while rest and len(batches) < MOST_BATCHES:
+        count = max(1, tokens // len(rest[0]))
+        some, rest = rest[:count], rest[count:]
+        mask = pad_sequence([torch.ones_like(each) for each in some], batch_first=True)
+        ids = pad_sequence(some, batch_first=True)
+        batches.append(Batch((), {"input_ids": ids, "attention_mask": mask}))
+    return batches
+
+
+def single_examples(batch: Batch) -> list[Batch]:
+    """The batch, split along its first axis if all its tensors agree on one."""
+    leaves = tree_leaves(tuple(batch))
+    sizes = {each.shape[:1] for each in leaves if isinstance(each, Tensor)}
+    if len(sizes) != 1 or batch.mask is None:
+        return [batch]
+    return [
+        Batch(*tree_map_only(Tensor, operator.itemgetter(slice(row, row + 1)), tuple(batch)))
+        for row in range(len(batch.mask))
+    ]
+
+
+def ready(model: Any, batch: Batch, all_logits: bool = False) -> Batch:
+    """The batch on the model's device, with what else the model needs to run on it."""
+    device, dtype = host.execution_device(model), getattr(model, "dtype", None)
+
+    def place(tensor: Tensor) -> Tensor:
+        wanted = dtype if tensor.is_floating_point() else None
+        return tensor.detach().to(device, wanted, copy=True)  # the model may write to it
+
+    args, kwargs = tree_map_only(Tensor, place, (batch.args, batch.kwargs))
+    if isinstance(model, PreTrainedModel):
+        if getattr(model.config, "is_encoder_decoder", False):
+            _add_decoder_input(model, kwargs)
+        kwargs.pop("labels", None)
+        accepted = inspect.signature(model.forward).parameters
+        if "use_cache" in accepted:
+            kwargs["use_cache"] = False
+        if "logits_to_keep" in accepted and not all_logits:
+            kwargs["logits_to_keep"] = 1
+    return Batch(args, kwargs)
+
+
+def run(model: nn.Module, batch: Batch) -> Any:
+    try:
+        return model(*batch.args, **batch.kwargs)
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise ValueError(f"{type(model).__name__} cannot run on dataset: {error}") from error
+
+
+def _add_decoder_input(model: Any, kwargs: dict[str, Any]) -> None:
+    if "decoder_input_ids" in kwargs or "decoder_inputs_embeds" in kwargs:
+        return
+    if "labels" in kwargs and hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(kwargs["labels"])
+    elif model.can_generate():
+        inputs = {name: value for name, value in kwargs.items() if name != "labels"}
+        length = min(DECODER_TOKENS, _positions(model) // 2)
+        kwargs["decoder_input_ids"] = model.generate(
+            **inputs, min_new_tokens=length, max_new_tokens=length, num_beams=1, do_sample=False
+        )
+    elif "input_ids" in kwargs:
+        kwargs["decoder_input_ids"] = kwargs["input_ids"]
+
+
+def _as_batch(index: int, item: Any) -> Batch:
+    if isinstance(item, Mapping):
+        # A tokenizer gives lists, and one sequence has no batch axis.
+        kwargs = {name: _as_tensor(value) for name, value in item.items()}
+        if isinstance(ids := kwargs.get("input_ids"), Tensor) and ids.dim() == 1:
+            kwargs = tree_map_only(Tensor, lambda tensor: tensor[None], kwargs)
+        batch = Batch((), kwargs)
+    else:
+        batch = Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
+    tensors = [each for each in tree_leaves(tuple(batch)) if isinstance(each, Tensor)]
+    if not any(tensor.numel() for tensor in tensors):
+        raise TypeError(
+            f"dataset[{index}] is neither a text nor a batch of the model's inputs (a dict of "
+            f"tensors, a tensor, or a tuple of them): {item!r:.80}"
+        )
+    if not all(tensor.isfinite().all() for tensor in tensors if tensor.dim() != 4) or any(
+        tensor.isnan().any() for tensor in tensors
+    ):  # a 4-D attention mask may hold -inf
+        raise ValueError(f"dataset[{index}] holds NaN or infinite values.")
+    return batch
+
+
+def _named(batch: Batch, main_input: str) -> Batch:
+    is_lone = len(batch.args) == 1
+    return _as_batch(0, {main_input: batch.args[0]}) if is_lone else batch
+
+
+def _as_tensor(value: Any) -> Any:
+    try:
+        return torch.as_tensor(value) if isinstance(value, list) or value.ndim else value
+    except (AttributeError, TypeError, ValueError):
+        return value
+
+
+def _text_setting(model: nn.Module, name: str) -> Any:
+    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+    return getattr(config, name, None)
+
+
+def _positions(model: nn.Module) -> int:
+    positions = _text_setting(model, "max_position_embeddings")
+    # RoBERTa's positions start at 2.
+    return min(WINDOW, positions - 2) if positions and positions > 4 else WINDOW
+
+
+def _tokenize(model: nn.Module, texts: list[str], tokenizer: Any) -> list[Tensor]:
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        raise ValueError(
+            f"{type(model).__name__} reads {model.main_input_name}, not text. Give dataset as "
+            "batches from its processor."
+        )
+    tokenizer = _load_tokenizer(model, tokenizer)
+    sequences, total = [], 0
+    for window in _windows(texts, tokenizer, _positions(model)):
+        sequences.append(torch.tensor(window))
+        total += len(window)
+        if total >= MOST_BATCHES * BATCH_TOKENS:
+            break
+    size = _text_setting(model, "vocab_size")
+    if size and any(each.max() >= size for each in sequences):
+        raise ValueError(f"The tokenizer is not the model's: it gives ids past {size - 1}.")
+    return sequences
+
+
+def _windows(texts: list[str], tokenizer: Any, length: int) -> Iterator[list[int]]:
+    """Each text in pieces, and each piece with the special tokens that go around a text."""
+    bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    start = whole.index(bare[0]) if bare else 0
+    before, after = whole[:start], whole[start + len(bare) :]
+    step = length - len(before) - len(after)
+    for text in texts:
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        for first in range(0, len(ids), step):
+            yield [*before, *ids[first : first + step], *after]
+
+
+def _load_tokenizer(model: nn.Module, tokenizer: Any) -> Any:
+    if callable(tokenizer):
+        return getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+    source = tokenizer or getattr(model, "name_or_path", None)
+    problem = "The model does not say where it came from."
+    if source:
+        try:
+            loaded: Any = AutoTokenizer.from_pretrained(source)
+            # Without its files, a tokenizer may load with only its special tokens.
+            if len(loaded) > len(loaded.all_special_ids) + 1:
+                return loaded
+            problem = f"{source} has none."
+        except (OSError, ValueError, TypeError, ImportError) as error:
+            problem = f"Loading one from {source} failed: {error}"
+    raise ValueError(f"The texts in dataset need a tokenizer; pass tokenizer=. {problem}")
+
+
+def _require_enough_text(batches: list[Batch]) -> None:
+    texts = [batch for batch in batches if isinstance(batch.kwargs.get("input_ids"), Tensor)]
+    is_text = all(
+        tensor.dim() <= 2 and not tensor.is_floating_point()
+        for batch in batches
+        for tensor in tree_leaves(tuple(batch))
+        if isinstance(tensor, Tensor)
+    )
+    if len(texts) < len(batches) or not is_text:
+        return
+    tokens = [torch.zeros(0, dtype=torch.int64)]
+    for batch in texts:
+        ids, mask = batch.kwargs["input_ids"], batch.mask
+        tokens.append((ids.flatten() if mask is None else ids[mask.bool()]).cpu())
+    count, distinct = len(torch.cat(tokens)), len(torch.cat(tokens).unique())
+    if count < FEWEST_TOKENS or distinct < FEWEST_DISTINCT_TOKENS:
+        raise ValueError(
+            f"dataset has {count} tokens, {distinct} of them distinct. Calibration needs at least "
+            f"{FEWEST_TOKENS} and {FEWEST_DISTINCT_TOKENS}, and does best with 16,000 or more."
+        )

@@ -1,0 +1,223 @@
+"""From the draft to the finished model."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.logging import tqdm
+
+from hf_quant_kernels.formats import PackedWeight
+
+from .. import host
+from ..budget import TOLERANCE, Budget, Option
+from ..config import HfQuantConfig
+from ..methods import quantize_weight
+from ..methods.calibrated import calibrate_weight
+from ..nn.convert import Site
+from ..nn.embedding import PackedEmbedding
+from ..plan import Plan, layout_for
+from . import sensitivity, writing
+from .blocks import visit_blocks
+from .data import Batch, batch_sequences, read_dataset, ready, single_examples
+from .replay import Block, Statistics, work_device
+
+WRITTEN_TOKENS = 16_384
+SENSITIVITY_TOKENS, SENSITIVITY_EXAMPLES = 4096, 64
+
+
+class Refinement:
+    @classmethod
+    def of(cls, plan: Plan, config: HfQuantConfig) -> "Refinement | None":
+        """None if the settings need no data. Otherwise `plan` is changed to that of the draft."""
+        methods = {recipe.method for recipe in plan.recipes.values()}
+        is_needed = "calibrated" in methods or (methods and config.target_bits is not None)
+        return cls(plan, config) if is_needed else None
+
+    def __init__(self, plan: Plan, config: HfQuantConfig) -> None:
+        self._plan, self._model, self._target_bits = plan, plan.model, config.target_bits
+        self._batches: list[Batch] = []
+        if config.dataset is not None:
+            self._batches = read_dataset(plan.model, config.dataset, config.tokenizer)
+        elif not writing.can_write(plan.model):
+            raise ValueError(
+                f"{type(plan.model).__name__} cannot write its own calibration text. Pass "
+                "dataset= with some texts, or batches of its inputs."
+            )
+        self._budget = None if config.target_bits is None else Budget(plan, config)
+        self._final = {
+            name: Option(plan.recipes[name], plan.layouts[name]) for name in plan.layouts
+        }
+        self.extra_bytes: dict[str, float] = {}  # that a device map must leave, past the draft's
+        for name in self._budget.options if self._budget else ():
+            assert self._budget is not None
+            self._final[name] = self._budget.even_share(name)
+        for name, final in self._final.items():
+            draft = self._draft(name, final)
+            plan.recipes[name], plan.layouts[name] = draft
+            if self._budget and name in self._budget.allowances:
+                self.extra_bytes[name] = max(0, self._budget.allowances[name] - draft.layout.nbytes)
+
+    def _draft(self, name: str, final: Option) -> Option:
+        """A 2-bit model without calibration writes nonsense, and has no sensible gradients."""
+        site, fmt = self._plan.sites[name], final.recipe.format
+        is_free = self._budget is not None and name in self._budget.options
+        if fmt.weights != "int2" or not (is_free or self._is_calibrated(name)):
+            return final
+        recipe = final.recipe._replace(format=replace(fmt, weights="int3"))
+        return Option(recipe, layout_for(site, recipe))
+
+    def _is_calibrated(self, name: str) -> bool:
+        """A lookup has no inputs to learn from, and a tied weight must suit all its users."""
+        sites = [self._plan.sites[each] for each in self._plan.ties[name]]
+        is_alone = len({site.module for site in sites}) == 1 and sites[0].name == name
+        is_lookup = sites[0].kind is PackedEmbedding
+        return self._final[name].recipe.method == "calibrated" and is_alone and not is_lookup
+
+    def run(self, read: Callable[[str], Tensor], device_map: Any = None) -> None:
+        """`read(name)` gives a float weight."""
+        self._read = read
+        names = [name for name in self._final if self._plan.sites[name].is_packed]
+        wanted = {name for name in names if self._is_calibrated(name)}
+        self._unsettled = {n for n in names if self._plan.layouts[n] != self._final[n].layout}
+        with _undisturbed(self._model):
+            batches = self._batches
+            if not batches and (wanted or self._budget):
+                tokens = WRITTEN_TOKENS if wanted else SENSITIVITY_TOKENS
+                with tqdm(total=tokens, desc="Writing calibration text", unit="token") as progress:
+                    batches = batch_sequences(writing.write(self._model, tokens, progress))
+            if self._budget:
+                self._choose_formats(self._budget, batches, device_map)
+            missed = self._calibrate(wanted, batches) if wanted else []
+            for name in sorted(self._unsettled):
+                site, (recipe, layout) = self._plan.sites[name], self._final[name]
+                weight = self._matrices(site).to(work_device(site))
+                self._install(site, quantize_weight(name, weight, layout, recipe))
+        if missed:
+            _warn(f"the data did not reach {_some(missed)}, which keep method='search'.")
+
+    def _choose_formats(self, budget: Budget, batches: list[Batch], device_map: Any) -> None:
+        sites = [self._plan.sites[name] for name in budget.options]
+        sites = [site for site in sites if site.is_packed]
+        examples = tqdm(_few_examples(batches), desc="Measuring sensitivity")
+        found = sensitivity.measure(
+            self._model, sites, (ready(self._model, each, all_logits=True) for each in examples)
+        )
+        by_device: dict[str, dict[str, dict[Option, float]]] = {}
+        for site in tqdm(sites, desc="Choosing formats"):
+            name = site.name
+            if found[name].is_known:
+                device = host.placement(device_map, name) or str(host.execution_device(site.module))
+                by_device.setdefault(device, {})[name] = found[name].losses(
+                    name, self._matrices(site), budget.worth_measuring(name)
+                )
+        for losses in by_device.values():
+            self._final |= budget.allocate(losses)
+        self._unsettled |= {
+            site.name for site in sites if self._final[site.name].layout != site.slot.layout
+        }
+        if unknown := [site.name for site in sites if not found[site.name].is_known]:
+            _warn(f"the data did not reach {_some(unknown)}, which get an even share of the bits.")
+        layouts = [
+            option.layout
+            for name, option in self._final.items()
+            if self._plan.ties[name][0] == name and self._plan.sites[name].is_packed
+        ]
+        bits = 8 * sum(each.nbytes for each in layouts) / sum(math.prod(e.shape) for e in layouts)
+        if self._target_bits and abs(bits - self._target_bits) > TOLERANCE:
+            _warn(f"the closest to target_bits={self._target_bits:g} that fits is {bits:.2f} bits.")
+
+    def _calibrate(self, wanted: set[str], batches: list[Batch]) -> list[str]:
+        """Returns the weights that no input reached."""
+        # With those that are not to be calibrated, as the float model needs their weights too.
+        sites = [
+            site
+            for name, site in self._plan.sites.items()
+            if name in wanted
+            or (
+                (name in self._final and site.is_packed and site.kind is not PackedEmbedding)
+                and len(self._plan.ties[name]) == 1
+            )
+        ]
+        missed = set(wanted)
+
+        def solve(site: Site, weight: Tensor, statistics: Statistics) -> None:
+            recipe, layout = self._final[site.name]
+            weight = weight.to(work_device(site))
+            self._install(
+                site, calibrate_weight(site.name, weight, layout, recipe, statistics.moments)
+            )
+            missed.discard(site.name)
+
+        def prepare(own: list[Site]) -> Block:
+            weights = {
+                site.name: self._matrices(site).to(host.execution_device(site.module))
+                for site in own
+            }
+            return Block(own, weights, wanted, solve)
+
+        inputs = [ready(self._model, batch) for batch in batches]
+        with (
+            tqdm(total=len(sites), desc="Calibrating", unit="weight") as progress,
+            contextlib.closing(visit_blocks(self._model, sites, inputs, prepare)) as blocks,
+        ):
+            for done in blocks:
+                progress.update(len(done))
+        return sorted(missed)
+
+    def _matrices(self, site: Site) -> Tensor:
+        return site.orientation.to_matrices(self._read(site.name).detach())
+
+    def _install(self, site: Site, weight: PackedWeight) -> None:
+        self._unsettled.discard(site.name)
+        module, is_offloaded = site.module, host.is_offloaded_module(site.module)
+        device = "meta" if is_offloaded else module.packed(site.attribute).qweight.device
+        parts = [None if part is None else part.to(device) for part in weight.tensors]
+        for name, part in zip(site.slot.names, weight.tensors, strict=True):
+            if part is None:
+                module._parameters.pop(name, None)
+            elif is_offloaded:
+                host.replace_offloaded(module, name, part)
+        module.set_packed(site.attribute, PackedWeight._make([weight.layout, *parts]))
+
+
+@contextlib.contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[None]:
+    """Run the model for inference from a fixed seed, and leave its modes and the seed as found."""
+    modes = {module: module.training for module in model.modules()}
+    gpus = sorted({each.device.index for each in model.parameters() if each.is_cuda})
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        torch.default_generator.manual_seed(0)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(0)
+        try:
+            model.eval()
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+def _few_examples(batches: list[Batch]) -> list[Batch]:
+    """One at a time, as a backward pass holds every layer's activations."""
+    examples = [example for batch in batches for example in single_examples(batch)]
+    tokens = sum(1 if each.mask is None else int(each.mask.sum()) for each in examples)
+    step = max(1, tokens // SENSITIVITY_TOKENS, math.ceil(len(examples) / SENSITIVITY_EXAMPLES))
+    return examples[::step]
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more weights" if len(names) > 1 else "")
+
+
+def _warn(note: str) -> None:
+    warnings.warn(f"hf_quant: {note}", stacklevel=4)

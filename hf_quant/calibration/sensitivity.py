@@ -1,0 +1,112 @@
+"""How much a layer's rounding errors would move the model's outputs.
+
+A small error e in a weight costs a KL divergence of about the sum of g[n]^2 x[k]^2 e[n, k]^2 over
+tokens, where x is the layer's input and g the gradient, at its output, of labels that the model
+itself would draw. That is kept as a product of one factor for the rows and one for the columns.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..budget import Option
+from ..methods import quantize_weight
+from ..nn.convert import Site
+from .data import Batch, run
+from .probes import probing
+
+SAMPLED_EXPERTS, SAMPLED_ROWS = 4, 128
+
+
+class Sensitivity:
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        experts, rows, columns = (1, *shape)[-3:]
+        self.rows, self.columns = torch.zeros(experts, rows), torch.zeros(experts, columns)
+
+    def add(self, x: Tensor, ids: Tensor | None, gradient: Tensor) -> None:
+        inputs, outputs = (each.reshape(-1, each.shape[-1]).float() ** 2 for each in (x, gradient))
+        if ids is None:
+            self.rows += (inputs.sum(1) @ outputs).cpu()
+            self.columns += (outputs.sum(1) @ inputs).cpu()
+            return
+        experts = torch.arange(len(self.rows), device=ids.device)[:, None, None]
+        chosen = (ids.reshape(len(inputs), ids.shape[1:].numel()) == experts).float()
+        self.rows += ((chosen * inputs.sum(1, keepdim=True)).flatten(1) @ outputs).cpu()
+        self.columns += ((chosen * outputs.sum(1).view_as(chosen[0])).sum(2) @ inputs).cpu()
+
+    @property
+    def is_known(self) -> bool:
+        return 0 < self.rows.sum() < torch.inf and self.columns.sum() < torch.inf  # type: ignore[return-value]
+
+    def losses(self, name: str, weight: Tensor, options: Iterable[Option]) -> dict[Option, float]:
+        """From a sample of the rows, in which each is as likely as it is important."""
+        matrices = weight if weight.dim() == 3 else weight.unsqueeze(0)
+        experts = _spread_sample(self.rows.sum(1), min(SAMPLED_EXPERTS, len(matrices)))
+        rows = torch.stack([_spread_sample(self.rows[each], SAMPLED_ROWS) for each in experts])
+        # As many rows again, taken evenly, make the sample's column scale like the matrix's.
+        even = _spread_sample(torch.ones(matrices.shape[1]), SAMPLED_ROWS).expand_as(rows)
+        sample = matrices[experts[:, None], torch.cat([rows, even], 1)].float()
+        shares = self.columns[experts] / self.columns[experts].sum(1, keepdim=True)
+        losses = {}
+        for option in options:
+            layout = replace(option.layout, rows=sample.shape[1], experts=len(sample))
+            errors = quantize_weight(name, sample, layout, option.recipe).decode() - sample
+            mean = errors[:, :SAMPLED_ROWS].square().mean(1).cpu().mul_(shares).sum(1).mean()
+            losses[option] = float(mean) * float(self.rows.sum())
+        return losses
+
+
+def _spread_sample(weights: Tensor, count: int) -> Tensor:
+    ends = weights.double().cumsum(0)
+    return torch.searchsorted(ends, (torch.arange(count) + 0.5) / count * ends[-1])
+
+
+def measure(
+    model: nn.Module, sites: list[Site], batches: Iterable[Batch]
+) -> dict[str, Sensitivity]:
+    found = {site.name: Sensitivity(site.slot.layout.shape) for site in sites}
+    generator = torch.Generator().manual_seed(0)
+    # Gradients are asked for only of this, so that no parameter is left with one.
+    anchor = torch.zeros((), requires_grad=True)
+
+    def watch(
+        name: str, x: Tensor, ids: Tensor | None, _: Any, product: Callable[[], Tensor]
+    ) -> Tensor:
+        out, kept = product() + anchor, x.detach()
+        if out.requires_grad:
+            out.register_hook(lambda gradient: found[name].add(kept, ids, gradient))
+        return out
+
+    for batch in batches:
+        with torch.enable_grad():
+            with probing(sites, watch):
+                result = run(model, batch)
+            outputs = _outputs(result)
+            pulls = [_pull(each, result, batch.mask, generator) for each in outputs]
+            if outputs:
+                torch.autograd.grad(outputs, anchor, pulls, allow_unused=True)
+    return found
+
+
+def _outputs(result: Any) -> list[Tensor]:
+    logits = getattr(result, "logits", None)
+    leaves = tree_leaves(result) if logits is None else [logits]
+    return [each for each in leaves if isinstance(each, Tensor) and each.requires_grad]
+
+
+@torch.no_grad()
+def _pull(output: Tensor, result: Any, mask: Tensor | None, generator: torch.Generator) -> Tensor:
+    """A random gradient for an output. Its covariance is the curvature of the KL divergence for
+    logits, and of the squared error for anything else."""
+    noise = torch.randn(output.shape, generator=generator).to(output.device)
+    if output is getattr(result, "logits", None) and output.shape[-1] > 1:
+        probabilities = output.float().softmax(-1)
+        noise *= probabilities.sqrt()
+        noise -= probabilities * noise.sum(-1, keepdim=True)
+    if mask is not None and output.shape[:-1] == mask.shape:
+        noise *= mask.to(noise).unsqueeze(-1)
+    return noise.to(output.dtype)

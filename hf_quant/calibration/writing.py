@@ -1,0 +1,63 @@
+"""Calibration text that a generative model writes for itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+
+from .. import host
+
+LENGTH = 256
+AT_ONCE = 32  # sequences; more would be quicker, but their cache can outgrow a small model
+
+
+def can_write(model: Any) -> bool:
+    """Whether the model can sample text from nothing."""
+    return (
+        isinstance(model, PreTrainedModel)
+        and model.can_generate()
+        and not getattr(model.config, "is_encoder_decoder", False)
+        and model.main_input_name == "input_ids"
+    )
+
+
+def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]:
+    """Sequences of about `tokens` in all, sampled at temperature 1 from a fixed seed."""
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or LENGTH
+    length = min(LENGTH, positions) if positions > 2 else LENGTH
+    generator = torch.Generator().manual_seed(seed)
+    first = getattr(config, "bos_token_id", None)
+    sequences: list[Tensor] = []
+
+    def sample(_: Tensor, scores: Tensor) -> Tensor:
+        # `generate` would draw from the caller's random state, so it is left only one choice.
+        cumulative = scores.float().softmax(-1).cumsum_(-1)
+        draws = torch.rand(len(scores), 1, generator=generator).to(scores.device)
+        picks = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
+        progress.update(len(scores))
+        return torch.zeros_like(scores).scatter_(1, picks.clamp_(max=scores.shape[1] - 1), 1)
+
+    own_settings = model.generation_config
+    # Blank, so that no penalty applies and the text runs on past an end-of-text token.
+    model.generation_config = GenerationConfig(max_length=length, do_sample=False)
+    try:
+        while (count := min(AT_ONCE, tokens // length - len(sequences))) > 0:
+            # Tokenizers put common words first. Some models need their start token, and others
+            # take it as the start of a chat, so half the sequences have it.
+            prompts = torch.randint(config.vocab_size // 4, (count, 2), generator=generator)
+            if isinstance(first, int) and 0 <= first < config.vocab_size:
+                prompts[::2, 0] = first
+            prompts = prompts.to(host.execution_device(model))
+            progress.update(prompts.numel())
+            written = model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                disable_compile=True,
+                logits_processor=LogitsProcessorList([sample]),
+            )
+            sequences.extend(written.cpu())
+    finally:
+        model.generation_config = own_settings
+    return sequences

@@ -1,0 +1,154 @@
+"""The codes and scales that best keep a layer's outputs, given statistics of its inputs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels.formats import Format, Layout, PackedWeight
+
+from ..recipe import Recipe
+from . import feedback, quantize_weight
+from .feedback import Grids
+from .grid import Columns, Grid, store, stored_scales
+from .search import SMALLEST_COLUMN_SCALE, Search, column_hints
+
+PASSES = 2
+CPU_CHUNK, DEVICE_CHUNK = 1 << 24, 1 << 26  # weights that are solved at once
+
+
+class Moments(NamedTuple):
+    """Sums over tokens, for each of some experts. x is a layer's input in the quantized model."""
+
+    gram: Tensor  # of x x' [experts, columns, columns]
+    drift: Tensor  # of x (the input in the float model - x)'
+    tokens: Tensor  # how many were distinct [experts]
+    pooled: Tensor | None = None  # the mean of x x' for all tokens, where experts share an input
+
+
+@torch.no_grad()
+def calibrate_weight(
+    name: str, weight: Tensor, layout: Layout, recipe: Recipe, moments: Callable[[slice], Moments]
+) -> PackedWeight:
+    """As `quantize_weight`, whose result stays for any matrix that the data cannot improve."""
+    packed = quantize_weight(name, weight, layout, recipe)
+    matrices = weight if layout.experts else weight.unsqueeze(0)
+    single, search = replace(packed.layout, experts=None), Search(recipe.portable)
+    chunk = CPU_CHUNK if weight.is_cpu else DEVICE_CHUNK
+    step = max(1, chunk // (layout.columns * (layout.rows + layout.columns)))
+    for first in range(0, len(matrices), step):
+        experts = slice(first, first + step)
+        problem = _pose(matrices[experts], moments(experts))
+        if problem is None:
+            continue
+        for index, (solved, grid) in enumerate(_solve(problem, single, search, chunk)):
+            ours = store(solved.unsqueeze(0), [grid], single, search)
+            theirs = packed.expert(first + index) if layout.experts else packed
+            if problem.loss(index, ours) < problem.loss(index, theirs):
+                for old, new in zip(theirs.tensors, ours.tensors, strict=True):
+                    if old is not None and new is not None:
+                        old.copy_(new)
+    return packed
+
+
+class Problem(NamedTuple):
+    """Lower e' gram e, for the error e of each row of the weight."""
+
+    target: Tensor  # [experts, columns, rows]
+    gram: Tensor
+    spread: Tensor  # of the weight's columns
+    order: Tensor  # in which columns are rounded
+    factor: Tensor
+
+    def loss(self, expert: int, weight: PackedWeight) -> Tensor:
+        error = weight.decode().T - self.target[expert]
+        return (self.gram[expert] @ error).mul_(error).sum()
+
+
+def _pose(matrices: Tensor, moments: Moments) -> Problem | None:
+    """None if the statistics are of no use, as after an overflow."""
+    spread, importance = map(torch.stack, zip(*map(column_hints, matrices), strict=True))
+    gram, size = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
+    order = (gram.diagonal(dim1=1, dim2=2) * spread**2).argsort(descending=True, stable=True)
+    factor = feedback.upper_factor(feedback.reorder(gram, order))
+    if factor is None:
+        return None
+    # The weight that would give the float model's outputs from the quantized model's inputs. A fit
+    # of many columns to few tokens is mostly noise, so it is trusted only in part.
+    weight = matrices.mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    trust = 0.9 * moments.tokens / (moments.tokens + 3 * gram.shape[-1])
+    pull = feedback.take(moments.drift @ weight, order).mul_((trust / size)[:, None, None])
+    pull = torch.linalg.solve_triangular(factor, pull, upper=True)
+    pull = torch.linalg.solve_triangular(factor.mT, pull, upper=False)
+    weight += feedback.take(pull, order.argsort())
+    return Problem(weight, gram, spread, order, factor) if weight.sum().isfinite() else None
+
+
+def _regularized(moments: Moments, assumed: Tensor) -> tuple[Tensor, Tensor]:
+    """The Gram matrix over its size, and that size. The fewer the tokens, the more it leans on
+    other experts' tokens, and on what the search assumes without any."""
+    columns, count = assumed.shape[1], moments.tokens
+    gram = moments.gram.clone()
+    if moments.pooled is not None:
+        gram.add_(moments.pooled, alpha=columns / 4)
+        count = count + columns / 4
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    typical = diagonal.masked_fill(diagonal <= 0, torch.nan).nanmedian(-1).values.nan_to_num_(1)
+    count = count.clamp(min=1)[:, None]
+    diagonal += (0.005 + 32 / count) * typical[:, None] * assumed
+    diagonal *= 1.01 + columns / count / 4
+    size = diagonal.mean(-1)
+    return gram.div_(size[:, None, None]), size
+
+
+def _solve(
+    problem: Problem, layout: Layout, search: Search, chunk: int
+) -> list[tuple[Tensor, Grid]]:
+    """For each expert, a matrix [rows, columns] that lies on a grid, and that grid."""
+    target, gram, spread, order, factor = problem
+    fmt = layout.format
+    cost = feedback.take(factor.diagonal(dim1=1, dim2=2) ** 2, order.argsort())
+    scale = _column_scale(spread, cost) if fmt.column_scale else torch.ones_like(spread)
+    columns = [
+        Columns(own if fmt.column_scale else None, importance / importance.mean())
+        for own, importance in zip(scale, cost * scale**2, strict=True)
+    ]
+    grids = [search.fit(each.T, layout, own) for each, own in zip(target, columns, strict=True)]
+    scales = torch.stack([grid.scales.T for grid in grids])
+    zeros = torch.zeros_like(scales)
+    if not fmt.symmetric:
+        zeros = torch.stack([grid.zeros.T for grid in grids if grid.zeros is not None])
+    gram = gram * scale[:, :, None] * scale[:, None, :]
+    factor = factor * feedback.take(scale, order)[:, :, None]
+    solved = torch.empty_like(target)
+    step = max(1, chunk // target.shape[:2].numel())
+    for rows in (slice(first, first + step) for first in range(0, layout.rows, step)):
+        wanted = target[..., rows] / scale[:, :, None]
+        own = _as_stored(Grids(scales[..., rows], zeros[..., rows], layout.group_size), fmt)
+        values = feedback.round_in_order(wanted, factor, order, own, fmt)
+        for _ in range(PASSES):
+            if not fmt.is_mx:
+                free_zeros = not (fmt.symmetric or search.portable)
+                own = _as_stored(feedback.refit(wanted, values, gram, own, free_zeros), fmt)
+            values = feedback.round_again(wanted, values, gram, order, own, fmt)
+        scales[..., rows], zeros[..., rows] = own.scales, own.zeros
+        solved[..., rows] = own.decode(values).mul_(scale[:, :, None])
+    return [
+        (matrix.T, Grid(own_scales.T, None if fmt.symmetric else own_zeros.T, own.scale))
+        for matrix, own_scales, own_zeros, own in zip(solved, scales, zeros, columns, strict=True)
+    ]
+
+
+def _column_scale(spread: Tensor, cost: Tensor) -> Tensor:
+    """A smaller scale gives a costly column finer steps, but widens the range of its group. This
+    balances the two, if a group's range goes as the 4-norm of its columns."""
+    scale = spread ** (2 / 3) * cost ** (-1 / 6)
+    scale /= scale.median(-1, keepdim=True).values
+    return scale.clamp_(SMALLEST_COLUMN_SCALE, 1 / SMALLEST_COLUMN_SCALE).half().float()
+
+
+def _as_stored(grids: Grids, fmt: Format) -> Grids:
+    scales = grids.scales if fmt.is_mx else stored_scales(grids.scales, fmt).float()
+    return Grids(scales, grids.zeros.half().float(), grids.group_size)

@@ -1,0 +1,119 @@
+"""target_bits: the size that it lands on, what it buys, and the plans that are made before it."""
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModel
+
+import hf_quant
+from backends import relative_error
+from hf_quant import HfQuantConfig
+from hf_quant.loading.quantizing import QuantizingLoad
+from tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
+
+DATA = [{"input_ids": torch.randint(10, 100, (8, 48), generator=torch.Generator().manual_seed(0))}]
+
+
+def bits(model):
+    entries = [each for each in packed_entries(model).values() if each.nbytes]
+    return 8 * sum(each.nbytes for each in entries) / sum(each.weights for each in entries)
+
+
+@pytest.mark.parametrize(("model_type", "auto"), [("mixtral", ()), ("bert", (AutoModel,))])
+def test_it_beats_the_uniform_format_of_its_size(model_type, auto):
+    original = tiny_model(model_type, *auto)
+    uniform = quantized(original, "int4")
+    model = quantized(original, target_bits=bits(uniform), dataset=DATA)
+    assert bits(uniform) - 0.05 <= bits(model) <= bits(uniform)
+    ours, theirs = (relative_error(logits(each), logits(original)) for each in (model, uniform))
+    assert ours < 0.9 * theirs
+    assert all(each.grad is None for each in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_bits": 2.8},
+        {"target_bits": 3.7, "method": "calibrated", "portable": True},
+        {
+            "target_bits": "7.5",
+            "group_size": 32,
+            "lm_head": "int8",
+            "overrides": {"v_proj": "int3"},
+        },
+    ],
+    ids=str,
+)
+def test_it_lands_on_the_target_and_the_choice_is_saved(llama, tmp_path, settings):
+    model = load(llama, HfQuantConfig(**settings, dataset=DATA))
+    assert -0.05 <= bits(model) - float(settings["target_bits"]) <= 0
+    again = load(saved(model, tmp_path))
+    assert torch.equal(logits(again), logits(model))
+    assert str(hf_quant.report(again)) == str(hf_quant.report(model))
+    if "overrides" in settings:
+        formats = {each.format for name, each in packed_entries(model).items() if "v_proj" in name}
+        assert formats == {"int3 g32 asym col"}
+
+
+def test_no_device_gets_more_than_was_planned_for_it(llama, tmp_path, monkeypatch):
+    planned, prepare = {}, QuantizingLoad.prepare
+
+    def watched(self, conversions):
+        conversions = prepare(self, conversions)
+        for name, each in self.model.named_parameters():
+            planned[name] = self.bytes_per_element(name, each) * each.numel()
+        return conversions
+
+    monkeypatch.setattr(QuantizingLoad, "prepare", watched)
+    rest = ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"]
+    device_map = dict.fromkeys([*rest, *(f"model.layers.{i}" for i in range(1, 4))], "cpu")
+    model = load(
+        llama,
+        HfQuantConfig(target_bits=6.9, dataset=DATA),
+        device_map={**device_map, "model.layers.0": "disk"},
+        offload_folder=tmp_path / "offload",
+    )
+    real = {name: each.numel() * each.element_size() for name, each in model.named_parameters()}
+    for on_disk in (False, True):
+        expected, actual = (
+            sum(size for name, size in sizes.items() if ("layers.0." in name) == on_disk)
+            for sizes in (planned, real)
+        )
+        assert 0.98 * expected <= actual <= expected
+    assert torch.equal(logits(load(saved(model, tmp_path / "saved"))), logits(model))
+
+
+def test_a_layer_that_the_data_does_not_reach_is_not_starved():
+    model = tiny_model()
+    model.model.tower = nn.Sequential(nn.Linear(128, 128))
+    with pytest.warns(UserWarning, match=r"did not reach model\.tower\.0\.weight"):
+        model = quantized(model, target_bits=4.7, dataset=DATA)
+    assert model.model.tower[0].packed().layout.format.weights == "int4"
+    assert 4.65 <= bits(model) <= 4.7
+
+
+def test_the_same_inputs_give_the_same_choice_in_memory_and_on_load(llama):
+    config = HfQuantConfig(target_bits=4.2, dataset=DATA)
+    first = load(llama, config)
+    torch.manual_seed(9)
+    assert same_tensors(hf_quant.quantize(load(llama), config).state_dict(), first.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"target_bits": 2}, r"out of reach: .* 2\.\d+ to 8\.\d+ bits"),
+        ({"target_bits": 9}, "out of reach"),
+        ({"target_bits": "many"}, "Invalid target_bits"),
+        ({"target_bits": float("nan")}, "Invalid target_bits"),
+        ({"target_bits": 4, "weights": "fp6_e2m3"}, "leave out weights"),
+    ],
+)
+def test_a_target_that_cannot_be_met_is_refused(llama, settings, message):
+    with pytest.raises(ValueError, match=message):
+        load(llama, HfQuantConfig(**settings))
+
+
+def test_the_report_says_which_layers_have_which_format():
+    model = quantized(tiny_model(num_hidden_layers=4), overrides={"2.mlp.up_proj": "int6"})
+    assert "model.layers.{0-1,3}.mlp.up_proj " in str(hf_quant.report(model))
