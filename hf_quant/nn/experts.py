@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import experts
+from hf_quant_kernels.ops.tracing import is_recording
 from hf_quant_kernels.reference.matmul import rows_by_expert
 
 from .. import host
@@ -74,9 +75,8 @@ class PackedExperts(PackedStack):
         updates: Updates | None = None,
     ) -> Tensor:
         wants_gradient = hidden_states.requires_grad or top_k_weights.requires_grad
-        gate = (
-            None if updates or (wants_gradient and torch.is_grad_enabled()) else self.fused_gate()
-        )
+        needs_steps = updates or (wants_gradient and torch.is_grad_enabled()) or is_recording()
+        gate = None if needs_steps else self.fused_gate()
         if gate:
             up, down = self.packed("gate_up_proj"), self.packed("down_proj")
             return experts_block(

@@ -159,3 +159,30 @@ def test_the_packed_operators_pass_opcheck(op):
         )
     results = torch.library.opcheck(getattr(torch.ops.hf_quant, name), (*arguments, "auto"))
     assert set(results.values()) == {"SUCCESS"}
+
+
+class Reshaper(Recorder):
+    def __init__(self, change):
+        super().__init__(lambda request: True)
+        self.change = change
+
+    def kernel(self, request):
+        return lambda *arguments: self.change(Recorder.kernel(self, request)(*arguments))
+
+
+def test_another_packages_result_may_have_any_strides_but_only_its_shape():
+    x, weight, _ = sample_arguments("linear", LAYOUT, torch.float32, 6)
+    x, ids = x.view(2, 3, 64).requires_grad_(), torch.tensor([[1, 5], [7, 0]])
+
+    def results():
+        out = linear(x, weight)
+        rows = embedding(ids, weight, torch.float32)
+        return linear(x.detach(), weight), out, *torch.autograd.grad(out.square().sum(), x), rows
+
+    expected = results()
+    backend = Reshaper(lambda out: out.T.contiguous().T)
+    torch.testing.assert_close(results(), expected)
+    assert {op for op, _ in backend.calls} == {"linear", "embedding", "input_gradient"}
+    backend.change = lambda out: out.T
+    with pytest.raises(BackendError, match=r"returned \(8, 6\) for \(6, 8\)"):
+        linear(x, weight)

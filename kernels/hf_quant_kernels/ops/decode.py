@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..choose import find_kernel
 from ..formats import Layout, PackedWeight
+from .product import unflatten_rows
 from .tracing import is_traced, op_without_gradient
 
 
@@ -33,7 +34,8 @@ def _decode(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype, backen
     device = weight.qweight.device if ids is None else ids.device
     weight.check(device)
     if ids is None:
-        return find_kernel("dequantize", device, dtype, 1, layout, backend)(weight, dtype)
+        kernel = find_kernel("dequantize", device, dtype, 1, layout, backend)
+        return kernel(weight, dtype).contiguous()
     if layout.experts is not None:
         raise ValueError(f"embedding cannot take a weight of shape {layout.shape}.")
     if ids.numel() == 0:
@@ -41,7 +43,7 @@ def _decode(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype, backen
     flat = ids.long().contiguous().view(-1)
     _check_ids(flat, layout.rows)
     kernel = find_kernel("embedding", device, dtype, len(flat), layout, backend)
-    return kernel(flat, weight, dtype).resize_(*ids.shape, layout.columns)
+    return unflatten_rows(kernel(flat, weight, dtype), ids.shape, layout.columns)
 
 
 def _check_ids(ids: Tensor, rows: int) -> None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..choose import find_kernel, remember_repeat, repeats
 from ..formats import FAMILIES, Layout, PackedWeight
 from ..formats.table import MX_FAMILIES
-from .tracing import autocast_dtype, is_plain_call, is_traced, op_without_gradient
+from ..implementation import BackendError
+from .tracing import autocast_dtype, is_plain_call, is_recording, is_traced, op_without_gradient
 
 
 def linear(
@@ -69,11 +70,10 @@ def _product(
         with torch.autocast(x.device.type, enabled=False):
             return _product(op, x.to(dtype), weight, ids, bias, backend)
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    # An exported graph may be differentiated later, whatever its example wanted.
-    if (wants_gradient and torch.is_grad_enabled()) or torch.compiler.is_exporting():
-        return _product_op(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
-    if is_traced(x):
-        traced = _inference_op if torch.compiler.is_compiling() else _product_op
+    wants_gradient = wants_gradient and torch.is_grad_enabled()
+    if is_traced(x) or wants_gradient:
+        is_inference = torch.compiler.is_compiling() and not (wants_gradient or is_recording())
+        traced = _inference_op if is_inference else _product_op
         return traced(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
     return _multiply(op, x, weight, ids, bias, backend)
 
@@ -106,8 +106,15 @@ def _multiply(
         out = kernel(flat, weight, bias)
     else:
         out = kernel(flat, weight, as_ids(ids, device).view(-1), bias)
+    return unflatten_rows(out, leading, layout.rows)
+
+
+def unflatten_rows(out: Tensor, leading: torch.Size, width: int) -> Tensor:
+    """Give a kernel's result its leading axes. Another package's may have any strides."""
+    if out.shape != (leading.numel(), width):
+        raise BackendError(f"A kernel returned {tuple(out.shape)} for {(leading.numel(), width)}.")
     # Autograd forbids writing into a view that a custom op returns, and models write into these.
-    return out.resize_(*leading, layout.rows)
+    return out.contiguous().resize_(*leading, width)
 
 
 def _round_to_mx(x: Tensor, family: str) -> Tensor:
@@ -165,7 +172,8 @@ def _input_gradient_op(
         return grad.new_empty(0, weight.layout.columns)
     kernel = find_kernel("input_gradient", device, grad.dtype, len(grad), weight.layout, backend)
     with torch.autocast(device.type, enabled=False):
-        return kernel(grad.contiguous(), weight, None if ids is None else as_ids(ids, device))
+        out = kernel(grad.contiguous(), weight, None if ids is None else as_ids(ids, device))
+    return out.contiguous()
 
 
 @_input_gradient_op.register_fake

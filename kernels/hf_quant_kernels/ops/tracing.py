@@ -9,13 +9,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
 from torch.nn import Parameter
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether something records operations, and so would miss a kernel called behind its back."""
+    """Whether something records operations, and so would miss a kernel called behind its back.
+
+    Raises under a transform that the ops have no rule for: PyTorch would drop a tangent silently.
+    """
+    if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        raise NotImplementedError(
+            "hf_quant's kernels cannot run under forward-mode AD or a torch.func transform (jvp, "
+            "vmap, grad). Use backward() or torch.autograd.grad, or call model.dequantize() first."
+        )
     return (
         is_compiling()
         or (type(tensor) is not Tensor and type(tensor) is not Parameter)
@@ -23,6 +37,11 @@ def is_traced(tensor: Tensor) -> bool:
         or _len_torch_dispatch_stack() > 0
         or _get_tracing_state() is not None
     )
+
+
+def is_recording() -> bool:
+    """Whether this makes a graph that may be differentiated later, whatever its example wants."""
+    return is_exporting() if is_compiling() else _get_tracing_state() is not None
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
