@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, core_model_loading
+from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.integrations import moe
@@ -33,6 +33,14 @@ def submodels(model: nn.Module) -> Iterator[tuple[str, PreTrainedModel]]:
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel):
             yield f"{name}." if name else "", module
+
+
+def nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """The configs within `config` that are a model's own, such as that of CLIP's text tower."""
+    for value in list(vars(config).values()):
+        if isinstance(value, PreTrainedConfig) and value.model_type:
+            yield value
+            yield from nested_configs(value)
 
 
 # Loading
@@ -95,6 +103,10 @@ def user_conversions(model: PreTrainedModel, conversions: list[Any]) -> list[Any
 
 def exact_renaming(source: str, target: str) -> WeightRenaming:
     return WeightRenaming(f"^{re.escape(source)}$", target)
+
+
+def prefix_renaming(source: str, target: str) -> WeightRenaming:
+    return WeightRenaming(f"^{re.escape(source)}(.+)", f"{target}\\1")
 
 
 def key_renamer(
@@ -325,6 +337,58 @@ def rewrite_ties(
 # Saving
 
 
+def extend_every_model(
+    around_saving: Callable[[PreTrainedModel], contextlib.AbstractContextManager[None]],
+    before_load_state_dict: Callable[[dict[str, Tensor], str], None],
+) -> None:
+    """The host asks a quantizer only about a model that it has marked, and a packed module does
+    not know which models hold it. So these run for all, and must leave float ones alone."""
+    base: Any = PreTrainedModel
+    save, load = base.save_pretrained, base._load_from_state_dict
+
+    @functools.wraps(save)
+    def saving(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        with around_saving(self):
+            return save(self, *args, **kwargs)
+
+    @functools.wraps(load)
+    def loading(self: nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        before_load_state_dict(state_dict, prefix)
+        return load(self, state_dict, prefix, *args, **kwargs)
+
+    base.save_pretrained, base._load_from_state_dict = saving, loading
+
+
+@contextlib.contextmanager
+def marked_for_one_save(
+    model: PreTrainedModel, quantizer: Any, before_upload: BeforeUpload
+) -> Iterator[None]:
+    """For a model of which only a part is quantized: marked for good, Trainer would refuse it."""
+    state = vars(model)
+    names = ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions")
+    previous = {name: state[name] for name in names if name in state}
+    mark_quantized(model, quantizer, before_upload)
+    try:
+        yield
+    finally:
+        upload = state["_upload_modified_files"]  # push_to_hub uploads after the save
+        mark_float(model)
+        state.update(previous, _upload_modified_files=upload)
+
+
+def original_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
+    """What a float checkpoint calls these weights, where that is another name."""
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    renamings: Any = [
+        each.reverse_transform()
+        for each in reversed(conversions)
+        if isinstance(each, WeightRenaming)
+        and not isinstance(each, core_model_loading.PrefixChange)
+    ]
+    renamed = {name: core_model_loading.rename_source_key(name, renamings, [])[0] for name in names}
+    return {name: original for name, original in renamed.items() if original != name}
+
+
 def mark_quantized(model: PreTrainedModel, quantizer: Any, before_upload: BeforeUpload) -> None:
     vars(model).update(
         hf_quantizer=quantizer,
@@ -345,8 +409,9 @@ def mark_float(model: PreTrainedModel) -> None:
         "_upload_modified_files",
     ):
         vars(model).pop(name, None)
-    for name in ("quantization_config", "_is_quantized"):
-        vars(model.config).pop(name, None)
+    for config in (model.config, *nested_configs(model.config)):
+        for name in ("quantization_config", "_is_quantized"):
+            vars(config).pop(name, None)
     vars(model)["is_quantized"] = False
 
 

@@ -1,5 +1,7 @@
 """The class that Transformers calls. `loading/`, `checkpoint/` and `restore` do the work."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from . import host
 from .checkpoint.card import add_to_card
-from .checkpoint.save import describe, with_markers
+from .checkpoint.save import describe, drop_lone_markers, with_markers
 from .config import QUANT_METHOD, HfQuantConfig
 from .entry_points import activate_integrations
 from .loading.base import Load
@@ -92,15 +94,23 @@ class HfQuantQuantizer(HfQuantizer):
         """Write into the model's config what its modules hold now."""
         for _, submodel in host.submodels(model):
             vars(submodel.config).pop("quantization_config", None)
+        _clear_nested_configs(model)
         config = self.quantization_config._checked_copy()
         config._manifest = describe(model)
         model.config.quantization_config = config
         return config
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
-        manifest = self._record(model)._manifest or {}
+        config = self._record(model)
+        manifest, aliases = config._manifest or {}, {}
+        # The class of one tower reads only its nested config, and may know only a float
+        # checkpoint's names.
+        if towers := list(host.nested_configs(model.config)):
+            aliases = host.original_names(model, manifest)
+        for tower in towers:
+            tower.quantization_config = config
         given = host.state_dict_passed_to_save()
-        return with_markers(model.state_dict() if given is None else given, manifest), {}
+        return with_markers(model.state_dict() if given is None else given, manifest, aliases), {}
 
     def dequantize(
         self, model: PreTrainedModel, dtype: torch.dtype | None = None
@@ -118,3 +128,48 @@ class HfQuantQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _clear_nested_configs(model: PreTrainedModel) -> None:
+    for config in host.nested_configs(model.config):
+        vars(config).pop("quantization_config", None)
+
+
+@contextlib.contextmanager
+def _saving(model: PreTrainedModel) -> Iterator[None]:
+    """Make any model's save describe what it holds, however its modules came to be packed."""
+    method = vars(model).get("quantization_method")
+    with contextlib.ExitStack() as stack:
+        if not any(isinstance(module, PackedModule) for module in model.modules()):
+            if _has_our_record(model):  # built from a quantized model's config, or emptied since
+                host.mark_float(model)
+        elif method == QUANT_METHOD:
+            stack.callback(_clear_nested_configs, model)
+        elif method is None:
+            stack.enter_context(
+                host.marked_for_one_save(model, _part_quantizer(model), add_to_card)
+            )
+        else:
+            raise ValueError(f"A model quantized by both hf_quant and {method} cannot be saved.")
+        yield
+
+
+def _has_our_record(model: PreTrainedModel) -> bool:
+    configs = (model.config, *host.nested_configs(model.config))
+    records = (vars(config).get("quantization_config") for config in configs)
+    return any(
+        isinstance(record, dict | HfQuantConfig) and record.get("quant_method") == QUANT_METHOD
+        for record in records
+    )
+
+
+def _part_quantizer(model: nn.Module) -> HfQuantQuantizer:
+    """That of the first quantized part. Layers that were taken out of a model come with none."""
+    for module in model.modules():
+        if isinstance(quantizer := vars(module).get("hf_quantizer"), HfQuantQuantizer):
+            return quantizer
+    layout = next(iter(describe(model).values()))
+    return HfQuantQuantizer(HfQuantConfig(layout.format.weights), pre_quantized=False)
+
+
+host.extend_every_model(_saving, drop_lone_markers)

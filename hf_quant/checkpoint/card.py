@@ -17,6 +17,8 @@ def add_to_card(folder: str | os.PathLike[str], repo_id: str) -> None:
     if not config_file.exists():  # an adapter was saved, not the model
         return
     config = json.loads(config_file.read_text(encoding="utf-8"))
+    if "packed" not in config.get("quantization_config", ()):  # it has been dequantized since
+        return
     size = sum(path.stat().st_size for path in root.glob("*.safetensors"))
     section = f"{START}\n{_section(config, size, repo_id)}{END}"
     text = card.read_text(encoding="utf-8") if card.exists() else ""

@@ -14,12 +14,12 @@ from hf_quant_kernels.formats.microscaling import E8M0_NAN
 from hf_quant_kernels.formats.table import SCALE_DTYPES
 from hf_quant_kernels.formats.weight import PART_DTYPES
 
+from ..nn.markers import MARKER_SHAPE, format_tag, is_marker, marker_tag
 from ..nn.module import part_names
 from .manifest import CheckpointError, Manifest
 
 # The name of an empty tensor. Without the plugin, the host prints it as an unexpected key.
 NOTICE = "<install the hf-quant package and `import hf_quant` before loading this checkpoint>"
-MARKER_SHAPE = (1,)
 
 
 class CheckpointFiles:
@@ -47,7 +47,22 @@ class CheckpointFiles:
     def float_names(self, manifest: Manifest) -> list[str]:
         """The keys that belong to no packed weight."""
         packed = {NOTICE, *manifest, *(part for name in manifest for part in part_names(name))}
+        packed.update(self.lone_markers())
         return [key for key in self._files if key not in packed]
+
+    def lone_markers(self) -> list[str]:
+        """Those under a packed weight's other names, with none of its tensors beside them."""
+        return [
+            key
+            for key in self._files
+            if part_names(key)[0] not in self and self._marker(key) is not None
+        ]
+
+    def _marker(self, key: str) -> Tensor | None:
+        if key not in self or tuple(self._files[key].get_slice(key).get_shape()) != MARKER_SHAPE:
+            return None
+        tensor = self._files[key].get_tensor(key).clone()
+        return tensor if is_marker(tensor) else None
 
     def check_packed(self, name: str, layout: Layout) -> None:
         for index, (key, shape) in enumerate(zip(part_names(name), layout.shapes, strict=True)):
@@ -55,6 +70,11 @@ class CheckpointFiles:
                 check_part(key, self._files[key].get_tensor(key), index, layout)
             elif shape:
                 raise CheckpointError(f"The checkpoint lacks {key}.")
+        marker = self._marker(name)
+        if marker is not None and marker_tag(marker) not in (None, format_tag(layout.format)):
+            raise CheckpointError(
+                f"{name} was packed in another format than {layout.format}, which the config gives."
+            )
 
     def check_float(self, key: str, expected: Tensor) -> None:
         """Other shapes are left to the host, which may convert them or be told to ignore them."""

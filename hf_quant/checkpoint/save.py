@@ -1,11 +1,14 @@
 """What `save_pretrained` writes for a quantized model."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from ..nn.convert import find_sites
+from ..nn.markers import is_marker, make_marker
 from ..nn.module import part_names
-from .files import MARKER_SHAPE, NOTICE
+from .files import NOTICE
 from .manifest import Manifest
 
 
@@ -13,18 +16,23 @@ def describe(model: nn.Module) -> Manifest:
     return {name: site.slot.layout for name, site in find_sites(model).items() if site.is_packed}
 
 
-def with_markers(state: dict[str, Tensor], manifest: Manifest) -> dict[str, Tensor]:
-    """Add a tensor of the wrong shape under each float weight's name.
-
-    Without the plugin, the host would ignore the packed tensors and initialise those weights at
-    random. A wrong shape makes it raise.
-    """
+def with_markers(
+    state: dict[str, Tensor], manifest: Manifest, aliases: Mapping[str, str] | None = None
+) -> dict[str, Tensor]:
+    """Add a marker under each packed weight's float name, and under its alias if it has one."""
     names = [name for name in manifest if part_names(name)[0] in state]
     if not names:
         return dict(state)
-    # NaN, so that a loader that broadcasts it gives no plausible result either.
-    markers = {
-        name: torch.full(MARKER_SHAPE, torch.nan, dtype=torch.float32, device="cpu")
-        for name in names
+    markers = {name: make_marker(manifest[name].format) for name in names}
+    lone = {
+        alias: markers[name].clone() for name, alias in (aliases or {}).items() if name in markers
     }
-    return {**state, **markers, NOTICE: torch.zeros(0, dtype=torch.uint8, device="cpu")}
+    return {**lone, **state, **markers, NOTICE: torch.zeros(0, dtype=torch.uint8, device="cpu")}
+
+
+def drop_lone_markers(state: dict[str, Tensor], prefix: str) -> None:
+    """For `load_state_dict` of a saved file. Each packed module takes its own marker."""
+    if state.pop(prefix + NOTICE, None) is not None:
+        for key in list(state):
+            if is_marker(state[key]) and part_names(key)[0] not in state:
+                del state[key]

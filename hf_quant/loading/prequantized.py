@@ -14,6 +14,7 @@ from ..nn.convert import drop_source
 from ..nn.module import part_names
 from ..plan import Plan
 from ..restore import dequantize_model
+from ..roles import Role
 from .base import Load
 
 
@@ -27,16 +28,22 @@ class PrequantizedLoad(Load):
             )
         self.plan = plan = Plan.empty(self.model)
         files = CheckpointFiles(self.files)
-        conversions = self._needed(conversions, [*manifest, *files.float_names(manifest)])
+        float_keys = files.float_names(manifest)
+        keys = [*manifest, *float_keys]
+        conversions = self._needed(conversions, keys)
+        conversions = conversions + self._tower_renamings(conversions, keys)
         rename = host.key_renamer(self.model, conversions, self.float_state)
         self.saved_names = {rename(saved): saved for saved in manifest}
+        self.lone_markers = {key: rename(key) for key in files.lone_markers()}
         for name, saved in self.saved_names.items():
             if name in self.float_state:
                 self._adopt(name, manifest[saved])
-        float_names = {rename(key): key for key in files.float_names(manifest)}
+        float_names = {rename(key): key for key in float_keys}
         for name in list(plan.layouts):
-            for partner in plan.ties[name]:
-                if partner not in plan.layouts and partner not in float_names:
+            unlisted = [partner for partner in plan.ties[name] if partner not in plan.layouts]
+            # If one of them is stored as floats, the others are tied to that one.
+            if not any(partner in float_names for partner in unlisted):
+                for partner in unlisted:
                     self._adopt(partner, plan.layouts[name])
         if files:
             self._check_files(files, float_names)
@@ -56,6 +63,48 @@ class PrequantizedLoad(Load):
             if found(users) == len(keys) or found(users) >= found(conversions)
             else conversions
         )
+
+    def _tower_renamings(self, conversions: list[Any], keys: list[str]) -> list[Any]:
+        """The class of one tower may know only its names in a float checkpoint, which we do not
+        use. A model that finds none of its tensors takes the one prefix that holds them all."""
+        renamings: list[Any] = []
+        for prefix, _ in host.submodels(self.model):
+            rename = host.key_renamer(self.model, conversions + renamings, self.float_state)
+            names = set(map(rename, keys))
+            spare = names.difference(self.float_state)
+            if not spare:
+                break
+            own = [name for name in self.float_state if name.startswith(prefix)]
+            if not names.isdisjoint(own):
+                continue
+            untied = (name for name in own if len(self.plan.ties.get(name, ())) < 2)
+            wanted = [name.removeprefix(prefix) for name in untied]
+            starts = [
+                name.removesuffix(first)
+                for first in wanted[:1]
+                for name in spare
+                if name.endswith(f".{first}")
+            ]
+            whole = [start for start in starts if all(start + name in spare for name in wanted)]
+            if len(whole) == 1:
+                renamings.append(host.prefix_renaming(whole[0], prefix))
+        return renamings
+
+    def _require_placed(self, missing: set[str]) -> None:
+        """Another class may lack some packed weights and add others. It may not start at random
+        what the checkpoint holds under another name."""
+        spare = [name for name in self.saved_names if name not in self.float_state]
+        layers = [name for name, role in self.plan.roles.items() if role is Role.LAYER]
+        lost = [name for name in layers if name in missing]
+        endings = {tuple(name.split(".")[-3:]): name for name in spare}
+        for name in lost if spare else ():
+            likely = endings.get(tuple(name.split(".")[-3:]))
+            if likely or len(lost) == len(layers):
+                raise CheckpointError(
+                    f"The checkpoint lacks {name}, which {type(self.model).__name__} needs, and "
+                    f"holds {self.saved_names[likely or spare[0]]}, which it has no place for. "
+                    "Open it with the class that saved it, or pass key_mapping to rename its keys."
+                )
 
     def _adopt(self, name: str, layout: Layout) -> None:
         site = self.plan.sites.get(name)
@@ -107,12 +156,12 @@ class PrequantizedLoad(Load):
             drop_source(site)
 
     def after_reading(self, loading_info: Any) -> None:
+        markers = {*self.saved_names, *self.lone_markers, *self.lone_markers.values()}
         loading_info.unexpected_keys = {
-            key
-            for key in loading_info.unexpected_keys
-            if key not in self.saved_names and NOTICE not in key
+            key for key in loading_info.unexpected_keys if key not in markers and NOTICE not in key
         }
         missing = loading_info.missing_keys
+        self._require_placed(missing | (set(self.lone_markers.values()) - set(self.plan.layouts)))
         # Another class may add a head, which the host initialises and reports.
         if type(self.model).__name__ not in (self.model.config.architectures or ()):
             missing = missing & self.parts

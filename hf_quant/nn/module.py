@@ -16,7 +16,10 @@ from hf_quant_kernels.ops.decode import dequantize
 from .. import host
 from ..entry_points import activate_integrations
 from .low_rank import LowRank
+from .markers import format_tag, is_marker, marker_tag
 from .view import LazyWeight
+
+FORMAT_TAGS = "hf_quant_formats"  # in a state dict's metadata
 
 
 def part_names(name: str) -> tuple[str, ...]:
@@ -96,6 +99,8 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         slot, get = self.slots[attribute], self._parameters.get
         qweight, scales, zeros, column_scale = slot.names
         parts: Any = get(qweight), get(scales), get(zeros), get(column_scale)
+        if parts[0] is None:  # a replica of nn.DataParallel has them as plain attributes
+            parts = map(vars(self).get, slot.names)
         if slot.shard is None:
             return tuple.__new__(PackedWeight, (slot.layout, *parts))  # twice as quick as a call
         local: Any = (part.to_local() if hasattr(part, "to_local") else part for part in parts)
@@ -111,14 +116,14 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
     def is_split(self, attribute: str) -> bool:
         """Whether ranks share this weight out, by tensor parallelism or by FSDP."""
         slot = self.slots[attribute]
-        return slot.shard is not None or hasattr(self._parameters[slot.names[0]], "device_mesh")
+        return slot.shard is not None or hasattr(getattr(self, slot.names[0]), "device_mesh")
 
-    def decode(self, attribute: str) -> Tensor:
+    def decode(self, attribute: str, dtype: torch.dtype | None = None) -> Tensor:
         """The float weight, shaped as the float module has it."""
         slot = self.slots[attribute]
         if self.is_split(attribute):
             raise RuntimeError(f"{attribute} is split across ranks and cannot be read as floats.")
-        matrices = dequantize(self.packed(attribute), slot.dtype, self.backend)
+        matrices = dequantize(self.packed(attribute), dtype or slot.dtype, self.backend)
         return slot.orientation.from_matrices(matrices)
 
     def __getattr__(self, name: str) -> Any:
@@ -130,14 +135,15 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         if torch.compiler.is_compiling():
             return self.decode(name)  # the compiler drops this if only its dtype is read
         like = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
-        device = state["_parameters"][slot.names[0]].device
+        device = getattr(self, slot.names[0]).device
+        read = functools.partial(_read_weight, self, name, dtype=slot.dtype, device=device)
         # The loader runs a model's initialisers over loaded modules too; they must change nothing.
-        return LazyWeight(like, device, functools.partial(self.decode, name), self.is_loading)
+        return LazyWeight(like, device, read, self.is_loading)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("slots", ()) and name not in self._parameters:
             # PEFT gives a layer its own weight back when it unloads an adapter.
-            if not (isinstance(value, LazyWeight) and value.is_whole(self.decode, name)):
+            if not (isinstance(value, LazyWeight) and value.is_whole(self, name)):
                 self.__getattr__(name).data = value  # raises, as any write does
         else:
             super().__setattr__(name, value)
@@ -150,6 +156,26 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
             slot.dtype = fn(torch.empty(0, dtype=slot.dtype, device=device)).dtype
         return super()._apply(fn, recurse)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            tags = {name: format_tag(slot.layout.format) for name, slot in self.slots.items()}
+            destination._metadata.setdefault(prefix[:-1], {})[FORMAT_TAGS] = tags
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any, **named: Any
+    ) -> None:
+        faults = []
+        for name, slot in self.slots.items():
+            tag = local_metadata.get(FORMAT_TAGS, {}).get(name)
+            if is_marker(state_dict.get(prefix + name)):
+                tag = marker_tag(state_dict.pop(prefix + name))
+            faults += _misfits(state_dict, prefix, slot, tag)
+        if faults:  # nothing is copied: some of a weight's tensors without the rest are noise
+            (named["error_msgs"] if "error_msgs" in named else rest[3]).extend(faults)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
+
     def extra_repr(self) -> str:
         formats = (f"{name}={slot.layout.format}" for name, slot in self.slots.items())
         return ", ".join(filter(None, [self.float_class.extra_repr(self), *formats]))
@@ -158,6 +184,30 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         # The class is made at run time, so pickle cannot find it by name.
         kind = next(base for base in type(self).__bases__ if issubclass(base, PackedModule))
         return _blank_module, (kind, self.float_class), self.__getstate__()
+
+
+def _read_weight(module: nn.Module, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A LazyWeight's values. Its module may have been cast, moved or dequantized since."""
+    if isinstance(module, PackedModule) and name in module.slots:
+        return module.decode(name, dtype).to(device)
+    return getattr(module, name).detach().to(device, dtype, copy=True)
+
+
+def _misfits(state: dict[str, Any], prefix: str, slot: Slot, tag: int | None) -> list[str]:
+    """Why a state dict's tensors cannot be this weight's. Torch would cast them, or skip them."""
+    layout, faults = slot.layout, []
+    for name, shape, dtype in zip(slot.names, layout.shapes, PART_DTYPES, strict=True):
+        given = state.get(prefix + name)
+        if not isinstance(given, Tensor):
+            continue
+        if tag not in (None, format_tag(layout.format)):
+            return [f"{prefix}{slot.attribute} was packed in another format than {layout.format}."]
+        if given.dtype != dtype or given.shape != shape:
+            faults.append(
+                f"{prefix}{name} is {given.dtype} {tuple(given.shape)}, but {layout.format} "
+                + (f"needs {dtype} {shape}." if shape else "has no such tensor.")
+            )
+    return faults
 
 
 _classes: dict[tuple[type, type], type[PackedModule]] = {}

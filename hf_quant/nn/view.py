@@ -72,10 +72,9 @@ class LazyWeight(Tensor):
             return lazy(shaped, lambda: take(self._decode()))
         return [lazy(each, lambda i=i: take(self._decode())[i]) for i, each in enumerate(shaped)]  # type: ignore[misc]
 
-    def is_whole(self, decode: Callable[[str], Tensor], name: str) -> bool:
-        """Whether this stands for `decode(name)` itself, not for a view of it or another weight."""
-        own = self._decode
-        return isinstance(own, functools.partial) and (own.func, own.args) == (decode, (name,))
+    def is_whole(self, module: torch.nn.Module, name: str) -> bool:
+        """Whether this stands for that weight itself, not for a view of it or another weight."""
+        return isinstance(self._decode, functools.partial) and self._decode.args == (module, name)
 
     @property
     def data(self) -> Tensor:

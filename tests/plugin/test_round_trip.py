@@ -171,7 +171,9 @@ def test_a_part_of_a_model_saves_by_itself(tmp_path):
     model = quantized(tiny_model("llava", AutoModelForImageTextToText))
     part = model.model.language_model
     assert torch.equal(logits(load(saved(part, tmp_path / "part"), auto=AutoModel)), logits(part))
-    assert (saved(model, tmp_path / "whole") / "config.json").read_text().count("quant_method") == 1
+    config = json.loads((saved(model, tmp_path / "whole") / "config.json").read_text())
+    assert config["text_config"]["quantization_config"] == config["quantization_config"]
+    assert model.config.to_json_string().count("quant_method") == 1
 
 
 def test_the_version_1_checkpoint_opens():
@@ -182,3 +184,21 @@ def test_the_version_1_checkpoint_opens():
     decoded = model.dequantize().state_dict()
     # `expected` holds the first two rows of each packed matrix.
     assert same_tensors({name: decoded[name][..., :2, :] for name in expected}, expected)
+
+
+def test_the_portable_version_1_checkpoint_opens():
+    """It adds bfloat16 and float32 scales, whole zeros, nested configs and tagged markers."""
+    folder = VERSION_1.with_name("version_1_portable")
+    model, info = load(
+        folder, auto=AutoModelForImageTextToText, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(info.values())
+    weights = [each.packed() for each in model.modules() if hasattr(each, "packed")]
+    assert {each.layout.format.scale_dtype for each in weights} == {"bfloat16", "float32"}
+    zeros = torch.cat([each.float_zeros().flatten() for each in weights if each.zeros is not None])
+    assert zeros.any() and torch.equal(zeros, zeros.round())
+    expected = load_file(folder / "expected.safetensors")
+    assert relative_error(logits(model, expected.pop("input_ids")), expected.pop("logits")) < 1e-4
+    decoded = model.dequantize().state_dict()
+    assert len(expected) == len(weights)
+    assert same_tensors({name: decoded[name][:2] for name in expected}, expected)
