@@ -6,6 +6,16 @@ from . import ops
 from .checkpoint.manifest import CheckpointError
 from .config import HfQuantConfig
 from .in_memory import quantize
+from .interchange import convert, export
 from .reporting import report
 
-__all__ = ["BackendError", "CheckpointError", "HfQuantConfig", "ops", "quantize", "report"]
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "HfQuantConfig",
+    "convert",
+    "export",
+    "ops",
+    "quantize",
+    "report",
+]

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations import moe
 from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.quantizers import auto
@@ -432,3 +434,83 @@ def _upload(before: BeforeUpload, working_dir: str, repo_id: str, *args: Any, **
     # This is the one step after the host has written its own card over any that we had saved.
     before(working_dir, repo_id)
     return _UploadedModel()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+
+
+# Other tools' checkpoints
+
+
+def is_unused_key(model: PreTrainedModel, key: str) -> bool:
+    """Whether the model says that checkpoints may hold this tensor, and that it does not use it."""
+    return _is_excused(model, "unexpected_keys", key)
+
+
+def is_optional_key(model: PreTrainedModel, key: str) -> bool:
+    return key in (model._keys_to_ignore_on_save or ()) or _is_excused(model, "missing_keys", key)
+
+
+def _is_excused(model: PreTrainedModel, kind: str, key: str) -> bool:
+    info: Any = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set())
+    getattr(info, kind).add(key)
+    model._adjust_missing_and_unexpected_keys(info)
+    return not getattr(info, kind)
+
+
+class KeyMapping:
+    """Between a float model's own names and its checkpoints', one group of tensors at a time."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._state = model, model.state_dict()
+        self._loading = self._by_kind(get_model_conversion_mapping(model))
+        saving = [
+            each
+            for each in get_model_conversion_mapping(model, add_legacy=False)
+            if not isinstance(each, core_model_loading.PrefixChange)  # as the host does
+        ]
+        vars(model)["_weight_conversions"] = saving
+        self._saving = self._by_kind([each.reverse_transform() for each in reversed(saving)])
+
+    @staticmethod
+    def _by_kind(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        return renamings, [each for each in conversions if isinstance(each, WeightConverter)]
+
+    def _route(self, key: str) -> tuple[str, str | None]:
+        context: Any = (self._model.base_model_prefix, self._state)
+        name, pattern = core_model_loading.rename_source_key(key, *self._loading, *context)
+        if name not in self._state and key in self._state:
+            return core_model_loading.rename_source_key(key, [], [], *context)
+        return name, pattern
+
+    def own_name(self, key: str) -> str:
+        """Keys that are loaded together get one name, that of the first tensor they give."""
+        return self._route(key)[0]
+
+    def is_converted(self, key: str) -> bool:
+        """Whether loading does more than rename this tensor."""
+        return self._route(key)[1] is not None
+
+    def load(self, group: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The model's tensors, from a checkpoint's that have one `own_name`."""
+        keys = sorted(group, key=core_model_loading.dot_natural_key)
+        name, pattern = self._route(keys[0])
+        if pattern is None:
+            return {name: group[keys[0]]}
+        converters = (each for each in self._loading[1][::-1] if pattern in each.source_patterns)
+        converter = copy.deepcopy(next(converters))
+        for key in keys:
+            converter.add_tensor(name, key, self._route(key)[1], group[key])
+        made = converter.convert(name, model=self._model, config=self._model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+    def usual_name(self, name: str) -> str:
+        """Names that are saved together get one key, which may be a pattern."""
+        return core_model_loading.rename_source_key(name, *self._saving, reverse=True)[0]
+
+    def save(self, group: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A checkpoint's tensors, from the model's that have one `usual_name`."""
+        return core_model_loading.revert_weight_conversion(self._model, group)
+
+
+def save_remote_code(model: PreTrainedModel, folder: Any, config: Any) -> None:
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
