@@ -459,27 +459,24 @@ class KeyMapping:
     """Between a float model's own names and its checkpoints', one group of tensors at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._state = model, model.state_dict()
-        self._loading = self._by_kind(get_model_conversion_mapping(model))
-        saving = [
+        self._model, loading = model, get_model_conversion_mapping(model)
+        self._route = _key_matcher(model, loading, model.state_dict())
+        self._converters = [each for each in loading if isinstance(each, WeightConverter)]
+        vars(model)["_weight_conversions"] = saving = [
             each
             for each in get_model_conversion_mapping(model, add_legacy=False)
             if not isinstance(each, core_model_loading.PrefixChange)  # as the host does
         ]
-        vars(model)["_weight_conversions"] = saving
-        self._saving = self._by_kind([each.reverse_transform() for each in reversed(saving)])
-
-    @staticmethod
-    def _by_kind(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
-        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-        return renamings, [each for each in conversions if isinstance(each, WeightConverter)]
-
-    def _route(self, key: str) -> tuple[str, str | None]:
-        context: Any = (self._model.base_model_prefix, self._state)
-        name, pattern = core_model_loading.rename_source_key(key, *self._loading, *context)
-        if name not in self._state and key in self._state:
-            return core_model_loading.rename_source_key(key, [], [], *context)
-        return name, pattern
+        reverse = [each.reverse_transform() for each in reversed(saving)]
+        self._route_back = functools.partial(
+            core_model_loading.rename_source_key,
+            weight_renamings=[each for each in reverse if isinstance(each, WeightRenaming)],
+            weight_converters=[each for each in reverse if isinstance(each, WeightConverter)],
+            reverse=True,
+        )
+        # Some renamings apply only once they have seen another name, so they are shown them all.
+        for name in model.state_dict():
+            self._route_back(name)
 
     def own_name(self, key: str) -> str:
         """Keys that are loaded together get one name, that of the first tensor they give."""
@@ -495,8 +492,8 @@ class KeyMapping:
         name, pattern = self._route(keys[0])
         if pattern is None:
             return {name: group[keys[0]]}
-        converters = (each for each in self._loading[1][::-1] if pattern in each.source_patterns)
-        converter = copy.deepcopy(next(converters))
+        converters = (each for each in self._converters[::-1] if pattern in each.source_patterns)
+        converter: Any = copy.deepcopy(next(converters))
         for key in keys:
             converter.add_tensor(name, key, self._route(key)[1], group[key])
         made = converter.convert(name, model=self._model, config=self._model.config)
@@ -504,10 +501,13 @@ class KeyMapping:
 
     def usual_name(self, name: str) -> str:
         """Names that are saved together get one key, which may be a pattern."""
-        return core_model_loading.rename_source_key(name, *self._saving, reverse=True)[0]
+        return self._route_back(name)[0]
 
     def save(self, group: dict[str, Tensor]) -> dict[str, Tensor]:
         """A checkpoint's tensors, from the model's that have one `usual_name`."""
+        key, pattern = self._route_back(first := next(iter(group)))
+        if pattern is None and len(group) == 1:
+            return {key: group[first]}
         return core_model_loading.revert_weight_conversion(self._model, group)
 
 

@@ -78,16 +78,15 @@ class CompressedWriter:
     def _pieces(self, site: Site) -> dict[str, Tensor]:
         """For each expert's Linear, its rows of the stack."""
         numbered = stand_in(site.matrix_shape)
+        key, pieces = self.mapping.usual_name(site.name), {}
         if site.name in self.rebuilt:
-            pieces = experts.split(self.mapping.usual_name(site.name), numbered)
-        elif "*" in self.mapping.usual_name(site.name):
+            pieces = experts.split(key, numbered)
+        elif "*" in key and sum(self.mapping.usual_name(each) == key for each in self.stacks) == 1:
             pieces = self.mapping.save({site.name: site.orientation.from_matrices(numbered)})
-        else:
-            pieces = {}
         rows = {key: row_numbers(piece) for key, piece in pieces.items()}
         whole = {key: each for key, each in rows.items() if each is not None and each.dim() == 1}
         if not whole or len(whole) < len(rows):
-            why = "this family's checkpoints have no Linear for each expert, so loaders read none"
+            why = "loaders read this family's experts only as floats"
             _refuse(site.name, why, "Leave them float with modules_to_not_convert=['experts']")
         return {key.removesuffix(".weight"): each for key, each in whole.items()}
 

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
-from ..checkpoint.files import NOTICE, check_part
-from ..checkpoint.manifest import CheckpointError, Manifest, read_manifest
+from ..checkpoint.files import CheckpointFiles
+from ..checkpoint.manifest import Manifest, read_manifest
 from ..checkpoint.output import Location, copy_companions, read_json, write_json
 from ..checkpoint.save import describe
 from ..config import QUANT_METHOD
@@ -24,6 +24,8 @@ from .source import Source, require_complete, require_shape
 
 
 class Contents(ABC):
+    ADVICE: ClassVar[str]  # for a weight that the float model lacks
+
     def __init__(self, skeleton: PreTrainedModel, manifest: Manifest, floats: list[str]) -> None:
         """Tied weights are given once."""
         self.skeleton, self.manifest, self.floats = skeleton, manifest, floats
@@ -38,8 +40,6 @@ class Contents(ABC):
         for name, layout in manifest.items():
             require_shape(name, layout.shape, self.sites[name].matrix_shape)
         require_complete(skeleton, {*manifest, *floats})
-
-    ADVICE: str
 
     def float_tensor(self, name: str) -> Tensor:
         tensor = self._float_tensor(name)
@@ -72,26 +72,18 @@ class SavedContents(Contents):
         if not manifest:
             advice = "Convert" if source.quantization and not is_ours else "Quantize"
             raise ValueError(f"{location} is not an hf_quant checkpoint. {advice} it first.")
-        parts = {NOTICE, *manifest, *(part for name in manifest for part in part_names(name))}
-        stored = {
-            name: each for name, each in manifest.items() if part_names(name)[0] in source.files
-        }
-        floats = [key for key in source.files if key not in parts]
-        super().__init__(source.skeleton(), stored, floats)
+        self.files = files = CheckpointFiles(list(map(str, source.paths)))
+        stored = {name: each for name, each in manifest.items() if part_names(name)[0] in files}
+        super().__init__(source.skeleton(), stored, files.float_names(manifest))
 
     def _float_tensor(self, name: str) -> Tensor:
-        tensor = self.source.read(name)
-        if self.state[name].is_floating_point() and not tensor.is_floating_point():
-            raise CheckpointError(f"{name} is {tensor.dtype}, but should be a float.")
-        return tensor
+        self.files.check_float(name, self.state[name])
+        return self.source.read(name)
 
     def packed(self, name: str) -> PackedWeight:
-        layout, parts = self.manifest[name], []
-        for index, (key, shape) in enumerate(zip(part_names(name), layout.shapes, strict=True)):
-            part = self.source.read(key) if shape or key in self.source.files else None
-            if part is not None:
-                check_part(key, part, index, layout)
-            parts.append(part)
+        layout = self.manifest[name]
+        self.files.check_packed(name, layout)
+        parts = (self.source.read(key) if key in self.files else None for key in part_names(name))
         return PackedWeight._make([layout, *parts])
 
     def dtype(self, name: str) -> torch.dtype:

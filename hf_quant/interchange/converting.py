@@ -55,7 +55,7 @@ def convert(source: Location, out: Location) -> None:
             "activations": usual.activations,
             **write_manifest(conversion.manifest),
         }
-        write_json(folder / "config.json", checkpoint.config | {"quantization_config": settings})
+        write_json(folder / "config.json", checkpoint.config_with(settings))
         copy_companions(source, folder)
     if conversion.unused:
         warnings.warn(
@@ -85,6 +85,8 @@ class Conversion:
         self.model = self.source.skeleton()
         self.state, self.sites = self.model.state_dict(), find_sites(self.model)
         self.mapping = host.KeyMapping(self.model)
+        has_towers = any(True for _ in host.nested_configs(self.model.config))
+        self.aliases = host.original_names(self.model, self.sites) if has_towers else {}
         self.manifest: Manifest = {}
         self.unused: list[str] = []
         ending = f".{reader.parts[0]}"
@@ -132,7 +134,7 @@ class Conversion:
                 pairs = zip(part_names(target), weight.tensors, strict=True)
                 parts = {key: part for key, part in pairs if part is not None}
                 check_part(f"The scales of {target}", weight.scales, 1, weight.layout)
-                parts = with_markers(parts, {target: weight.layout})
+                parts = with_markers(parts, {target: weight.layout}, self.aliases)
                 if self.manifest:
                     del parts[NOTICE]
                 self.manifest[target] = weight.layout

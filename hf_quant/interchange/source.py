@@ -1,8 +1,9 @@
 """A checkpoint that is read a tensor at a time, and the empty model that it belongs to."""
 
+import copy
 import functools
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,7 @@ class Source:
         if not (self._root / "config.json").is_file():
             raise FileNotFoundError(f"{location} has no config.json.")
         self.config = _read_object(self._root / "config.json")  # loses its quantization settings
-        holders = (self.config, self.config.get("text_config") or {})
-        found = [holder.pop(key, None) for holder in holders for key in QUANTIZATION_KEYS]
+        found = [each.pop(key, None) for each in _configs(self.config) for key in QUANTIZATION_KEYS]
         self.quantization: dict[str, Any] = next(filter(None, found), {})
         if not self.quantization and (self._root / OLD_GPTQ_CONFIG).is_file():
             self.quantization = {"quant_method": "gptq"} | _read_object(
@@ -40,7 +40,8 @@ class Source:
         if not isinstance(self.quantization, dict):
             raise CheckpointError(f"The quantization_config of {location} is not an object.")
 
-    def _paths(self) -> list[Path]:
+    @functools.cached_property
+    def paths(self) -> list[Path]:
         if (self._root / INDEX).is_file() and not (self._root / WEIGHTS).is_file():
             shards = _read_object(self._root / INDEX).get("weight_map")
             if not isinstance(shards, dict):
@@ -58,7 +59,7 @@ class Source:
     def files(self) -> dict[str, Any]:
         """The open file of each key."""
         files: dict[str, Any] = {}
-        for path in self._paths():
+        for path in self.paths:
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
@@ -72,6 +73,13 @@ class Source:
         if key not in self.files:
             raise CheckpointError(f"The checkpoint lacks {key}.")
         return self.files[key].get_tensor(key).clone()  # bytes in a file need not be aligned
+
+    def config_with(self, quantization: dict[str, Any]) -> dict[str, Any]:
+        """The config with these settings, which each tower's class needs in its own part too."""
+        config = copy.deepcopy(self.config)
+        for each in list(_configs(config)):
+            each["quantization_config"] = quantization
+        return config
 
     def skeleton(self) -> PreTrainedModel:
         """The float model, on the meta device."""
@@ -87,6 +95,14 @@ class Source:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             return model_class(config)
+
+
+def _configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A config, then those of the models within it."""
+    yield config
+    for key, value in config.items():
+        if isinstance(value, dict) and (value.get("model_type") or key == "text_config"):
+            yield from _configs(value)
 
 
 def _read_object(path: Path) -> dict[str, Any]:

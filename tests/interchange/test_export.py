@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 import hf_quant
 from backends import relative_error
+from converted import read_checkpoint, same_bytes
 from hf_quant import CheckpointError, export
 from tiny import load, logits, quantized, same_tensors, saved, tiny_model, twin
 
@@ -72,12 +73,18 @@ def test_llama4_experts_become_linears(tmp_path, skipped):
     assert relative_error(logits(load_stock(tmp_path)), logits(model)) < 1e-5
 
 
-def test_a_vision_model_keeps_its_usual_names(tmp_path):
-    auto = AutoModelForImageTextToText
-    model = quantized(tiny_model("llava", auto), portable=True, overrides={"q_proj": "int8"})
-    export(model, tmp_path)
-    assert any(key.startswith("language_model.") for key in files(tmp_path))
-    assert_decodes_to(load_stock(tmp_path, auto=auto), model)
+def test_a_vision_model_has_its_usual_names_and_comes_back_as_we_save_it(tmp_path):
+    auto, out = AutoModelForImageTextToText, tmp_path / "out"
+    settings = {"portable": True, "method": "nearest", "overrides": {"q_proj": "int8"}}
+    model = quantized(tiny_model("llava", auto), **settings)
+    export(saved(model, tmp_path / "ours"), out)
+    assert any(key.startswith("language_model.") for key in files(out))
+    assert_decodes_to(load_stock(out, auto=auto), model)
+
+    hf_quant.convert(out, tmp_path / "back")
+    (_, ours), (config, back) = (read_checkpoint(tmp_path / name) for name in ("ours", "back"))
+    assert same_bytes(back, ours)
+    assert config["text_config"]["quantization_config"] == config["quantization_config"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +129,7 @@ def test_routers_and_float_experts_are_ignored(tmp_path):
         ("llama", {"group_size": 128}, "down_proj.*192 inputs.*group_size"),
         ("gemma", {"embeddings": "int8"}, "embed_tokens.*tied"),
         ("gpt2", {}, "c_attn.*Conv1D.*modules_to_not_convert"),
-        ("gpt_oss", {}, "gate_up_proj.*no Linear for each expert"),
+        ("gpt_oss", {}, "gate_up_proj.*only as floats"),
         ("mixtral", {"overrides": {"layers.1": "int8"}}, "layers.1.*read all experts alike"),
     ],
 )
@@ -138,13 +145,14 @@ def test_scales_that_the_models_dtype_would_round_are_refused(tmp_path):
         export(portable("llama").to(torch.bfloat16), tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:hf_quant.*stay float")
 @pytest.mark.parametrize(
     ("model_type", "options", "settings"),
     [
         ("mixtral", {"dtype": torch.bfloat16}, {"weights": "fp6_e3m2"}),
         ("gpt2", {}, {"embeddings": "int8", "method": "search"}),
         ("gpt_oss", {}, {"weights": "mxfp4"}),
-        ("granitemoe", {}, {}),
+        ("kimi_k25", {"auto": AutoModelForImageTextToText}, {}),  # renamings that have a state
         ("t5", {"auto": AutoModelForSeq2SeqLM, "dtype": torch.float16}, {}),
     ],
 )
