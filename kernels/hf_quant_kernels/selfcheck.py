@@ -77,18 +77,27 @@ def to_device(argument: Any, device: torch.device) -> Any:
     return argument.to(device) if isinstance(argument, torch.Tensor) else argument
 
 
+def results(returned: torch.Tensor | list[torch.Tensor]) -> list[torch.Tensor]:
+    """Most kernels return one tensor, and some a list."""
+    return returned if isinstance(returned, list) else [returned]
+
+
 def disagreement(request: Request, kernel: Kernel, arguments: tuple[Any, ...]) -> Fault | None:
     """Run `kernel` on the request's device and the reference on the CPU; say how they differ."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        expected = reference.KERNELS[request.op](*arguments).double()
+        expected = results(reference.KERNELS[request.op](*arguments))
         try:
-            actual = kernel(*(to_device(each, request.device) for each in arguments)).cpu().double()
+            moved = (to_device(each, request.device) for each in arguments)
+            actual = [each.cpu().double() for each in results(kernel(*moved))]
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernel
         except Exception as error:
             return Fault(f"its {request.op} kernel failed ({type(error).__name__}: {error})")
-    error_size = float((actual - expected).norm() / expected.norm())
-    # A wrong kernel is wrong by far more than this, which leaves room for TF32 in the reference.
-    if not error_size <= max(2 * torch.finfo(request.dtype).eps, 1e-2):
-        return Fault(f"its {request.op} kernel differs from the reference by {error_size:.2g}")
+    for got, wanted in zip(actual, (each.double() for each in expected), strict=True):
+        if torch.equal(got, wanted):  # all zeros, perhaps
+            continue
+        error_size = float((got - wanted).norm() / wanted.norm())
+        # A wrong kernel is wrong by far more than this. It leaves room for TF32 in the reference.
+        if not error_size <= max(2 * torch.finfo(request.dtype).eps, 1e-2):
+            return Fault(f"its {request.op} kernel differs from the reference by {error_size:.2g}")
     return None

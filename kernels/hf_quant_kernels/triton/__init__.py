@@ -6,6 +6,7 @@ import importlib
 import torch
 
 from ..implementation import Fault, Implementation, Kernel, Request
+from .group_variants import READ_GROUP_SETTINGS
 from .tiles import card_of
 from .variants import READ_SETTINGS, usual_settings
 
@@ -18,7 +19,7 @@ PACKED_OPS = (
     "embedding",
     "dequantize",
 )
-OPS = (*PACKED_OPS, "quant_gmm", "mx_quant_dequant", "mx_dequant")
+OPS = (*PACKED_OPS, "quant_gmm", "mx_quant_dequant", "mx_dequant", *READ_GROUP_SETTINGS)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from .. import reference
 from ..implementation import BackendError, Fault, Kernel, Request
-from ..selfcheck import disagreement
+from ..selfcheck import disagreement, results
 from .operations import build
 from .tiles import Plan
 from .variants import Settings, small_arguments, variant_key
@@ -38,8 +38,8 @@ def fault(request: Request, plan: Plan, settings: Settings) -> Fault | None:
 
         def twice(*arguments: Any) -> Any:
             # The first launch goes through Triton's dispatch, and the second past it.
-            first, second = kernel(*arguments), kernel(*arguments)
-            return torch.where(first == second, second, torch.nan)
+            pairs = zip(results(kernel(*arguments)), results(kernel(*arguments)), strict=True)
+            return [torch.where(first == second, second, torch.nan) for first, second in pairs]
 
         arguments = small_arguments(request, plan, settings)
         if not request.dtype.is_floating_point:  # the comparison asks for the dtype's precision

@@ -13,6 +13,8 @@ from ..formats.microscaling import BLOCK_SIZE
 from ..implementation import Kernel, Request
 from .code import Code
 from .device import floats, integer, microscaling
+from .group_variants import CodecSettings
+from .groups import build_groups
 from .launch import Launcher, ceil_div
 from .products import PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
 from .tiles import Plan, card_of, plan_for
@@ -27,6 +29,8 @@ def build(request: Request, plan: Plan, settings: Settings = None) -> Kernel:
     op, device, layout = request.op, request.device, request.layout
     if isinstance(settings, GroupedSettings):
         return _quant_gmm(device, plan, settings)
+    if isinstance(settings, CodecSettings):
+        return build_groups(request, settings)
     if isinstance(settings, MxSettings):
         return (_mx_dequant if op == "mx_dequant" else _mx_quant_dequant)(device, settings)
     assert layout is not None

@@ -13,6 +13,7 @@ from ..formats.elements import FP6_E3M2, Element
 from ..implementation import Request
 from ..selfcheck import random_weight, sample_arguments
 from .code import group_slots
+from .group_variants import READ_GROUP_SETTINGS, CodecSettings, small_group_arguments
 from .tiles import Plan
 
 
@@ -38,7 +39,7 @@ class GroupedSettings(NamedTuple):
     ragged_outputs: bool = False
 
 
-Settings = BlockSettings | MxSettings | GroupedSettings | None
+Settings = BlockSettings | MxSettings | GroupedSettings | CodecSettings | None
 
 
 def _block_settings(x: Tensor, up: PackedWeight, down: PackedWeight, *rest: Any) -> Settings:
@@ -60,6 +61,7 @@ READ_SETTINGS: dict[str, Callable[..., Settings]] = {
     "quant_gmm": _grouped_settings,
     "mx_quant_dequant": lambda x, element, mode: MxSettings(element, mode),
     "mx_dequant": lambda packed, scale, dtype, element: MxSettings(element, ""),
+    **READ_GROUP_SETTINGS,
 }
 
 
@@ -68,6 +70,8 @@ def usual_settings(request: Request) -> Settings:
     layout = request.layout
     if layout is None and request.op == "quant_gmm":
         return GroupedSettings()
+    if request.op in READ_GROUP_SETTINGS:
+        return CodecSettings()
     if layout is None:
         return MxSettings(FP6_E3M2, "" if request.op == "mx_dequant" else "even")
     if request.op == "experts_block":
@@ -110,6 +114,8 @@ def small_arguments(request: Request, plan: Plan, settings: Settings) -> tuple[A
     def integers(low: int, high: int, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=generator, dtype=dtype, device="cpu")
 
+    if isinstance(settings, CodecSettings):
+        return small_group_arguments(request.op, dtype, settings)
     if isinstance(settings, MxSettings):
         element = settings.element
         if request.op == "mx_quant_dequant":
