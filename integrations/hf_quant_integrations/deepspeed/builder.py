@@ -1,0 +1,37 @@
+"""The way that DeepSpeed's code obtains its operators."""
+
+import warnings
+
+import torch
+
+from .quantizer import Quantizer
+
+
+class QuantizerBuilder:
+    """Stands in for DeepSpeed's op builder. Nothing is built: kernels compile on first use."""
+
+    NAME = "quantizer"
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = self.NAME if name is None else name
+
+    def load(self, verbose: bool = False) -> type[Quantizer]:
+        return Quantizer
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Whether the operators run on this machine's accelerator, or on the CPU without one.
+
+        This tries them on a few values. With `verbose`, a warning gives the reason for a no.
+        """
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        try:
+            x = torch.ones(16, dtype=torch.float16, device=device)
+            packed = Quantizer.quantize(x, 2, 4, Quantizer.Symmetric)
+            total = Quantizer.quantized_reduction(*packed, 2, 1, 4, Quantizer.Symmetric, 2)
+            Quantizer.dequantize(*total, 1, 4, Quantizer.Symmetric).cpu()
+            Quantizer.ds_quantize_fp16(x, 2, 4).cpu()
+        except (RuntimeError, TypeError) as error:  # a device without float64 raises the second
+            if verbose:
+                warnings.warn(f"The quantizer cannot run on {device}: {error}", stacklevel=2)
+            return False
+        return True
