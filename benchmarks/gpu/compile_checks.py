@@ -18,12 +18,14 @@ os.environ["TRITON_INTERPRET"] = "0"  # Triton reads this on import
 
 import torch
 import triton
+from group_checks import GROUP_CASES, describe
 from machine_code import TARGETS, Compiled, compile_request
 from offsets import narrow_products
 from steps import searched
 
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.triton.group_variants import CodecSettings
 
 DENSE = (8192, 8192, None)
 EXPERTS = (1536, 2048, 128)  # the gate and up projections of Qwen3-30B-A3B
@@ -37,8 +39,11 @@ class Case(NamedTuple):
     rows: int
     dtype: torch.dtype = torch.bfloat16
     shape: tuple[int, int, int | None] = DENSE
+    codec: CodecSettings | None = None
 
     def __str__(self) -> str:
+        if self.codec:
+            return describe(self.op, self.dtype, self.codec)
         dtype = str(self.dtype).removeprefix("torch.")
         ragged = " ragged" if self.shape[1] % 16 else ""
         return f"{self.op} {self.format or '-'} {dtype}{ragged} rows={self.rows}"
@@ -62,6 +67,7 @@ def all_cases() -> list[Case]:
     cases += [Case("input_gradient", int4, 16), Case("input_gradient", int4, 16, torch.float32)]
     cases += [Case("input_gradient", int4, 4096, shape=EXPERTS), Case("embedding", int4, 16)]
     cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
+    cases += [Case(op, None, 1, dtype, codec=codec) for op, dtype, codec in GROUP_CASES]
     return cases
 
 
@@ -73,6 +79,8 @@ def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
         found.append(f"needs {kernel.shared} bytes of shared memory")
     if narrow := narrow_products(kernel.ir):
         found.append(f"offsets a pointer by a 32-bit product: {narrow[0]}")
+    if case.codec and case.codec.size % 32 == 0 and not kernel.moves_128_bits:
+        found.append("neither loads nor stores 128 bits")
     if kernel.name not in PRODUCTS or kernel.constants.get("IN_FLOAT32"):
         return found  # without matrix units, arithmetic is the limit
     fmt = case.format
@@ -100,7 +108,7 @@ def check(target: str, case: Case) -> list[dict[str, Any]]:
             "per_weight": round(kernel.per_weight, 2) if kernel.name in PRODUCTS else None,
             "problems": problems(target, case, kernel),
         }
-        for kernel in compile_request(target, case.op, layout, case.dtype, case.rows)
+        for kernel in compile_request(target, case.op, layout, case.dtype, case.rows, case.codec)
     ]
 
 

@@ -31,6 +31,7 @@ TARGETS = {
 }
 MATRIX = re.compile(r"[HI]G?MMA|UTC[HI]MMA|v_mfma")
 LOAD = re.compile(r"LDG|(global|buffer)_load")
+WIDE_ACCESS = re.compile(r"(LDG|STG).*\.128|(global|buffer)_(load|store).*x4")
 
 
 @dataclass
@@ -56,6 +57,10 @@ class Compiled:
         """In bits, from global memory. AMD's compiler scatters a loop, so all code counts there."""
         is_amd = "s_endpgm" in self.instructions
         return max(_load_width(each) for each in (self.instructions if is_amd else self.loop))
+
+    @property
+    def moves_128_bits(self) -> bool:
+        return any(WIDE_ACCESS.match(each) for each in self.instructions)
 
     @property
     def per_weight(self) -> float:
@@ -120,11 +125,17 @@ def card(target: str) -> tiles.Card:
 
 
 def compile_request(
-    target: str, op: str, layout: Layout | None, dtype: torch.dtype, rows: int
+    target: str,
+    op: str,
+    layout: Layout | None,
+    dtype: torch.dtype,
+    rows: int,
+    settings: variants.Settings = None,
 ) -> list[Compiled]:
     """Every launch of one call, with arguments of the real size that hold no memory."""
     request = Request(op, torch.device("meta"), dtype, size_class(rows), layout)
-    plan, settings = tiles.plan_for(request, card(target)), variants.usual_settings(request)
+    plan = tiles.plan_for(request, card(target))
+    settings = settings or variants.usual_settings(request)
     if layout is None:
         arguments = variants.small_arguments(request, plan, settings)
     else:

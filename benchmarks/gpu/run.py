@@ -25,6 +25,7 @@ import torch
 # Before anything imports Triton, which reads this once.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
+from group_checks import group_steps
 from kernel_checks import kernel_steps
 from model_checks import model_steps
 from steps import Machine, Skip, Step
@@ -62,7 +63,7 @@ def main() -> int:
     }
     options.out.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + 60 * options.minutes
-    for steps in (kernel_steps, model_steps, timing_steps):
+    for steps in (kernel_steps, group_steps, model_steps, timing_steps):
         for name, function, *arguments in steps(machine):
             if not re.search(options.only, name):
                 continue

@@ -19,6 +19,7 @@ SPREAD = [
     r"sm_89 (embedding|input_gradient .*bfloat16 rows=16$)",
     r"sm_100 quant_gmm",
     r"gfx942 linear mxfp4 .* rows=32$",
+    r"(sm_80 group_quantize|sm_90 group_dequantize|gfx942 group_reduce) int4 balanced",
 ]
 
 
@@ -33,7 +34,7 @@ def test_machine_code_for_every_architecture(tmp_path):
     command("compile_checks.py", "--only", "|".join(SPREAD), "--json", tmp_path / "out.json")
     kernels = json.loads((tmp_path / "out.json").read_text())["kernels"]
     assert len({each["target"] for each in kernels}) == 7
-    assert len({each["kernel"] for each in kernels}) == 10
+    assert len({each["kernel"] for each in kernels}) == 12
     assert not any(each["problems"] for each in kernels)
     # A decoded weight cannot cost less than this, so a lower count means a misread loop.
     assert all(
