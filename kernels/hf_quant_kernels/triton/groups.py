@@ -11,16 +11,20 @@ from ..implementation import Kernel, Request
 from .device.groups import dequantize_groups, quantize_groups
 from .group_variants import CodecSettings
 from .launch import Launcher, ceil_div
+from .tiles import Card
 
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def build_groups(request: Request, settings: CodecSettings) -> Kernel:
+def build_groups(request: Request, settings: CodecSettings, card: Card) -> Kernel:
     bits, mode = settings.bits, settings.mode
     rows, columns = settings.tile
+    # Without a limit, ptxas spills a few of this variant's registers to fit more warps.
+    needs_limit = settings.is_regrouped and settings.size % 32 and card.family != "amd"
     launch = Launcher(
         dequantize_groups if request.op == "group_dequantize" else quantize_groups,
         request.device,
+        registers=255 if needs_limit else None,
         fuse=False,
         DTYPE=TYPES[request.dtype],
         BITS=bits,

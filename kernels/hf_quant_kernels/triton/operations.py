@@ -30,7 +30,7 @@ def build(request: Request, plan: Plan, settings: Settings = None) -> Kernel:
     if isinstance(settings, GroupedSettings):
         return _quant_gmm(device, plan, settings)
     if isinstance(settings, CodecSettings):
-        return build_groups(request, settings)
+        return build_groups(request, settings, card_of(device))
     if isinstance(settings, MxSettings):
         return (_mx_dequant if op == "mx_dequant" else _mx_quant_dequant)(device, settings)
     assert layout is not None
