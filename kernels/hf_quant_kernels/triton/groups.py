@@ -24,6 +24,7 @@ def build_groups(request: Request, settings: CodecSettings, card: Card) -> Kerne
     launch = Launcher(
         dequantize_groups if request.op == "group_dequantize" else quantize_groups,
         request.device,
+        warps=2 if card.family == "amd" else 4,  # 128 threads
         registers=255 if needs_limit else None,
         fuse=False,
         DTYPE=TYPES[request.dtype],
