@@ -1,16 +1,16 @@
-"""Taking the batches through a model block by block, as the float and as the quantized model."""
+"""Taking the batches through a model block by block, with float weights for one at a time."""
 
 import collections
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ..nn.convert import Site
 from .data import Batch, run
-from .replay import Block, Example
 from .streams import Stream, pausing_at
+from .watching import FloatBlock
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -29,45 +29,38 @@ def find_blocks(model: nn.Module, sites: list[Site]) -> dict[nn.Module, list[Sit
 
 
 def visit_blocks(
-    model: nn.Module, sites: list[Site], batches: list[Batch], prepare: Callable[[list[Site]], Any]
-) -> Generator[list[Site], None, None]:
-    """Calibrate each block's sites in turn, and yield them. `prepare(sites)` gives the `Block`."""
+    model: nn.Module,
+    sites: list[Site],
+    batches: list[Batch],
+    read: Callable[[list[Site]], FloatBlock],
+    finish: Callable[[FloatBlock], None],
+) -> None:
+    """`read` each block's sites in turn, run all the batches through it, and `finish` it."""
     blocks = find_blocks(model, sites)
     calls = _count_calls(model, list(blocks), batches[0])
     # A block that is used many times has many kinds of input, which only a whole pass shows.
     reused = [site for module in blocks if calls[module] > 1 for site in blocks[module]]
     waiting = {module: own for module, own in blocks.items() if calls[module] <= 1}
     order = list(waiting)
-    pairs = [(Stream(model, batch), Stream(model, batch)) for batch in batches if waiting]
-    with pausing_at(order, (stream for pair in pairs for stream in pair)):
-        for pair in pairs:
-            for stream in pair:
-                stream.begin()
-        while waiting and (paused := {stream.block for pair in pairs for stream in pair} - {None}):
+    streams = [Stream(model, batch) for batch in batches if waiting]
+    with pausing_at(order, streams):
+        for stream in streams:
+            stream.begin()
+        while waiting and (paused := [each.block for each in streams if each.block is not None]):
             # A batch that is behind the others catches up first.
-            module = min(paused, key=lambda each: (each in waiting, order.index(each)))  # type: ignore[arg-type]
-            assert module is not None
-            here = [pair for pair in pairs if all(stream.block is module for stream in pair)]
-            if module not in waiting or not here:
-                for stream in (each for pair in pairs for each in pair if each.block is module):
-                    stream.answer(module.forward(*stream.call.args, **stream.call.kwargs))
-                continue
-            own = waiting.pop(module)
-            block: Block = prepare(own)
-            examples = [
-                Example(first.call, second.call, first.batch.mask) for first, second in here
-            ]
-            outputs = block.calibrate(module, examples)
-            del block, examples
-            yield own
-            for original, quantized in here if waiting else ():
-                original.answer(outputs.pop(0))
-                quantized.answer(module.forward(*quantized.call.args, **quantized.call.kwargs))
+            module = min(paused, key=lambda each: (each in waiting, order.index(each)))
+            block = read(waiting.pop(module, []))
+            for stream in [each for each in streams if each.block is module]:
+                output = block.run(module, stream.call, stream.batch.mask)
+                if waiting:
+                    stream.answer(output)
+            finish(block)
+            del block
     if reused:
-        prepare(reused).calibrate(
-            model, [Example(each, each, each.mask) for each in batches], False
-        )
-        yield reused
+        block = read(reused)
+        for batch in batches:
+            block.run(model, batch, batch.mask)
+        finish(block)
 
 
 def _count_calls(model: nn.Module, blocks: list[nn.Module], batch: Batch) -> dict[nn.Module, int]:

@@ -24,10 +24,11 @@ from ..plan import Plan, layout_for
 from . import sensitivity, writing
 from .blocks import visit_blocks
 from .data import Batch, batch_sequences, read_dataset, ready, single_examples
-from .replay import Block, Statistics, work_device
+from .probes import quick_head
+from .watching import FloatBlock, work_device
 
-WRITTEN_TOKENS = 16_384
-SENSITIVITY_TOKENS, SENSITIVITY_EXAMPLES = 4096, 64
+WRITTEN_TOKENS = 36_864
+SENSITIVITY_TOKENS, SENSITIVITY_EXAMPLES = 3072, 64
 
 
 class Refinement:
@@ -84,7 +85,7 @@ class Refinement:
         names = [name for name in self._final if self._plan.sites[name].is_packed]
         wanted = {name for name in names if self._is_calibrated(name)}
         self._unsettled = {n for n in names if self._plan.layouts[n] != self._final[n].layout}
-        with _undisturbed(self._model):
+        with _undisturbed(self._model), quick_head(self._model):
             batches = self._batches
             if not batches and (wanted or self._budget):
                 tokens = WRITTEN_TOKENS if wanted else SENSITIVITY_TOKENS
@@ -145,28 +146,25 @@ class Refinement:
         ]
         missed = set(wanted)
 
-        def solve(site: Site, weight: Tensor, statistics: Statistics) -> None:
-            recipe, layout = self._final[site.name]
-            weight = weight.to(work_device(site))
-            self._install(
-                site, calibrate_weight(site.name, weight, layout, recipe, statistics.moments)
-            )
-            missed.discard(site.name)
-
-        def prepare(own: list[Site]) -> Block:
+        def read(own: list[Site]) -> FloatBlock:
             weights = {
                 site.name: self._matrices(site).to(host.execution_device(site.module))
                 for site in own
             }
-            return Block(own, weights, wanted, solve)
+            return FloatBlock(own, weights, wanted)
+
+        def finish(block: FloatBlock) -> None:
+            for name in list(block.statistics):
+                site, (recipe, layout) = block.sites[name], self._final[name]
+                weight = block.weights.pop(name).to(work_device(site))
+                moments = block.statistics.pop(name).moments
+                self._install(site, calibrate_weight(name, weight, layout, recipe, moments))
+                missed.discard(name)
+                progress.update()
 
         inputs = [ready(self._model, batch) for batch in batches]
-        with (
-            tqdm(total=len(sites), desc="Calibrating", unit="weight") as progress,
-            contextlib.closing(visit_blocks(self._model, sites, inputs, prepare)) as blocks,
-        ):
-            for done in blocks:
-                progress.update(len(done))
+        with tqdm(total=len(wanted), desc="Calibrating", unit="weight") as progress:
+            visit_blocks(self._model, sites, inputs, read, finish)
         return sorted(missed)
 
     def _matrices(self, site: Site) -> Tensor:

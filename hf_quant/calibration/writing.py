@@ -8,8 +8,9 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from .. import host
 
-LENGTH = 256
-AT_ONCE = 32  # sequences; more would be quicker, but their cache can outgrow a small model
+LENGTH = 96  # many short texts cover more topics than a few long ones, and are quicker to write
+RAREST = 1e-4  # tokens less likely than this would soon turn the text to nonsense
+AT_ONCE = 64  # sequences; more would be quicker, but their cache can outgrow a small model
 
 
 def can_write(model: Any) -> bool:
@@ -23,7 +24,7 @@ def can_write(model: Any) -> bool:
 
 
 def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]:
-    """Sequences of about `tokens` in all, sampled at temperature 1 from a fixed seed."""
+    """Sequences of about `tokens` in all, sampled from a fixed seed."""
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or LENGTH
     length = min(LENGTH, positions) if positions > 2 else LENGTH
@@ -33,7 +34,9 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
 
     def sample(_: Tensor, scores: Tensor) -> Tensor:
         # `generate` would draw from the caller's random state, so it is left only one choice.
-        cumulative = scores.float().softmax(-1).cumsum_(-1)
+        chances = scores.float().softmax(-1)
+        floor = (chances.amax(-1, keepdim=True) / 10).clamp_(max=RAREST)
+        cumulative = chances.masked_fill_(chances < floor, 0).cumsum_(-1)
         draws = torch.rand(len(scores), 1, generator=generator).to(scores.device)
         picks = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
         progress.update(len(scores))
@@ -43,10 +46,11 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
     # Blank, so that no penalty applies and the text runs on past an end-of-text token.
     model.generation_config = GenerationConfig(max_length=length, do_sample=False)
     try:
-        while (count := min(AT_ONCE, tokens // length - len(sequences))) > 0:
+        while (count := min(AT_ONCE, -(-tokens // length) - len(sequences))) > 0:
             # Tokenizers put common words first. Some models need their start token, and others
             # take it as the start of a chat, so half the sequences have it.
-            prompts = torch.randint(config.vocab_size // 4, (count, 2), generator=generator)
+            common = min(config.vocab_size, max(1000, config.vocab_size // 8))
+            prompts = torch.randint(common, (count, 2), generator=generator)
             if isinstance(first, int) and 0 <= first < config.vocab_size:
                 prompts[::2, 0] = first
             prompts = prompts.to(host.execution_device(model))

@@ -13,17 +13,16 @@ from ..recipe import Recipe
 from . import feedback, quantize_weight
 from .feedback import Grids
 from .grid import Columns, Grid, store, stored_scales
-from .search import SMALLEST_COLUMN_SCALE, Search, column_hints
+from .search import Search, column_hints
 
 PASSES = 2
 CPU_CHUNK, DEVICE_CHUNK = 1 << 24, 1 << 26  # weights that are solved at once
 
 
 class Moments(NamedTuple):
-    """Sums over tokens, for each of some experts. x is a layer's input in the quantized model."""
+    """What is known of the inputs x of each of some experts."""
 
-    gram: Tensor  # of x x' [experts, columns, columns]
-    drift: Tensor  # of x (the input in the float model - x)'
+    gram: Tensor  # the sum of x x' [experts, columns, columns]
     tokens: Tensor  # how many were distinct [experts]
     pooled: Tensor | None = None  # the mean of x x' for all tokens, where experts share an input
 
@@ -70,25 +69,19 @@ class Problem(NamedTuple):
 def _pose(matrices: Tensor, moments: Moments) -> Problem | None:
     """None if the statistics are of no use, as after an overflow."""
     spread, importance = map(torch.stack, zip(*map(column_hints, matrices), strict=True))
-    gram, size = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
+    gram = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
+    is_finite = gram.sum().isfinite()
     order = (gram.diagonal(dim1=1, dim2=2) * spread**2).argsort(descending=True, stable=True)
-    factor = feedback.upper_factor(feedback.reorder(gram, order))
+    factor = feedback.upper_factor(feedback.reorder(gram, order)) if is_finite else None
     if factor is None:
         return None
-    # The weight that would give the float model's outputs from the quantized model's inputs. A fit
-    # of many columns to few tokens is mostly noise, so it is trusted only in part.
     weight = matrices.mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    trust = 0.9 * moments.tokens / (moments.tokens + 3 * gram.shape[-1])
-    pull = feedback.take(moments.drift @ weight, order).mul_((trust / size)[:, None, None])
-    pull = torch.linalg.solve_triangular(factor, pull, upper=True)
-    pull = torch.linalg.solve_triangular(factor.mT, pull, upper=False)
-    weight += feedback.take(pull, order.argsort())
-    return Problem(weight, gram, spread, order, factor) if weight.sum().isfinite() else None
+    return Problem(weight, gram, spread, order, factor)
 
 
-def _regularized(moments: Moments, assumed: Tensor) -> tuple[Tensor, Tensor]:
-    """The Gram matrix over its size, and that size. The fewer the tokens, the more it leans on
-    other experts' tokens, and on what the search assumes without any."""
+def _regularized(moments: Moments, assumed: Tensor) -> Tensor:
+    """The Gram matrix, at a size of about 1. The fewer the tokens, the more it leans on other
+    experts' tokens, and on the costs that the search assumes without any."""
     columns, count = assumed.shape[1], moments.tokens
     gram = moments.gram.clone()
     if moments.pooled is not None:
@@ -97,10 +90,9 @@ def _regularized(moments: Moments, assumed: Tensor) -> tuple[Tensor, Tensor]:
     diagonal = gram.diagonal(dim1=1, dim2=2)
     typical = diagonal.masked_fill(diagonal <= 0, torch.nan).nanmedian(-1).values.nan_to_num_(1)
     count = count.clamp(min=1)[:, None]
-    diagonal += (0.005 + 32 / count) * typical[:, None] * assumed
-    diagonal *= 1.01 + columns / count / 4
-    size = diagonal.mean(-1)
-    return gram.div_(size[:, None, None]), size
+    diagonal += (0.03 + 32 / count) * typical[:, None] * assumed
+    diagonal *= 1.03 + columns / count / 2
+    return gram.div_(diagonal.mean(-1)[:, None, None])
 
 
 def _solve(
@@ -110,7 +102,7 @@ def _solve(
     target, gram, spread, order, factor = problem
     fmt = layout.format
     cost = feedback.take(factor.diagonal(dim1=1, dim2=2) ** 2, order.argsort())
-    scale = _column_scale(spread, cost) if fmt.column_scale else torch.ones_like(spread)
+    scale = spread.half().float() if fmt.column_scale else torch.ones_like(spread)
     columns = [
         Columns(own if fmt.column_scale else None, importance / importance.mean())
         for own, importance in zip(scale, cost * scale**2, strict=True)
@@ -139,14 +131,6 @@ def _solve(
         (matrix.T, Grid(own_scales.T, None if fmt.symmetric else own_zeros.T, own.scale))
         for matrix, own_scales, own_zeros, own in zip(solved, scales, zeros, columns, strict=True)
     ]
-
-
-def _column_scale(spread: Tensor, cost: Tensor) -> Tensor:
-    """A smaller scale gives a costly column finer steps, but widens the range of its group. This
-    balances the two, if a group's range goes as the 4-norm of its columns."""
-    scale = spread ** (2 / 3) * cost ** (-1 / 6)
-    scale /= scale.median(-1, keepdim=True).values
-    return scale.clamp_(SMALLEST_COLUMN_SCALE, 1 / SMALLEST_COLUMN_SCALE).half().float()
 
 
 def _as_stored(grids: Grids, fmt: Format) -> Grids:
