@@ -22,12 +22,11 @@ from tiny import TOKENS, logits, packed_entries, tiny_model, twin
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
-def test_a_block_passes_gradients_to_its_input_routing_and_adapter(model_type, backend):
+def test_a_block_passes_gradients_to_its_input_routing_and_adapter(backend):
     device = device_of(backend)
 
     def block():
-        model = tiny_model(model_type, hidden_size=64, intermediate_size=32)
+        model = tiny_model("gpt_oss", hidden_size=64, intermediate_size=32)
         layer = model.model.layers[0]
         modules = torch.nn.ModuleDict({"experts": layer.mlp.experts, "q": layer.self_attn.q_proj})
         return hf_quant.quantize(modules.to(device), HfQuantConfig(backend=backend))

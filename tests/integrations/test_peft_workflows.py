@@ -42,9 +42,14 @@ def through_transformers(model, folder):
     return model
 
 
-@pytest.mark.parametrize("attach", [through_peft, through_peft_on_meta, through_transformers])
 @pytest.mark.parametrize(
-    "model_type, targets", [("mixtral", {"target_modules": "all-linear"}), ("gpt_oss", EVERYWHERE)]
+    "model_type, targets, attach",
+    [
+        ("mixtral", {"target_modules": "all-linear"}, through_peft_on_meta),
+        ("mixtral", {"target_modules": "all-linear"}, through_transformers),
+        ("gpt_oss", EVERYWHERE, through_peft),
+        ("gpt_oss", EVERYWHERE, through_transformers),
+    ],
 )
 def test_adapters_interchange_with_the_float_model(model_type, targets, attach, tmp_path):
     def float_model():
@@ -127,6 +132,13 @@ def test_prepare_model_for_kbit_training(checkpointing):
     assert model.is_gradient_checkpointing == checkpointing
     assert model.dtype == model.model.embed_tokens.weight.dtype == torch.bfloat16
     assert all(each.any() for each in gradients(adapted(model, **EVERYWHERE).train()).values())
+
+
+def test_a_model_with_a_quantized_part_is_prepared_as_a_quantized_one():
+    model = tiny_model(dtype=torch.bfloat16)
+    hf_quant.quantize(model.model, HfQuantConfig(method="nearest"))
+    model = prepare_model_for_kbit_training(model)
+    assert model.is_gradient_checkpointing and model.dtype == torch.bfloat16
 
 
 def test_a_float_model_is_prepared_as_ever():

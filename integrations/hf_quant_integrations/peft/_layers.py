@@ -9,7 +9,6 @@ from peft.utils import ModulesToSaveWrapper, save_and_load
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_quant.config import QUANT_METHOD
 from hf_quant.nn.module import PackedModule
 from hf_quant.restore import dequantize_model
 
@@ -71,4 +70,4 @@ class _IsPacked:
     """
 
     def __get__(self, model: Any, owner: Any = None) -> bool:
-        return getattr(model, "quantization_method", None) == QUANT_METHOD
+        return model is not None and _has_packed_weights(model)
