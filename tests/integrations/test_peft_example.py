@@ -1,0 +1,75 @@
+"""examples/finetune.py, on a tiny model."""
+
+import re
+import runpy
+import string
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from adapters import EXPERTS, adapted
+from backends import relative_error
+from tiny import saved, tiny_model
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
+
+
+@pytest.fixture
+def finetune(monkeypatch):
+    # New processes would spend longer on their imports than on training.
+    monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *map(str, arguments)])
+        runpy.run_path(EXAMPLE)["main"]()
+
+    return run
+
+
+def test_the_loss_falls_and_the_experts_learn(finetune, tmp_path, capsys):
+    folder = saved(tiny_model("granitemoe"), tmp_path / "model")
+    letters = {each: index for index, each in enumerate(["<end>", *string.printable])}
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    finetune(folder, "--steps", 6, "--bf16-steps", 1, "--output", tmp_path / "adapter")
+    output = capsys.readouterr().out
+    rows = re.findall(r"^(int4|bf16) +\d+ +(\S+) -> (\S+) +(\d+)", output, re.MULTILINE)
+    assert [row[0] for row in rows] == ["int4", "bf16"] and "of bf16's memory" in output
+    assert float(rows[0][2]) < float(rows[0][1]) - 0.05 and int(rows[0][3]) > 0
+    adapter = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    learned = [each.any() for key, each in adapter.items() if re.search("experts.*lora_B", key)]
+    assert len(learned) == 4 and all(learned)
+
+
+@pytest.mark.parametrize(
+    "arguments, message", [(["--steps", -1], "must be positive"), (["--weights", "int7"], "int7")]
+)
+def test_bad_arguments(arguments, message, finetune, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        finetune(tmp_path, *arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_wide_products_give_torchs_gradients():
+    """A token near a tie could go to other experts, so this compares a block, not a model."""
+    block = tiny_model("granitemoe", dtype=torch.bfloat16).model.layers[0].block_sparse_moe
+    adapted(block, target_modules=[], target_parameters=EXPERTS)
+    x = torch.randn(1, 20, 128, dtype=torch.bfloat16, requires_grad=True)
+    trained = [x, *(each for each in block.parameters() if each.requires_grad)]
+
+    def results():
+        out = block(x)
+        return out, *torch.autograd.grad(out.float().square().sum(), trained)
+
+    expected = results()
+    with runpy.run_path(EXAMPLE)["WideProducts"]():
+        actual = results()
+    assert len(actual) == 6
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert relative_error(ours, theirs) < 2 * torch.finfo(torch.bfloat16).eps
