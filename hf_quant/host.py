@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading
+from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading, initialization
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.dynamic_module_utils import custom_object_save
@@ -514,3 +514,19 @@ class KeyMapping:
 def save_remote_code(model: PreTrainedModel, folder: Any, config: Any) -> None:
     if model._auto_class is not None:
         custom_object_save(model, folder, config=config)
+
+
+# Models without weights
+
+
+def meta_model(model_class: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """A model, or an Auto class's choice of one, on the meta device."""
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        if issubclass(model_class, PreTrainedModel):
+            return model_class._from_config(config, dtype=dtype)
+        return model_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def own_conversions(model: PreTrainedModel) -> list[Any]:
+    """How the loader maps a checkpoint's keys to this model's names."""
+    return get_model_conversion_mapping(model)
