@@ -33,8 +33,7 @@ SETTINGS = {
         search:3 search:4 search:5 calibrated:3 calibrated:4
         search+portable:4 calibrated+portable:4
         search+target_bits:3.52 search+target_bits:4.52""",
-    GRANITE: """nearest:3 nearest:4 nearest:5 NF4:4 HQQ:4 SINQ:4
-        search:3 search:4 search:5 calibrated:4""",
+    GRANITE: """nearest:3 nearest:4 NF4:4 HQQ:4 SINQ:4 search:3 search:4 calibrated:4""",
     GPT2: "nearest:4 SINQ:4 search:4 calibrated:4",
 }
 

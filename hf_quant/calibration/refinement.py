@@ -27,7 +27,7 @@ from .data import Batch, batch_sequences, read_dataset, ready, single_examples
 from .probes import quick_head
 from .watching import FloatBlock, work_device
 
-WRITTEN_TOKENS = 36_864
+WRITTEN_TOKENS = 24_576
 SENSITIVITY_TOKENS, SENSITIVITY_EXAMPLES = 3072, 64
 
 
@@ -86,14 +86,15 @@ class Refinement:
         wanted = {name for name in names if self._is_calibrated(name)}
         self._unsettled = {n for n in names if self._plan.layouts[n] != self._final[n].layout}
         with _undisturbed(self._model), quick_head(self._model):
-            batches = self._batches
+            batches, more = self._batches, []
             if not batches and (wanted or self._budget):
                 tokens = WRITTEN_TOKENS if wanted else SENSITIVITY_TOKENS
                 with tqdm(total=tokens, desc="Writing calibration text", unit="token") as progress:
-                    batches = batch_sequences(writing.write(self._model, tokens, progress))
+                    texts = writing.write(self._model, tokens, progress)
+                batches, more = map(batch_sequences, (texts, writing.noise(self._model, texts)))
             if self._budget:
                 self._choose_formats(self._budget, batches, device_map)
-            missed = self._calibrate(wanted, batches) if wanted else []
+            missed = self._calibrate(wanted, batches + more) if wanted else []
             for name in sorted(self._unsettled):
                 site, (recipe, layout) = self._plan.sites[name], self._final[name]
                 weight = self._matrices(site).to(work_device(site))

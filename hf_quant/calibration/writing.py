@@ -8,8 +8,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from .. import host
 
-LENGTH = 96  # many short texts cover more topics than a few long ones, and are quicker to write
-RAREST = 1e-4  # tokens less likely than this would soon turn the text to nonsense
+LENGTH = 128  # many short texts cover more topics than a few long ones, and are quicker to write
 AT_ONCE = 64  # sequences; more would be quicker, but their cache can outgrow a small model
 
 
@@ -24,7 +23,10 @@ def can_write(model: Any) -> bool:
 
 
 def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]:
-    """Sequences of about `tokens` in all, sampled from a fixed seed."""
+    """Sequences of about `tokens` in all, sampled from a fixed seed.
+
+    Unlikely tokens are not filtered out: tidier text is narrower, and calibrates worse.
+    """
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or LENGTH
     length = min(LENGTH, positions) if positions > 2 else LENGTH
@@ -34,9 +36,7 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
 
     def sample(_: Tensor, scores: Tensor) -> Tensor:
         # `generate` would draw from the caller's random state, so it is left only one choice.
-        chances = scores.float().softmax(-1)
-        floor = (chances.amax(-1, keepdim=True) / 10).clamp_(max=RAREST)
-        cumulative = chances.masked_fill_(chances < floor, 0).cumsum_(-1)
+        cumulative = scores.float().softmax(-1).cumsum_(-1)
         draws = torch.rand(len(scores), 1, generator=generator).to(scores.device)
         picks = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
         progress.update(len(scores))
@@ -49,7 +49,7 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
         while (count := min(AT_ONCE, -(-tokens // length) - len(sequences))) > 0:
             # Tokenizers put common words first. Some models need their start token, and others
             # take it as the start of a chat, so half the sequences have it.
-            common = min(config.vocab_size, max(1000, config.vocab_size // 8))
+            common = min(config.vocab_size, max(1000, config.vocab_size // 4))
             prompts = torch.randint(common, (count, 2), generator=generator)
             if isinstance(first, int) and 0 <= first < config.vocab_size:
                 prompts[::2, 0] = first
@@ -65,3 +65,12 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
     finally:
         model.generation_config = own_settings
     return sequences
+
+
+def noise(model: Any, like: list[Tensor]) -> list[Tensor]:
+    """Random tokens, a third as many as in `like`, and common ones more often. They cost nothing to
+    write, and stand in for the kinds of text that a model never writes by itself."""
+    size = model.config.get_text_config().vocab_size
+    draws = torch.rand(len(like) // 3, len(like[0]), generator=torch.Generator().manual_seed(0))
+    tokens = (100 * ((1 + size / 100) ** draws - 1)).long().clamp_(max=size - 1)
+    return list(tokens)

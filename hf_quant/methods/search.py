@@ -14,7 +14,7 @@ from .nearest import min_max_grid, mx_scale
 
 ROUNDS = 2
 CLIPS_AT_4_BITS = (-0.015, 0.03, 0.085)
-PORTABLE_CLIPS = (-0.04, 0, 0.04, 0.09, 0.16)  # a whole zero is not refitted, so it needs more
+MORE_CLIPS = (-0.03, 0.005, 0.04, 0.09, 0.15)  # where time matters less, or zeros are not refitted
 # A float grid repeats every octave, so what matters is where in one the scale falls.
 FLOAT_SCALES = (1, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8)
 MOST_IMPORTANCE = 64
@@ -22,6 +22,8 @@ SMALLEST_COLUMN_SCALE = 2.0**-6  # a dead column must not be magnified without b
 
 
 class Search(Method):
+    is_thorough = False
+
     def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
         spread, importance = column_hints(matrix)
         if fmt.column_scale:
@@ -32,7 +34,7 @@ class Search(Method):
         if fmt.is_mx:
             return _best_power_of_two(groups, importance, fmt), groups.new_zeros(groups.shape[:2])
         fit_grids = find_kernel("fit_grids", groups.device, groups.dtype, len(groups))
-        starts = _starts(fmt, self.portable)
+        starts = _starts(fmt, self.is_thorough or self.portable)
         scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
         # A group far from 0 can get a grid that is too, and a zero too large for float16 to place.
@@ -65,7 +67,7 @@ def _or_one(x: Tensor) -> Tensor:
     return torch.where(x > 0, x, 1)
 
 
-def _starts(fmt: Format, portable: bool = False) -> tuple[tuple[float, float], ...]:
+def _starts(fmt: Format, thorough: bool = False) -> tuple[tuple[float, float], ...]:
     """Factors for the two ends of a group's range. The coarser the grid, the more clipping pays."""
     if fmt.element.is_float:
         return tuple((factor, factor) for factor in FLOAT_SCALES)
@@ -73,7 +75,7 @@ def _starts(fmt: Format, portable: bool = False) -> tuple[tuple[float, float], .
     if fmt.symmetric:
         step = min(0.04 * coarseness, 0.08)
         return tuple((1 - i * step,) * 2 for i in range(9))
-    ends = [1 - clip * coarseness for clip in (PORTABLE_CLIPS if portable else CLIPS_AT_4_BITS)]
+    ends = [1 - clip * coarseness for clip in (MORE_CLIPS if thorough else CLIPS_AT_4_BITS)]
     return tuple(itertools.product(ends, ends))
 
 
