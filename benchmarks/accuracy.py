@@ -18,7 +18,7 @@ from typing import Any
 import rivals
 import torch
 import transformers
-from timing import GRANITE, SMOL, machine, print_table
+from timing import GRANITE, SMOL, Cost, machine, print_table
 
 import hf_quant
 from hf_quant import HfQuantConfig, evaluation
@@ -45,20 +45,18 @@ def config_for(setting: str, **rest: Any) -> HfQuantConfig:
     return HfQuantConfig(method=method, portable="portable" in flags, **size, **rest)
 
 
-def ours(name: str, setting: str) -> tuple[Any, float, float]:
-    """The model, its quantized weights' bits, and the seconds that it took."""
-    start = time.perf_counter()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, quantization_config=config_for(setting, backend="native")
-    )
-    seconds = time.perf_counter() - start
+def ours(name: str, setting: str) -> tuple[Any, dict[str, float]]:
+    with Cost() as cost:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, quantization_config=config_for(setting, backend="native")
+        )
     packed = [entry for entry in hf_quant.report(model).entries if entry.backend]
     bits = 8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)
-    return model.to(torch.float32), bits, seconds
+    return model.to(torch.float32), {"bits": bits, "seconds": cost.seconds, "peak": cost.peak_mib}
 
 
 @torch.no_grad()
-def theirs(name: str, setting: str) -> tuple[Any, float, float]:
+def theirs(name: str, setting: str) -> tuple[Any, dict[str, float]]:
     """A rival's function is applied to every matrix that we quantize, each expert's too."""
     method, _, bits = setting.partition(":")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -71,7 +69,7 @@ def theirs(name: str, setting: str) -> tuple[Any, float, float]:
             columns, weights = columns + layout.columns, weights + matrix.numel()
     # Each keeps 32 bits for a group, and SINQ 16 more for a column.
     extra = 32 / rivals.GROUP + (16 * columns / weights if method == "SINQ" else 0)
-    return model, int(bits) + extra, time.perf_counter() - start
+    return model, {"bits": int(bits) + extra, "seconds": time.perf_counter() - start}
 
 
 def measure(name: str, settings: list[str], text: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -92,13 +90,13 @@ def measure(name: str, settings: list[str], text: Path) -> Iterator[tuple[str, d
     del original
     for setting in settings:
         is_rival = setting.partition(":")[0] in rivals.METHODS
-        model, bits, seconds = (theirs if is_rival else ours)(name, setting)
+        model, costs = (theirs if is_rival else ours)(name, setting)
         losses = {
             kind: asdict(evaluation.compare(expected[kind], model, windows[kind]))
             for kind in windows
         }
         del model
-        yield setting, {"bits": bits, "seconds": seconds, "machine": machine(), **losses}
+        yield setting, {**costs, "machine": machine(), **losses}
 
 
 @torch.no_grad()
@@ -138,6 +136,8 @@ def table(name: str, results: dict[str, Any]) -> None:
         )
     kinds = ["Text: KL", "perplexity", "top-1", "Code: KL", "perplexity", "top-1"]
     print_table(Path(name).name, ["Method", "Bits", *kinds, "Seconds"], rows)
+    peaks = (f"{key} {each['peak']:,.0f}" for key, each in results.items() if "peak" in each)
+    print(f"\nPeak of anonymous memory while quantizing, in MiB: {', '.join(peaks)}")
 
 
 def _by_size_then_loss(item: tuple[str, dict[str, Any]]) -> tuple[float, float]:

@@ -6,46 +6,28 @@ them when it needs the room.
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from timing import GRANITE, SMOL, machine, print_table
+from timing import GRANITE, SMOL, Cost, machine, print_table
 
 import hf_quant
 
 MIB = 2**20
 
 
-def anonymous_mib() -> float:
-    found = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) / 1024
-
-
 def measure_here(name: str) -> dict[str, Any]:
     config = transformers.AutoConfig.from_pretrained(name)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # ends the imports
-    samples, done = [anonymous_mib()], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.002):
-            samples.append(anonymous_mib())
-
-    threading.Thread(target=sample, daemon=True).start()
-    start = time.perf_counter()
-    model = model_class.from_pretrained(
-        name, quantization_config=hf_quant.HfQuantConfig(), dtype=torch.bfloat16
-    )
-    seconds = time.perf_counter() - start
-    done.set()
+    with Cost() as cost:
+        model = model_class.from_pretrained(
+            name, quantization_config=hf_quant.HfQuantConfig(), dtype=torch.bfloat16
+        )
     source = transformers.utils.cached_file(name, "model.safetensors")
     assert source
     mapped = str(Path(source).resolve()) in Path("/proc/self/maps").read_text()
@@ -56,9 +38,9 @@ def measure_here(name: str) -> dict[str, Any]:
     return {
         "bf16 MiB": float_size,
         "int4 MiB": model.get_memory_footprint() / MIB,
-        "Peak over imports, MiB": max(samples) - samples[0],
+        "Peak over imports, MiB": cost.peak_mib,
         "Source still mapped": "yes" if mapped else "no",
-        "Seconds": seconds,
+        "Seconds": cost.seconds,
     }
 
 

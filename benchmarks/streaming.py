@@ -8,13 +8,12 @@ import importlib
 import io
 import multiprocessing
 import tempfile
-import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import transformers
-from memory import MIB, anonymous_mib, random_moe
-from timing import machine, print_table
+from memory import MIB, random_moe
+from timing import Cost, machine, print_table
 
 from hf_quant_integrations._command_line import main as hf_quant_command
 
@@ -22,18 +21,10 @@ from hf_quant_integrations._command_line import main as hf_quant_command
 def peak_over_imports(source: str, out: str) -> float:
     for module in ("hf_quant.cli.quantize", transformers.MixtralForCausalLM.__module__):
         importlib.import_module(module)
-    samples, done = [anonymous_mib()], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.002):
-            samples.append(anonymous_mib())
-
-    threading.Thread(target=sample, daemon=True).start()
-    with contextlib.redirect_stdout(io.StringIO()):
+    with Cost() as cost, contextlib.redirect_stdout(io.StringIO()):
         status = hf_quant_command(["quantize", source, out])
-    done.set()
     assert status == 0
-    return max(samples) - samples[0]
+    return cost.peak_mib
 
 
 def main() -> None:

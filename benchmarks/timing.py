@@ -1,14 +1,17 @@
 """Timing on a noisy machine: rivals take turns, and each keeps its best turn."""
 
+import gc
 import importlib.metadata
 import platform
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
+from hf_quant.heap import release_freed_memory
 from hf_quant_kernels.native import bindings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +34,33 @@ def race(rivals: Mapping[str, Callable[[], object]], turns: int) -> dict[str, fl
                     calls += 1
             best[name] = min(best[name], elapsed / calls)
     return best
+
+
+class Cost:
+    """The time that a `with` block takes and, on Linux, its peak of anonymous memory."""
+
+    def __enter__(self) -> "Cost":
+        gc.collect()
+        release_freed_memory()
+        self._samples, self._done = [_anonymous_mib()], threading.Event()
+        threading.Thread(target=self._sample, daemon=True).start()
+        self._start = time.perf_counter()
+        return self
+
+    def _sample(self) -> None:
+        while not self._done.wait(0.01):
+            self._samples.append(_anonymous_mib())
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._start
+        self._done.set()
+        self.peak_mib = max(self._samples) - self._samples[0]
+
+
+def _anonymous_mib() -> float:
+    status = Path("/proc/self/status")
+    found = re.search(r"RssAnon:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) / 1024 if found else 0
 
 
 def machine() -> str:

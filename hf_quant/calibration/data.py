@@ -2,19 +2,19 @@
 
 import inspect
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from .. import host
 from ..dataset import MOST_BATCHES
+from .tokenizing import tokenize, window_length
 
-WINDOW = 512
 BATCH_TOKENS = 2048
 FEWEST_TOKENS, FEWEST_DISTINCT_TOKENS = 256, 32
 DECODER_TOKENS = 64
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 def read_dataset(model: nn.Module, dataset: list[Any], tokenizer: Any) -> list[Batch]:
     """Batches on the CPU. This reads no weight, so it can refuse before a load begins."""
     if isinstance(dataset[0], str):
-        batches = batch_sequences(_tokenize(model, dataset, tokenizer))
+        batches = batch_sequences(tokenize(model, dataset, tokenizer))
     else:
         batches = [_as_batch(index, item) for index, item in enumerate(dataset)]
     if isinstance(model, PreTrainedModel):
@@ -105,7 +105,7 @@ def _add_decoder_input(model: Any, kwargs: dict[str, Any]) -> None:
         kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(kwargs["labels"])
     elif model.can_generate():
         inputs = {name: value for name, value in kwargs.items() if name != "labels"}
-        length = min(DECODER_TOKENS, _positions(model) // 2)
+        length = min(DECODER_TOKENS, window_length(model) // 2)
         kwargs["decoder_input_ids"] = model.generate(
             **inputs, min_new_tokens=length, max_new_tokens=length, num_beams=1, do_sample=False
         )
@@ -145,65 +145,6 @@ def _as_tensor(value: Any) -> Any:
         return torch.as_tensor(value) if isinstance(value, list) or value.ndim else value
     except (AttributeError, TypeError, ValueError):
         return value
-
-
-def _text_setting(model: nn.Module, name: str) -> Any:
-    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
-    return getattr(config, name, None)
-
-
-def _positions(model: nn.Module) -> int:
-    positions = _text_setting(model, "max_position_embeddings")
-    # RoBERTa's positions start at 2.
-    return min(WINDOW, positions - 2) if positions and positions > 4 else WINDOW
-
-
-def _tokenize(model: nn.Module, texts: list[str], tokenizer: Any) -> list[Tensor]:
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise ValueError(
-            f"{type(model).__name__} reads {model.main_input_name}, not text. Give dataset as "
-            "batches from its processor."
-        )
-    tokenizer = _load_tokenizer(model, tokenizer)
-    sequences, total = [], 0
-    for window in _windows(texts, tokenizer, _positions(model)):
-        sequences.append(torch.tensor(window))
-        total += len(window)
-        if total >= MOST_BATCHES * BATCH_TOKENS:
-            break
-    size = _text_setting(model, "vocab_size")
-    if size and any(each.max() >= size for each in sequences):
-        raise ValueError(f"The tokenizer is not the model's: it gives ids past {size - 1}.")
-    return sequences
-
-
-def _windows(texts: list[str], tokenizer: Any, length: int) -> Iterator[list[int]]:
-    """Each text in pieces, and each piece with the special tokens that go around a text."""
-    bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
-    start = whole.index(bare[0]) if bare else 0
-    before, after = whole[:start], whole[start + len(bare) :]
-    step = length - len(before) - len(after)
-    for text in texts:
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        for first in range(0, len(ids), step):
-            yield [*before, *ids[first : first + step], *after]
-
-
-def _load_tokenizer(model: nn.Module, tokenizer: Any) -> Any:
-    if callable(tokenizer):
-        return getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
-    source = tokenizer or getattr(model, "name_or_path", None)
-    problem = "The model does not say where it came from."
-    if source:
-        try:
-            loaded: Any = AutoTokenizer.from_pretrained(source)
-            # Without its files, a tokenizer may load with only its special tokens.
-            if len(loaded) > len(loaded.all_special_ids) + 1:
-                return loaded
-            problem = f"{source} has none."
-        except (OSError, ValueError, TypeError, ImportError) as error:
-            problem = f"Loading one from {source} failed: {error}"
-    raise ValueError(f"The texts in dataset need a tokenizer; pass tokenizer=. {problem}")
 
 
 def _require_enough_text(batches: list[Batch]) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from hf_quant_kernels.reference.matmul import row_slices, rows_by_expert
+from hf_quant_kernels.reference.matmul import rows_by_expert
 
 from .. import host
 from ..nn.convert import Site
@@ -57,24 +56,6 @@ def routing_weights(sites: Iterable[Site]) -> Iterator[dict[nn.Module, Tensor]]:
         for module in {site.module for site in sites if isinstance(site.module, PackedExperts)}:
             stack.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         yield found
-
-
-@contextlib.contextmanager
-def quick_head(model: nn.Module) -> Iterator[None]:
-    """Within this, a 16-bit output head on the CPU is multiplied in float32, a tile at a time."""
-
-    def forward(head: nn.Linear, input: Tensor) -> Tensor:
-        tiles = row_slices(*head.weight.shape, input.device)
-        wide = input.float()
-        out = torch.cat([wide @ head.weight[rows].float().T for rows in tiles], -1)
-        return (out if head.bias is None else out + head.bias).to(input.dtype)
-
-    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
-    with contextlib.ExitStack() as stack:
-        if type(head) is nn.Linear and head.weight.is_cpu and head.weight.element_size() == 2:
-            replacement = functools.partial(forward, head)
-            stack.enter_context(host.replaced(head, host.innermost_forward(head), replacement))
-        yield
 
 
 def float_product(x: Tensor, weight: Tensor, ids: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -1,14 +1,12 @@
 """From the draft to the finished model."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from hf_quant_kernels.formats import PackedWeight
@@ -16,6 +14,7 @@ from hf_quant_kernels.formats import PackedWeight
 from .. import host
 from ..budget import TOLERANCE, Budget, Option
 from ..config import HfQuantConfig
+from ..heap import release_freed_memory
 from ..methods import quantize_weight
 from ..methods.calibrated import calibrate_weight
 from ..nn.convert import Site
@@ -23,12 +22,11 @@ from ..nn.embedding import PackedEmbedding
 from ..plan import Plan, layout_for
 from . import sensitivity, writing
 from .blocks import visit_blocks
-from .data import Batch, batch_sequences, read_dataset, ready, single_examples
-from .probes import quick_head
+from .data import Batch, batch_sequences, read_dataset, ready
+from .running import quick_head, undisturbed
 from .watching import FloatBlock, work_device
 
 WRITTEN_TOKENS = 24_576
-SENSITIVITY_TOKENS, SENSITIVITY_EXAMPLES = 3072, 64
 
 
 class Refinement:
@@ -85,10 +83,10 @@ class Refinement:
         names = [name for name in self._final if self._plan.sites[name].is_packed]
         wanted = {name for name in names if self._is_calibrated(name)}
         self._unsettled = {n for n in names if self._plan.layouts[n] != self._final[n].layout}
-        with _undisturbed(self._model), quick_head(self._model):
+        with undisturbed(self._model), quick_head(self._model):
             batches, more = self._batches, []
             if not batches and (wanted or self._budget):
-                tokens = WRITTEN_TOKENS if wanted else SENSITIVITY_TOKENS
+                tokens = WRITTEN_TOKENS if wanted else sensitivity.TOKENS
                 with tqdm(total=tokens, desc="Writing calibration text", unit="token") as progress:
                     texts = writing.write(self._model, tokens, progress)
                 batches, more = map(batch_sequences, (texts, writing.noise(self._model, texts)))
@@ -105,7 +103,7 @@ class Refinement:
     def _choose_formats(self, budget: Budget, batches: list[Batch], device_map: Any) -> None:
         sites = [self._plan.sites[name] for name in budget.options]
         sites = [site for site in sites if site.is_packed]
-        examples = tqdm(_few_examples(batches), desc="Measuring sensitivity")
+        examples = tqdm(sensitivity.few_examples(batches), desc="Measuring sensitivity")
         found = sensitivity.measure(
             self._model, sites, (ready(self._model, each, all_logits=True) for each in examples)
         )
@@ -162,6 +160,7 @@ class Refinement:
                 self._install(site, calibrate_weight(name, weight, layout, recipe, moments))
                 missed.discard(name)
                 progress.update()
+            release_freed_memory()
 
         inputs = [ready(self._model, batch) for batch in batches]
         with tqdm(total=len(wanted), desc="Calibrating", unit="weight") as progress:
@@ -182,36 +181,6 @@ class Refinement:
             elif is_offloaded:
                 host.replace_offloaded(module, name, part)
         module.set_packed(site.attribute, PackedWeight._make([weight.layout, *parts]))
-
-
-@contextlib.contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run the model for inference from a fixed seed, and leave its modes and the seed as found."""
-    modes = {module: module.training for module in model.modules()}
-    gpus = sorted({each.device.index for each in model.parameters() if each.is_cuda})
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        torch.default_generator.manual_seed(0)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(0)
-        try:
-            model.eval()
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-
-
-def _few_examples(batches: list[Batch]) -> list[Batch]:
-    """One at a time, as a backward pass holds every layer's activations."""
-    examples = [example for batch in batches for example in single_examples(batch)]
-    tokens = sum(1 if each.mask is None else int(each.mask.sum()) for each in examples)
-    step = max(1, tokens // SENSITIVITY_TOKENS, math.ceil(len(examples) / SENSITIVITY_EXAMPLES))
-    return examples[::step]
 
 
 def _some(names: list[str]) -> str:

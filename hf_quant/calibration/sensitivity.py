@@ -5,6 +5,7 @@ tokens, where x is the layer's input and g the gradient, at its output, of label
 itself would draw. That is kept as a product of one factor for the rows and one for the columns.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -16,9 +17,10 @@ from torch.utils._pytree import tree_leaves
 from ..budget import Option
 from ..methods import quantize_weight
 from ..nn.convert import Site
-from .data import Batch, run
+from .data import Batch, run, single_examples
 from .probes import probing
 
+TOKENS, MOST_EXAMPLES = 3072, 64
 SAMPLED_EXPERTS, SAMPLED_ROWS = 4, 128
 
 
@@ -63,6 +65,14 @@ class Sensitivity:
 def _spread_sample(weights: Tensor, count: int) -> Tensor:
     ends = weights.double().cumsum(0)
     return torch.searchsorted(ends, (torch.arange(count) + 0.5) / count * ends[-1])
+
+
+def few_examples(batches: list[Batch]) -> list[Batch]:
+    """One at a time, as a backward pass holds every layer's activations."""
+    examples = [example for batch in batches for example in single_examples(batch)]
+    tokens = sum(1 if each.mask is None else int(each.mask.sum()) for each in examples)
+    step = max(1, tokens // TOKENS, math.ceil(len(examples) / MOST_EXAMPLES))
+    return examples[::step]
 
 
 def measure(

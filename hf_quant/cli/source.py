@@ -7,8 +7,9 @@ from typing import Any
 
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
+from ..calibration.tokenizing import load_tokenizer
 from ..checkpoint.output import local_folder, read_json
 from ..config import QUANT_METHOD, HfQuantConfig
 from .settings import quantizing_flags
@@ -96,11 +97,4 @@ class Source:
         return model
 
     def tokenizer(self) -> Any:
-        try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(self.name, **self.trust)
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise ValueError(f"{self.name} has no tokenizer that loads: {error}") from error
-        # Without its files, a tokenizer may load with only its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ValueError(f"{self.name} has no tokenizer.")
-        return tokenizer
+        return load_tokenizer(self.name, **self.trust)

@@ -5,11 +5,9 @@ So `from_pretrained` and `save_pretrained` do all that they would do for any arc
 """
 
 import contextlib
-import ctypes
 import gc
 import itertools
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +15,8 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ..heap import release_freed_memory
 
 # A process may hold only some 65,000 mappings, so small tensors stay in memory.
 SMALLEST_BYTES = 1 << 14
@@ -29,14 +29,12 @@ def parameters_on_disk(home: Path) -> Iterator[None]:
     Drop the model within the block: Windows and NFS cannot remove a file that is mapped.
     """
     folder, numbers = Path(tempfile.mkdtemp(dir=home)), itertools.count()
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
     def spill(_: nn.Module, __: str, parameter: nn.Parameter) -> None:
         is_large = parameter.is_cpu and parameter.nbytes >= SMALLEST_BYTES
         if is_large and parameter.untyped_storage().filename is None:
             parameter.data = _mapped_copy(parameter.data, folder / str(next(numbers)))
-            if trim:  # glibc fails to reuse much of what is freed, and would grow with the model
-                trim(0)
+            release_freed_memory()
 
     try:
         with register_module_parameter_registration_hook(spill):

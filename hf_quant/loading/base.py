@@ -88,7 +88,8 @@ class Load(ABC):
         for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
             if tensor.is_cpu and self.is_mapped(name):
                 local = getattr(tensor, "_local_tensor", tensor)
-                local.data = local.data.clone()
+                if local.untyped_storage().filename is None:  # or it was put in a file on purpose
+                    local.data = local.data.clone()
 
     def is_mapped(self, name: str) -> bool:
         """Whether the loader may have left this tensor as a view of the checkpoint's file."""

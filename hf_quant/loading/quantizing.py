@@ -1,7 +1,5 @@
 """Loading a float checkpoint, and quantizing each tensor as it is read."""
 
-import ctypes
-import sys
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +9,7 @@ from hf_quant_kernels.formats import PackedWeight
 from .. import host
 from ..calibration import Refinement
 from ..checkpoint.source import SourceWeights
+from ..heap import release_freed_memory
 from ..methods import quantize_weight, require_finite
 from ..nn.convert import Site, drop_source, remove_slot
 from ..nn.module import part_names, placeholder
@@ -104,7 +103,4 @@ class QuantizingLoad(Load):
     def finish(self) -> None:
         if self.refinement:
             self.refinement.run(self.source.read, self.device_map)
-        # glibc keeps freed temporaries that lie between packed tensors until it is asked.
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-        if trim:
-            trim(0)
+        release_freed_memory()

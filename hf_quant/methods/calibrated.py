@@ -34,8 +34,7 @@ def calibrate_weight(
     """As `quantize_weight`, whose result stays for any matrix that the data cannot improve."""
     packed = quantize_weight(name, weight, layout, recipe)
     matrices = weight if layout.experts else weight.unsqueeze(0)
-    single, search = replace(packed.layout, experts=None), Search(recipe.portable)
-    search.is_thorough = True
+    single, search = replace(packed.layout, experts=None), Search(recipe.portable, thorough=True)
     chunk = CPU_CHUNK if weight.is_cpu else DEVICE_CHUNK
     step = max(1, chunk // (layout.columns * (layout.rows + layout.columns)))
     for first in range(0, len(matrices), step):

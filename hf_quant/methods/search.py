@@ -22,7 +22,9 @@ SMALLEST_COLUMN_SCALE = 2.0**-6  # a dead column must not be magnified without b
 
 
 class Search(Method):
-    is_thorough = False
+    def __init__(self, portable: bool = False, thorough: bool = False) -> None:
+        super().__init__(portable)
+        self.thorough = thorough or portable
 
     def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
         spread, importance = column_hints(matrix)
@@ -34,7 +36,7 @@ class Search(Method):
         if fmt.is_mx:
             return _best_power_of_two(groups, importance, fmt), groups.new_zeros(groups.shape[:2])
         fit_grids = find_kernel("fit_grids", groups.device, groups.dtype, len(groups))
-        starts = _starts(fmt, self.is_thorough or self.portable)
+        starts = _starts(fmt, self.thorough)
         scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
         # A group far from 0 can get a grid that is too, and a zero too large for float16 to place.

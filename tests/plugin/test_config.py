@@ -101,3 +101,10 @@ def test_what_cannot_run_is_refused_before_a_weight_is_read(llama, monkeypatch):
 )
 def test_patterns_match_whole_parts(pattern, expected):
     assert matches(pattern, "model.layers.1.attn.v_proj.weight") is expected
+
+
+def test_overrides_keep_their_order_when_keys_are_sorted():
+    config = HfQuantConfig(overrides={"z": "int8", "a": "int6"})
+    again = HfQuantConfig.from_dict(json.loads(json.dumps(config.to_dict(), sort_keys=True)))
+    assert list(again.overrides) == ["z", "a"]
+    assert again == config != HfQuantConfig(overrides={"a": "int6", "z": "int8"})

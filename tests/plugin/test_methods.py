@@ -61,6 +61,14 @@ def test_the_column_scale_protects_small_columns():
     assert relative_error(pack(weight, "int4").decode()[:, 1::2], weight[:, 1::2]) < 0.1
 
 
+@pytest.mark.parametrize("portable", [False, True])
+def test_the_search_is_most_exact_on_heavy_tailed_columns(portable):
+    weight = torch.randn(2048, 128)
+    weight[:, 5::64] *= 0.6 + 2 * (torch.rand(2048, 2) < 0.05)
+    errors = (pack(weight, "int4", portable=portable).decode() - weight).square().mean(0)
+    assert errors[5::64].max() < 0.5 * errors.median()
+
+
 @pytest.mark.parametrize("columns", [17, 96, 288, 576, 1000, 4304])
 @pytest.mark.parametrize("group_size", [16, 128, -1])
 @pytest.mark.parametrize(
