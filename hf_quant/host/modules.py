@@ -1,0 +1,62 @@
+"""Single modules: the host's experts, and changing what a module runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations import moe
+
+
+def uses_experts_interface(module: nn.Module) -> bool:
+    return all(
+        hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+    )
+
+
+def has_default_gate(experts: nn.Module) -> bool:
+    # Asked of the class: under torch.compile a bound method's `__func__` is never the function.
+    gate = vars(experts).get("_apply_gate") or getattr(type(experts), "_apply_gate", None)
+    return gate is moe._default_apply_gate
+
+
+def apply_gate(experts: Any, hidden: Tensor) -> Tensor:
+    return experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
+
+
+def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(rows, expert_ids)
+
+
+def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
+    """Also renews the bound `forward` that Accelerate's hooks hold, or leave behind."""
+    old_forward = type(module).forward
+    module.__class__ = new_class
+    for name in ("_old_forward", "forward"):
+        if getattr(vars(module).get(name), "__func__", None) is old_forward:
+            vars(module)[name] = new_class.forward.__get__(module)
+
+
+def innermost_forward(module: nn.Module) -> str:
+    """The attribute that runs once Accelerate has brought a module's offloaded weights."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+@contextlib.contextmanager
+def replaced(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Shadow a method on one module, then put back any of Accelerate's that was there."""
+    state = vars(module)
+    previous = state.get(method)
+    state[method] = replacement
+    try:
+        yield
+    finally:
+        del state[method]
+        if previous is not None:
+            state[method] = previous
+
+
+class LocalTensorsUnderParallelism:
+    """Makes the host's parallel styles call `forward` with plain tensors, with gradients on too."""
+
+    _hf_quantized_needs_local_tp = True
