@@ -87,12 +87,8 @@ class SavedContents(Contents):
         return PackedWeight._make([layout, *parts])
 
     def dtype(self, name: str) -> torch.dtype:
-        dtype = self.skeleton.config.dtype
-        if not isinstance(dtype, torch.dtype) or host.is_kept_in_float32(
-            self.skeleton, name, dtype
-        ):
-            return torch.float32
-        return dtype
+        dtype: Any = self.skeleton.config.dtype
+        return torch.float32 if host.is_kept_in_float32(self.skeleton, name, dtype) else dtype
 
     def write_rest(self, folder: Path, changes: dict[str, Any]) -> None:
         write_json(folder / "config.json", self.source.config | changes)
@@ -136,8 +132,7 @@ class LoadedContents(Contents):
 
     def _skeleton(self) -> PreTrainedModel:
         config = copy.deepcopy(self.model.config)
-        with torch.device("meta"):
-            skeleton = type(self.model)(config)
+        skeleton = host.meta_model(type(self.model), config, self.model.dtype)
         for _, submodel in host.submodels(skeleton):
             host.mark_float(submodel)
         return skeleton
@@ -156,7 +151,7 @@ class LoadedContents(Contents):
 
     def write_rest(self, folder: Path, changes: dict[str, Any]) -> None:
         config = self.skeleton.config
-        config.architectures, config.dtype = [type(self.model).__name__], self.model.dtype
+        config.architectures = [type(self.model).__name__]
         host.save_remote_code(self.model, folder, config)
         config.save_pretrained(folder)
         write_json(folder / "config.json", read_json(folder / "config.json") | changes)

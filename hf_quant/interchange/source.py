@@ -93,8 +93,7 @@ class Source:
         with tempfile.TemporaryDirectory() as folder:  # only a file's special floats are decoded
             write_json(Path(folder) / "config.json", self.config)
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            return model_class(config)
+        return host.meta_model(model_class, config, config.dtype or torch.float32)
 
 
 def _configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
