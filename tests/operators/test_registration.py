@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from hf_quant import ops
@@ -24,6 +25,7 @@ SIGNATURES = {
     "quantize_affine": "base, bits, axis, group_size, scale, shift",
     "quantize_symmetric": "base, dtype, axis, scale",
 }
+DIFFERENTIABLE = [name for name in SIGNATURES if "gmm" in name or "quant_dequant" in name]
 
 every_operator = pytest.mark.parametrize("name", SIGNATURES)
 
@@ -111,6 +113,22 @@ def test_autocast_changes_nothing(name):
     with torch.autocast("cpu", torch.bfloat16):
         out = getattr(ops, name)(**given)
     assert_same(out, getattr(ops, name)(**given))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("namespace", [ops, torch.ops.hf_quant], ids=["function", "op"])
+def test_a_tangent_is_refused_and_not_dropped(namespace, name):
+    given = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments(name))
+    key = "scale" if "gmm" in name else "x"
+    primal = given.pop(key).contiguous()
+
+    def function(value):
+        return getattr(namespace, name)(**given, **{key: value})
+
+    with pytest.raises(NotImplementedError, match="forward-mode AD"), forward_ad.dual_level():
+        function(forward_ad.make_dual(primal, torch.ones_like(primal)))
+    with pytest.raises(NotImplementedError, match="forward-mode AD"):
+        torch.func.jvp(function, (primal,), (primal,))
 
 
 @every_operator

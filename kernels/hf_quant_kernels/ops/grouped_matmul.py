@@ -10,6 +10,7 @@ from ..choose import find_kernel
 from ..formats.table import require_choice
 from ..reference.grouped_matmul import ACTIVATIONS, group_ends
 from .checks import require_backend, require_one_device, require_shape, require_tensors
+from .tracing import require_no_forward_mode
 
 OUTPUT_DTYPES = (None, torch.bfloat16, torch.float16, torch.int8)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -43,6 +44,7 @@ def _check(
 ) -> None:
     _check_types(operands, output_dtype)
     require_backend(backend)
+    require_no_forward_mode()
     if not 0 <= act_type < len(ACTIVATIONS):
         raise ValueError(f"act_type must be 0 to {len(ACTIVATIONS) - 1}, got {act_type}.")
     x, weight, group_list = operands.x, operands.weight, operands.group_list

@@ -8,6 +8,7 @@ from ..formats.elements import FP4, FP6_E2M3, FP6_E3M2, Element
 from ..formats.microscaling import BLOCK_SIZE, SCALE_MODES
 from ..formats.table import require_choice
 from .checks import require_backend, require_one_device, require_shape, require_tensors
+from .tracing import require_no_forward_mode
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP6_ELEMENTS = {element.name: element for element in (FP6_E3M2, FP6_E2M3)}
@@ -56,6 +57,7 @@ def _fp6(quant_dtype: str) -> Element:
 def _round(x: Tensor, element: Element, mode: str, backend: str, fake: bool = False) -> Tensor:
     require_tensors(x=x)
     require_backend(backend)
+    require_no_forward_mode()
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"x must be float32, float16 or bfloat16, got {x.dtype}.")
     if mode not in SCALE_MODES:

@@ -39,6 +39,15 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
+def require_no_forward_mode() -> None:
+    """For the body of an op that is differentiable, but has a backward alone."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError(
+            "This operator cannot run under forward-mode AD (jvp, jacfwd), which would lose its "
+            "tangent. Use backward() or torch.autograd.grad."
+        )
+
+
 def is_recording() -> bool:
     """Whether this makes a graph that may be differentiated later, whatever its example wants."""
     return is_exporting() if is_compiling() else _get_tracing_state() is not None
