@@ -4,12 +4,24 @@ import base64
 import hashlib
 import json
 import re
+import textwrap
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from processes import run_python
+
 REPO = r"([^/]+/[^/]+)"
+LOOPBACK_ONLY = """
+import sys
+
+def loopback_only(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        raise RuntimeError(f"tried to reach {arguments[0]}")
+
+sys.addaudithook(loopback_only)
+"""
 
 
 def digest(data):
@@ -89,3 +101,25 @@ def serving(repos):
             yield server.url
         finally:
             server.shutdown()
+
+
+def run_client(repos, home, code, *arguments):
+    """Run code in a new process whose Hub serves `repos`, with its cache in `home`.
+
+    The client reads the Hub's address when it is imported. Returns that address.
+    """
+    with serving(repos) as address:
+        run_python(
+            LOOPBACK_ONLY + textwrap.dedent(code),
+            *arguments,
+            HF_ENDPOINT=address,
+            HF_TOKEN="hf_dummy",
+            HF_HOME=str(home),
+            HF_HUB_CACHE=str(home / "hub"),
+            HF_HUB_OFFLINE="0",
+            HF_HUB_DISABLE_XET="1",
+            HF_HUB_DISABLE_TELEMETRY="1",
+            CUDA_VISIBLE_DEVICES="",
+            no_proxy="*",
+        )
+    return address

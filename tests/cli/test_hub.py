@@ -1,24 +1,15 @@
-"""Models by their ids, and pushing, against a stand-in Hub.
-
-The client reads its address when it is imported, so one new process runs all the commands.
-"""
+"""Models by their ids, and pushing, against a stand-in Hub. One process runs all the commands."""
 
 import json
 
 from huggingface_hub import ModelCard
 
-from processes import run_python
-from stand_in_hub import serving
+from stand_in_hub import run_client
 
 CLIENT = """
     import contextlib, io, json, os, sys
     from pathlib import Path
 
-    def loopback_only(event, arguments):
-        if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
-            raise RuntimeError(f"tried to reach {arguments[0]}")
-
-    sys.addaudithook(loopback_only)
     from hf_quant_integrations._command_line import main
 
     os.chdir(sys.argv[1])
@@ -50,21 +41,7 @@ def test_from_the_hub_and_back(llama, text, tmp_path):
         "public": "quantize me/float kept --push-to-hub me/public --private",
         "no token": "quantize me/float other --push-to-hub me/new",
     }
-    with serving(repos) as address:
-        run_python(
-            CLIENT,
-            tmp_path,
-            json.dumps(commands),
-            HF_ENDPOINT=address,
-            HF_TOKEN="hf_dummy",
-            HF_HOME=str(tmp_path / "home"),
-            HF_HUB_CACHE=str(tmp_path / "home" / "hub"),
-            HF_HUB_OFFLINE="0",
-            HF_HUB_DISABLE_XET="1",
-            HF_HUB_DISABLE_TELEMETRY="1",
-            CUDA_VISIBLE_DEVICES="",
-            no_proxy="*",
-        )
+    address = run_client(repos, tmp_path / "home", CLIENT, tmp_path, json.dumps(commands))
     results = json.loads((tmp_path / "results.json").read_text())
     output = {name: each["output"] for name, each in results.items()}
     assert [each["status"] for each in results.values()] == [0] * 4 + [1] * 4, output

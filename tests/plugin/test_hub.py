@@ -1,7 +1,4 @@
-"""Pushing to a stand-in Hub and loading from it.
-
-The client reads its address when it is imported, so one new process does all the pushing.
-"""
+"""Pushing to a stand-in Hub and loading from it. One process does all the pushing."""
 
 import json
 import re
@@ -12,8 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_quant.checkpoint.card import END, START, add_to_card
-from processes import run_python
-from stand_in_hub import serving
+from stand_in_hub import run_client
 from tiny import quantized, saved, tiny_model
 
 OWN_TEXT = "# My model\n\nIt has {{ braces }}, <b>markup</b> and a rule:\n\n---\n\nThe end.\n"
@@ -30,12 +26,6 @@ AWKWARD = [
 CLIENT = """
     import json, re, sys
     from pathlib import Path
-
-    def loopback_only(event, arguments):
-        if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
-            raise RuntimeError(f"tried to reach {arguments[0]}")
-
-    sys.addaudithook(loopback_only)
 
     import torch
     from huggingface_hub import ModelCard
@@ -79,22 +69,7 @@ ROUTES = ["pushed", "pushed-shards", "saved", "saved-shards", "reloaded-pushed",
 def hub(mixtral, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     repos = {"me/twice": {"README.md": OWN_CARD.encode()}}
-    with serving(repos) as address:
-        run_python(
-            CLIENT,
-            mixtral,
-            folder,
-            json.dumps(AWKWARD),
-            HF_ENDPOINT=address,
-            HF_TOKEN="hf_dummy",
-            HF_HOME=str(folder / "home"),
-            HF_HUB_CACHE=str(folder / "home" / "hub"),
-            HF_HUB_OFFLINE="0",
-            HF_HUB_DISABLE_XET="1",
-            HF_HUB_DISABLE_TELEMETRY="1",
-            CUDA_VISIBLE_DEVICES="",
-            no_proxy="*",
-        )
+    run_client(repos, folder / "home", CLIENT, mixtral, folder, json.dumps(AWKWARD))
     files = {repo.removeprefix("me/"): each for repo, each in repos.items()}
     cards = {name: each["README.md"].decode() for name, each in files.items()}
     return SimpleNamespace(files=files, cards=cards, results=torch.load(folder / "results.pt"))
