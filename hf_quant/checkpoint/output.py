@@ -32,6 +32,8 @@ NOT_COMPANIONS = (
     *("config.json", "*.index.json", "*quant*_config.json"),
     *("adapter_config.json", "trainer_state.json", "params.json"),
 )
+# File systems and file browsers leave these in a folder that its owner would call empty.
+LITTER = ("lost+found", ".DS_Store", "._*", "Thumbs.db", "desktop.ini")
 
 
 @contextlib.contextmanager
@@ -67,8 +69,8 @@ def new_folder(out: Location) -> Iterator[Path]:
 
 
 def _require_empty(target: Path, out: Location, but: Path | None = None) -> None:
-    found = sorted(path for path in target.iterdir() if path != but) if target.exists() else []
-    if found:
+    paths = sorted(target.iterdir()) if target.exists() else []
+    if found := [path for path in paths if path != but and not _matches(path, LITTER)]:
         raise FileExistsError(
             f"{out} is not empty: it holds {found[0].name}. Choose a new or an empty folder."
         )

@@ -1,5 +1,6 @@
 """`hf-quant quantize`."""
 
+import contextlib
 import shutil
 import tempfile
 from argparse import Namespace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
+from transformers import GenerationConfig
 
 from ..budget import Budget
 from ..checkpoint.output import copy_companions, new_folder
@@ -57,12 +59,19 @@ def _needs_data(plan: Plan, config: HfQuantConfig) -> bool:
 
 def _save(source: Source, config: HfQuantConfig, folder: Path, **options: str) -> Report:
     model = source.load(config, **options)
+    generation = model.generation_config if model.can_generate() else None
+    if generation is not None:
+        # Older releases load settings that they refuse to save, such as a greedy temperature.
+        model.generation_config = GenerationConfig()
     try:
         model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
     except SafetensorError as error:  # how it reports a full disk
         raise OSError(f"Cannot write the weights: {error}") from error
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json")
     for path in folder.glob("*.safetensors"):  # safetensors lets only the owner read them
-        shutil.copymode(folder / "config.json", path)
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            shutil.copymode(folder / "config.json", path)
     return report(model)
 
 

@@ -1,6 +1,7 @@
 """`quantize` and `inspect` give what the Python interface gives."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -86,6 +87,21 @@ def test_the_folder_is_complete(cli, llama, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(out)("w5").input_ids == [5]
     card = (out / "README.md").read_text()
     assert "import hf_quant" in card and str(llama) not in card
+
+
+def test_odd_generation_settings_or_a_disk_without_modes_lose_no_work(
+    cli, llama, tmp_path, monkeypatch
+):
+    def no_modes(*_):
+        raise PermissionError
+
+    settings = {"do_sample": False, "temperature": 0.9, "eos_token_id": [2, 7]}
+    source = shutil.copytree(llama, tmp_path / "in")
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    monkeypatch.setattr(shutil, "copymode", no_modes)
+    cli("quantize", source, "out")
+    kept = load("out").generation_config
+    assert {name: getattr(kept, name) for name in settings} == settings
 
 
 def test_a_processor_goes_along(cli, tmp_path):

@@ -87,6 +87,14 @@ def test_a_folder_that_fills_meanwhile_is_kept(tmp_path):
     assert os.listdir(tmp_path) == ["out"]
 
 
+def test_what_the_system_leaves_in_a_folder_does_not_fill_it(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    with new_folder(tmp_path) as folder:
+        (folder / "config.json").write_text("{}")
+        (tmp_path / ".DS_Store").write_text("someone looked")
+    assert tree(tmp_path) == [".DS_Store", "config.json", "lost+found"]
+
+
 def test_modes_follow_the_umask(tmp_path):
     before = os.umask(0o027)
     try:
