@@ -55,6 +55,7 @@ def push(folder: Path, repo: str, private: bool) -> str:
     """Upload the folder, and return the repository's address."""
     api = HfApi()
     try:
+        check_repository(repo)  # again, as the work may have taken hours
         address = api.create_repo(repo, private=private or None, exist_ok=True)
         # Creating does not change a repository that exists.
         if private and not api.repo_info(repo).private:

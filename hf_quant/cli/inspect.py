@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> None:
 
 def _read_shapes(source: Source) -> Shapes:
     index = source.folder / INDEX
-    names = set(read_json(index)["weight_map"].values()) if index.exists() else {WEIGHTS}
+    is_sharded = index.exists() and not (source.folder / WEIGHTS).exists()  # as a load decides
+    names = set(read_json(index)["weight_map"].values()) if is_sharded else {WEIGHTS}
     paths = [source.folder / name for name in sorted(names)]
     if not Path(source.name).is_dir() and not all(path.exists() for path in paths):
         files = get_safetensors_metadata(source.name).files_metadata.values()

@@ -88,12 +88,14 @@ class Source:
             )
         except SafetensorError as error:
             raise OSError(f"A weights file of {self.name} is damaged: {error}") from error
-        missing = sorted(loading["missing_keys"])
-        if missing and not self.arguments.model_class:
-            raise ValueError(
-                f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}. To go on "
-                f"with random ones, add --model-class {self.model_class.__name__}."
-            )
+        if missing := sorted(loading["missing_keys"]):
+            problem = f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
+            if not self.arguments.model_class:
+                raise ValueError(
+                    f"{problem} To go on with random ones, add --model-class "
+                    f"{self.model_class.__name__}."
+                )
+            warnings.warn(f"hf_quant: {problem} They are random.", stacklevel=2)
         return model
 
     def tokenizer(self) -> Any:

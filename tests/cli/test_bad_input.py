@@ -4,12 +4,13 @@ import json
 import shutil
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, PreTrainedModel
 
-from hf_quant.cli import quantize
+from hf_quant.cli import hub, quantize
 from tiny import saved, tiny_model
 from words import word_tokenizer
 
@@ -96,7 +97,8 @@ def test_damaged_models(fails, cli, llama, int4, tmp_path):
     key = "lm_head.weight"
     path = without(llama, key)
     fails(f"lacks 1 of its weights, such as {key}", "quantize", key, "out")
-    cli("quantize", key, "random-head", "--model-class", "LlamaForCausalLM")
+    result = cli("quantize", key, "random-head", "--model-class", "LlamaForCausalLM")
+    assert f"such as {key}. They are random." in result.err
     path.write_bytes(path.read_bytes()[:-9])
     fails("is damaged", "quantize", key, "out")
     (tmp_path / key / "config.json").write_text("{")
@@ -174,6 +176,14 @@ def test_interruptions(fails, llama, tmp_path, monkeypatch, number, owner, step)
         fails("interrupted", "quantize", llama, "out", status=128 + number)
     finally:
         assert signal.signal(number, handler) is signal.default_int_handler
+
+
+def test_a_repository_that_fills_meanwhile_is_kept(tmp_path, monkeypatch):
+    api = SimpleNamespace(repo_exists=lambda _: True, list_repo_files=lambda _: ["theirs"])
+    monkeypatch.setattr(hub, "HfApi", lambda: api)
+    monkeypatch.setattr(hub, "get_token", lambda: "hf_dummy")
+    with pytest.raises(OSError, match=r"was not pushed.*it holds theirs"):
+        hub.push(tmp_path, "me/model", private=False)
 
 
 def test_an_unforeseen_error(fails, cli, llama, monkeypatch):

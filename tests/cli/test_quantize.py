@@ -78,6 +78,12 @@ def test_every_setting_arrives(cli, llama, tmp_path, monkeypatch):
     assert cli("inspect", "out").out.endswith(f"{hf_quant.report(model)}\n")
 
 
+def test_inspect_passes_over_an_index_from_an_earlier_save(cli, int4, tmp_path):
+    index = shutil.copytree(int4, tmp_path / "again") / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "model-00001-of-00002.safetensors"}}))
+    assert cli("inspect", "again").out == cli("inspect", int4).out
+
+
 def test_the_folder_is_complete(cli, llama, tmp_path):
     cli("quantize", llama, "a/b")
     out = tmp_path / "a" / "b"
