@@ -4,16 +4,18 @@ import sys
 import tempfile
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_quant
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 out = sys.argv[2] if len(sys.argv) > 2 else "out/compressed-tensors"
 
-config = hf_quant.HfQuantConfig("int4", portable=True)  # only what other tools can hold exactly
+# Portable keeps to what other tools can hold exactly, and some need symmetric experts.
+config = hf_quant.HfQuantConfig("int4", portable=True, symmetric=True)
 model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
 hf_quant.export(model, out, to="compressed-tensors")
+AutoTokenizer.from_pretrained(name).save_pretrained(out)
 
 # `convert` goes the other way, from GPTQ, AWQ and Quark checkpoints too.
 with tempfile.TemporaryDirectory() as folder:

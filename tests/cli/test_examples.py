@@ -39,6 +39,7 @@ def test_calibrate(example, llama, text, tmp_path):
 def test_export(example, llama, tmp_path):
     assert "holds exactly" in example("export.py", llama, "out")
     assert "compressed-tensors" in (tmp_path / "out" / "config.json").read_text()
+    assert (tmp_path / "out" / "tokenizer.json").exists()
 
 
 def test_operators(example):
