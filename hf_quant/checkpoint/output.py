@@ -1,7 +1,4 @@
-"""Writing a checkpoint's folder: all of it or nothing, a shard at a time, with its other files.
-
-Importing this module imports neither torch nor the Hub's client.
-"""
+"""Writing a checkpoint's folder: all of it or nothing, a shard at a time, with its other files."""
 
 import contextlib
 import json
@@ -11,10 +8,14 @@ import uuid
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import huggingface_hub
+import torch
+from huggingface_hub import errors
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 Location = str | os.PathLike[str]
 
@@ -95,10 +96,8 @@ def local_folder(source: Location, patterns: Iterable[str]) -> Path:
         return path
     if path.is_file():
         raise NotADirectoryError(f"{source} is a file. Give the model's folder.")
-    from huggingface_hub import errors, snapshot_download
-
     try:
-        return Path(snapshot_download(os.fspath(source), allow_patterns=list(patterns)))
+        found = huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=list(patterns))
     except errors.GatedRepoError:
         raise
     except errors.HFValidationError:
@@ -107,6 +106,7 @@ def local_folder(source: Location, patterns: Iterable[str]) -> Path:
         raise FileNotFoundError(
             f"{source} is neither a folder nor a model that can be fetched from the Hub."
         ) from error
+    return Path(found)
 
 
 def copy_companions(source: Location, folder: Location) -> None:
@@ -159,14 +159,12 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_tensors(
-    folder: Location, tensors: Iterable[tuple[str, "Tensor"]], shard_bytes: int = SHARD_BYTES
+    folder: Location, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES
 ) -> int:
     """Write named tensors as they come, holding one shard at most. Returns their bytes.
 
     The result is model.safetensors or, past `shard_bytes`, numbered shards and their index.
     """
-    import torch
-
     root, shard_of, total = Path(folder), {}, 0
     shard: dict[str, Tensor] = {}
     count = held = 0
@@ -192,10 +190,7 @@ def write_tensors(
     return total
 
 
-def _write_shard(shard: dict[str, "Tensor"], path: Path) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
+def _write_shard(shard: dict[str, Tensor], path: Path) -> None:
     path.touch()
     mode = path.stat().st_mode
     try:
