@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 MOST_BATCHES = 128
@@ -19,6 +20,11 @@ def take_items(dataset: Any) -> list[Any]:
         isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")
     ):
         raise TypeError(f"dataset takes texts or batches, not {dataset!r:.80}.")
+    with torch.random.fork_rng([]):  # a data loader draws a seed
+        return _first_items(dataset)
+
+
+def _first_items(dataset: Any) -> list[Any]:
     items: list[Any] = []
     characters = batches = 0
     for index, item in enumerate(dataset):

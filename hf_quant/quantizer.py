@@ -54,6 +54,14 @@ class HfQuantQuantizer(HfQuantizer):
         if self._load:  # called again once "auto" has become a map
             self._load.device_map = kwargs["device_map"]
 
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        refinement = self._load.refinement if isinstance(self._load, QuantizingLoad) else None
+        room = refinement.workspace_bytes() if refinement else 0
+        return {
+            device: max(size - room, 0) if room and isinstance(device, int) else size
+            for device, size in max_memory.items()
+        }
+
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return (
             self._load.bytes_per_element(param_name, param) if self._load else param.element_size()

@@ -82,8 +82,12 @@ def ready(model: Any, batch: Batch, all_logits: bool = False) -> Batch:
             _add_decoder_input(model, kwargs)
         kwargs.pop("labels", None)
         accepted = inspect.signature(model.forward).parameters
-        if "use_cache" in accepted:
-            kwargs["use_cache"] = False
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+        # Each paused pass would keep these for every layer.
+        for name in ("use_cache", "output_router_logits", "output_hidden_states"):
+            is_on = getattr(model.config.get_text_config(), name, False)
+            if (name in accepted and (is_on or name == "use_cache")) or (takes_any and is_on):
+                kwargs[name] = False
         if "logits_to_keep" in accepted and not all_logits:
             kwargs["logits_to_keep"] = 1
     return Batch(args, kwargs)

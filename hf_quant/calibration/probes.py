@@ -70,18 +70,3 @@ def float_product(x: Tensor, weight: Tensor, ids: Tensor | None, bias: Tensor | 
         inputs, own_bias = x[slots // ids.shape[1:].numel()], None if bias is None else bias[expert]
         out[slots] = float_product(inputs, weight[expert], None, own_bias)
     return out.unflatten(0, ids.shape)
-
-
-def token_weights(x: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:
-    """For each row of a product's result: 0 if it is known to be padding, and otherwise 1."""
-    rows = (x.shape[:-1] if ids is None else ids.shape).numel()
-    if mask is not None:
-        is_flat = x.dim() == 2 and rows % mask.numel() == 0
-        if x.shape[:-1] == mask.shape or (is_flat and (ids is not None or rows == mask.numel())):
-            return (
-                mask.flatten()
-                .ne(0)
-                .to(x.device, torch.float32)
-                .repeat_interleave(rows // mask.numel())
-            )
-    return torch.ones(rows, device=x.device)

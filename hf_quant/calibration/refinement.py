@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
@@ -16,12 +17,13 @@ from ..budget import TOLERANCE, Budget, Option
 from ..config import HfQuantConfig
 from ..heap import release_freed_memory
 from ..methods import quantize_weight
-from ..methods.calibrated import calibrate_weight
+from ..methods.calibrated import DEVICE_CHUNK, calibrate_weight
 from ..nn.convert import Site
 from ..nn.embedding import PackedEmbedding
 from ..plan import Plan, layout_for
+from ..roles import Role
 from . import sensitivity, writing
-from .blocks import visit_blocks
+from .blocks import find_blocks, visit_blocks
 from .data import Batch, batch_sequences, read_dataset, ready
 from .running import quick_head, undisturbed
 from .watching import FloatBlock, work_device
@@ -47,6 +49,9 @@ class Refinement:
                 f"{type(plan.model).__name__} cannot write its own calibration text. Pass "
                 "dataset= with some texts, or batches of its inputs."
             )
+        is_frozen = any(each.is_inference() for each in plan.model.parameters())
+        if config.target_bits is not None and (is_frozen or torch.is_inference_mode_enabled()):
+            raise ValueError("target_bits needs gradients, so load outside torch.inference_mode().")
         self._budget = None if config.target_bits is None else Budget(plan, config)
         self._final = {
             name: Option(plan.recipes[name], plan.layouts[name]) for name in plan.layouts
@@ -60,6 +65,16 @@ class Refinement:
             plan.recipes[name], plan.layouts[name] = draft
             if self._budget and name in self._budget.allowances:
                 self.extra_bytes[name] = max(0, self._budget.allowances[name] - draft.layout.nbytes)
+
+    def workspace_bytes(self) -> int:
+        """What a GPU needs beside the model: a float block, its statistics, and the solver's."""
+        sites = [self._plan.sites[name] for name in self._final if self._is_calibrated(name)]
+        if not sites:
+            return 0
+        blocks = find_blocks(self._model, sites).values()
+        held = (sum(s.slot.float_nbytes + 4 * s.slot.layout.columns**2 for s in b) for b in blocks)
+        widest = max(site.slot.layout.columns for site in sites)
+        return max(held) + 4 * 8 * (widest**2 + DEVICE_CHUNK)
 
     def _draft(self, name: str, final: Option) -> Option:
         """A 2-bit model without calibration writes nonsense, and has no sensible gradients."""
@@ -97,6 +112,15 @@ class Refinement:
                 site, (recipe, layout) = self._plan.sites[name], self._final[name]
                 weight = self._matrices(site).to(work_device(site))
                 self._install(site, quantize_weight(name, weight, layout, recipe))
+        tied = [
+            name
+            for name in names
+            if self._final[name].recipe.method == "calibrated"
+            and self._plan.roles[name] is Role.LAYER
+            and not wanted.intersection(self._plan.ties[name])
+        ]
+        if tied:
+            _warn(f"{_some(tied)} are tied or only looked up, so they keep method='search'.")
         if missed:
             _warn(f"the data did not reach {_some(missed)}, which keep method='search'.")
 
@@ -109,14 +133,14 @@ class Refinement:
         )
         by_device: dict[str, dict[str, dict[Option, float]]] = {}
         for site in tqdm(sites, desc="Choosing formats"):
-            name = site.name
+            name, losses = site.name, {self._final[site.name]: 0.0}
             if found[name].is_known:
-                device = host.placement(device_map, name) or str(host.execution_device(site.module))
-                by_device.setdefault(device, {})[name] = found[name].losses(
-                    name, self._matrices(site), budget.worth_measuring(name)
-                )
-        for losses in by_device.values():
-            self._final |= budget.allocate(losses)
+                options = budget.worth_measuring(name)
+                losses = found[name].losses(self._matrices(site), options)
+            device = host.placement(device_map, name) or str(host.execution_device(site.module))
+            by_device.setdefault(device, {})[name] = losses
+        for layers in by_device.values():
+            self._final |= budget.allocate(layers)
         self._unsettled |= {
             site.name for site in sites if self._final[site.name].layout != site.slot.layout
         }
@@ -155,9 +179,15 @@ class Refinement:
         def finish(block: FloatBlock) -> None:
             for name in list(block.statistics):
                 site, (recipe, layout) = block.sites[name], self._final[name]
-                weight = block.weights.pop(name).to(work_device(site))
-                moments = block.statistics.pop(name).moments
-                self._install(site, calibrate_weight(name, weight, layout, recipe, moments))
+                weight, moments = block.weights.pop(name), block.statistics.pop(name).moments
+                try:
+                    solved = calibrate_weight(
+                        name, weight.to(work_device(site)), layout, recipe, moments
+                    )
+                except torch.OutOfMemoryError:
+                    solved = None  # tried again once the error has let go of its tensors
+                solved = solved or calibrate_weight(name, weight.cpu(), layout, recipe, moments)
+                self._install(site, solved)
                 missed.discard(name)
                 progress.update()
             release_freed_memory()

@@ -16,23 +16,25 @@ from .. import host
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Run the model for inference from a fixed seed, and leave its modes and the seed as found."""
-    modes = {module: module.training for module in model.modules()}
     gpus = sorted({each.device.index for each in model.parameters() if each.is_cuda})
     with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(host.weights_as_saved(model))
         for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
             stack.enter_context(torch.autocast(kind, enabled=False))
         torch.default_generator.manual_seed(0)
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(0)
-        try:
-            model.eval()
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+        model.eval()
+        yield
 
 
 @contextlib.contextmanager

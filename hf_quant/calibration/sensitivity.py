@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..budget import Option
-from ..methods import quantize_weight
+from ..methods import method_for
+from ..methods.grid import layout_that_holds, store
 from ..nn.convert import Site
 from .data import Batch, run, single_examples
 from .probes import probing
@@ -44,21 +45,23 @@ class Sensitivity:
     def is_known(self) -> bool:
         return 0 < self.rows.sum() < torch.inf and self.columns.sum() < torch.inf  # type: ignore[return-value]
 
-    def losses(self, name: str, weight: Tensor, options: Iterable[Option]) -> dict[Option, float]:
+    def losses(self, weight: Tensor, options: list[Option]) -> dict[Option, float]:
         """From a sample of the rows, in which each is as likely as it is important."""
         matrices = weight if weight.dim() == 3 else weight.unsqueeze(0)
         experts = _spread_sample(self.rows.sum(1), min(SAMPLED_EXPERTS, len(matrices)))
-        rows = torch.stack([_spread_sample(self.rows[each], SAMPLED_ROWS) for each in experts])
-        # As many rows again, taken evenly, make the sample's column scale like the matrix's.
-        even = _spread_sample(torch.ones(matrices.shape[1]), SAMPLED_ROWS).expand_as(rows)
-        sample = matrices[experts[:, None], torch.cat([rows, even], 1)].float()
-        shares = self.columns[experts] / self.columns[experts].sum(1, keepdim=True)
-        losses = {}
-        for option in options:
-            layout = replace(option.layout, rows=sample.shape[1], experts=len(sample))
-            errors = quantize_weight(name, sample, layout, option.recipe).decode() - sample
-            mean = errors[:, :SAMPLED_ROWS].square().mean(1).cpu().mul_(shares).sum(1).mean()
-            losses[option] = float(mean) * float(self.rows.sum())
+        method, losses = method_for(options[0].recipe), dict.fromkeys(options, 0.0)
+        for expert in experts.tolist():
+            columns = method.fit_columns(matrices[expert], options[0].layout.format)
+            sample = matrices[expert, _spread_sample(self.rows[expert], SAMPLED_ROWS)].float()
+            costs = self.columns[expert].double() / self.columns[expert].sum() * self.rows.sum()
+            for option in options:
+                layout = replace(option.layout, rows=len(sample), experts=None)
+                grids = [method.fit(sample, layout, columns)]
+                layout = layout_that_holds(grids, layout, method.portable)
+                errors = store(sample[None], grids, layout, method).decode() - sample
+                losses[option] += float(errors.square().mean(0).cpu().double() @ costs) / len(
+                    experts
+                )
         return losses
 
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from .. import host
 from ..nn.convert import Site
+from ..nn.other_experts import PackedLlama4Experts, PackedSortedExperts
 from .data import Batch
-from .probes import float_product, probing, routing_weights, token_weights
+from .probes import float_product, probing, routing_weights
 from .statistics import ExpertStatistics, LinearStatistics
 
 
@@ -25,8 +26,8 @@ class FloatBlock:
 
         def watch(name: str, x: Tensor, ids: Tensor | None, bias: Tensor | None, _: Any) -> Tensor:
             nonlocal previous
-            if name in self._wanted and name not in self._sharing and x.numel():
-                weights = token_weights(x, ids, mask)
+            is_wanted = name in self._wanted and name not in self._sharing and x.numel()
+            if is_wanted and (weights := _weights(self.sites[name], x, ids, mask)).any():
                 if ids is not None:
                     self._note_experts(name, x, ids, weights, routings.get(self.sites[name].module))
                 elif name not in self.statistics and previous and previous[1] is x:
@@ -45,7 +46,7 @@ class FloatBlock:
         self, name: str, x: Tensor, ids: Tensor, weights: Tensor, routing: Tensor | None
     ) -> None:
         if routing is not None and routing.numel() == ids.numel():
-            weights = weights * routing.flatten().float().square()
+            weights = weights * routing.flatten().float().square().nan_to_num_(0)
         ids = ids.reshape(len(x), -1)
         self._statistics_of(name).add(x, ids, weights.view(ids.shape))
 
@@ -58,6 +59,18 @@ class FloatBlock:
                 else ExpertStatistics(layout.experts, device)
             )
         return self.statistics[name]
+
+
+def _weights(site: Site, x: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:
+    """For each row of a product's result: 0 if it is padding or has overflowed, and otherwise 1."""
+    finite = x.sum(-1, dtype=torch.float32).isfinite().view(-1, 1)
+    weights = finite.float().repeat(1, 1 if ids is None else ids.shape[1:].numel()).flatten()
+    # Rows that arrive in the order of their experts do not show which are padding.
+    if mask is not None and site.kind not in (PackedLlama4Experts, PackedSortedExperts):
+        is_flat = x.dim() == 2 and (ids is not None or len(x) == mask.numel())
+        if x.shape[:-1] == mask.shape or (is_flat and len(weights) % mask.numel() == 0):
+            weights.view(mask.numel(), -1).mul_(mask.reshape(-1, 1).ne(0).to(x.device))
+    return weights
 
 
 def work_device(site: Site) -> torch.device:

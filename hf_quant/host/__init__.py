@@ -30,6 +30,7 @@ from .modules import (
     innermost_forward,
     replaced,
     uses_experts_interface,
+    weights_as_saved,
 )
 from .offload import (
     execution_device,
@@ -92,4 +93,5 @@ __all__ = [
     "user_conversions",
     "uses_experts_interface",
     "weight_readers",
+    "weights_as_saved",
 ]

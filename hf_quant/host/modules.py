@@ -60,3 +60,17 @@ class LocalTensorsUnderParallelism:
     """Makes the host's parallel styles call `forward` with plain tensors, with gradients on too."""
 
     _hf_quantized_needs_local_tp = True
+
+
+@contextlib.contextmanager
+def weights_as_saved(model: nn.Module) -> Iterator[None]:
+    """RWKV divides some weights in place when it first runs, and again after a save and a load."""
+    fresh: list[Any] = [
+        each for each in model.modules() if vars(each).get("layers_are_rescaled") is False
+    ]
+    try:
+        yield
+    finally:
+        for module in fresh:
+            module.training = True
+            module._rescale_layers()

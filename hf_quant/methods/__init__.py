@@ -19,6 +19,10 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
+def method_for(recipe: Recipe) -> Method:
+    return METHODS[recipe.method](recipe.portable)
+
+
 def require_finite(name: str, weight: Tensor) -> None:
     if not all(extreme.isfinite() for extreme in weight.detach().aminmax()):
         raise ValueError(f"Cannot quantize {name}: it holds NaN or infinite values.")
@@ -30,7 +34,7 @@ def quantize_weight(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -
 
     The result's layout has float32 scales if float16 cannot hold them.
     """
-    picker = METHODS[recipe.method](recipe.portable)
+    picker = method_for(recipe)
     matrices = weight.unsqueeze(0) if layout.experts is None else weight
     with torch.autocast(weight.device.type, enabled=False):
         grids: list[Grid] = [picker.fit(matrix, layout) for matrix in matrices]

@@ -68,6 +68,7 @@ class Problem(NamedTuple):
 
 def _pose(matrices: Tensor, moments: Moments) -> Problem | None:
     """None if the statistics are of no use, as after an overflow."""
+    moments = Moments._make(None if each is None else each.to(matrices.device) for each in moments)
     spread, importance = map(torch.stack, zip(*map(column_hints, matrices), strict=True))
     gram = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
     is_finite = gram.sum().isfinite()

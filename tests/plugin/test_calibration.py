@@ -17,6 +17,7 @@ from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant.calibration import refinement, writing
 from hf_quant.checkpoint.source import SourceWeights
+from hf_quant.quantizer import HfQuantQuantizer
 from hf_quant_kernels.formats import FAMILIES
 from tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model, twin
 
@@ -264,3 +265,57 @@ def test_portable_weights_have_whole_zeros_and_scales_of_the_models_dtype(method
     zeros = packed.float_zeros()
     assert packed.column_scale is None and packed.layout.format.scale_dtype == "bfloat16"
     assert torch.equal(zeros, zeros.round().clamp(0, 15))
+
+
+def test_no_cache_builds_up_in_a_model_that_takes_use_cache_among_its_kwargs():
+    model, caches = tiny_model("granitemoe", output_router_logits=True), []
+    model.model.layers[1].register_forward_pre_hook(
+        lambda _, __, kwargs: caches.append(kwargs.get("past_key_values")), with_kwargs=True
+    )
+    hf_quant.quantize(model, HfQuantConfig(**CALIBRATED))
+    assert caches and all(each is None for each in caches)
+
+
+def test_a_model_that_rescales_itself_as_it_runs_saves_as_it_is(tmp_path):
+    model = quantized(tiny_model("rwkv", rescale_every=1), "int8", **CALIBRATED)
+    assert relative_error(logits(load(saved(model, tmp_path))), logits(model)) < 1e-5
+
+
+def test_one_overflow_does_not_spoil_the_other_rows():
+    model, data = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 64)), correlated(1000)
+    data[0] = 3e38
+    search, calibrated = layer_losses(model, data, correlated(200))
+    assert calibrated < 0.6 * search
+
+
+def test_torchs_defaults_change_nothing_and_a_data_loader_leaves_the_random_state():
+    layer, data = nn.Linear(128, 64), correlated(512)
+    expected = quantized(layer, method="calibrated", dataset=data).state_dict()
+    state = torch.get_rng_state()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        loader = torch.utils.data.DataLoader(data, batch_size=512)
+        ours = quantized(layer, method="calibrated", dataset=loader).state_dict()
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert same_tensors(ours, expected) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_tied_layers_keep_the_search_and_say_so():
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match="are tied"):
+        quantized(model, method="calibrated", dataset=[correlated(100)])
+
+
+def test_a_device_map_leaves_each_gpu_room_to_calibrate(llama, monkeypatch):
+    adjust, seen = HfQuantQuantizer.adjust_max_memory, []
+
+    def watched(self, max_memory):
+        seen.append(adjust(self, {0: 2**33, "cpu": 2**33}))
+        return max_memory
+
+    monkeypatch.setattr(HfQuantQuantizer, "adjust_max_memory", watched)
+    load(llama, HfQuantConfig(**CALIBRATED), device_map="auto")
+    assert 2**32 < seen[-1][0] < seen[-1]["cpu"] == 2**33

@@ -85,7 +85,7 @@ def test_no_device_gets_more_than_was_planned_for_it(llama, tmp_path, monkeypatc
 
 def test_a_layer_that_the_data_does_not_reach_is_not_starved():
     model = tiny_model()
-    model.model.tower = nn.Sequential(nn.Linear(128, 128))
+    model.model.tower = nn.Sequential(nn.Linear(128, 2048))
     with pytest.warns(UserWarning, match=r"did not reach model\.tower\.0\.weight"):
         model = quantized(model, target_bits=4.7, dataset=DATA)
     assert model.model.tower[0].packed().layout.format.weights == "int4"
@@ -117,3 +117,8 @@ def test_a_target_that_cannot_be_met_is_refused(llama, settings, message):
 def test_the_report_says_which_layers_have_which_format():
     model = quantized(tiny_model(num_hidden_layers=4), overrides={"2.mlp.up_proj": "int6"})
     assert "model.layers.{0-1,3}.mlp.up_proj " in str(hf_quant.report(model))
+
+
+def test_inference_mode_is_refused_before_any_weight_is_read(llama):
+    with torch.inference_mode(), pytest.raises(ValueError, match="needs gradients"):
+        load(llama, HfQuantConfig(target_bits=4.5, dataset=DATA))
