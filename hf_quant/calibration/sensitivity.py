@@ -6,6 +6,7 @@ itself would draw. That is kept as a product of one factor for the rows and one 
 """
 
 import math
+import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ from .data import Batch, run, single_examples
 from .probes import probing
 
 TOKENS, MOST_EXAMPLES = 3072, 64
+MOST_GRADIENT = 3  # times the 90th percentile of the tokens' squared gradients
+TRUST = 0.75  # other text will differ, so layers' sensitivities are taken to this power
 SAMPLED_EXPERTS, SAMPLED_ROWS = 4, 128
 
 
@@ -32,6 +35,12 @@ class Sensitivity:
 
     def add(self, x: Tensor, ids: Tensor | None, gradient: Tensor) -> None:
         inputs, outputs = (each.reshape(-1, each.shape[-1]).float() ** 2 for each in (x, gradient))
+        # A token on a knife's edge has a gradient that outweighs all the others, but says little
+        # about errors of real size.
+        sizes = outputs.sum(1)
+        if (sizes > 0).any():
+            usual = sizes[sizes > 0].kthvalue(math.ceil(0.9 * int((sizes > 0).sum()))).values
+            outputs *= (MOST_GRADIENT * usual / sizes).clamp_(max=1).unsqueeze(1)
         if ids is None:
             self.rows += (inputs.sum(1) @ outputs).cpu()
             self.columns += (outputs.sum(1) @ inputs).cpu()
@@ -62,7 +71,9 @@ class Sensitivity:
                 losses[option] += float(errors.square().mean(0).cpu().double() @ costs) / len(
                     experts
                 )
-        return losses
+        typical = statistics.geometric_mean(max(each, 1e-300) for each in losses.values())
+        factor = (typical / matrices.numel()) ** (TRUST - 1)
+        return {option: loss * factor for option, loss in losses.items()}
 
 
 def _spread_sample(weights: Tensor, count: int) -> Tensor:
