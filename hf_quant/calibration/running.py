@@ -42,7 +42,7 @@ def quick_head(model: nn.Module) -> Iterator[None]:
     """Within this, a 16-bit output head on the CPU is multiplied in float32, a tile at a time."""
 
     def forward(head: nn.Linear, input: Tensor) -> Tensor:
-        tiles = row_slices(*head.weight.shape, input.device)
+        tiles = row_slices(len(head.weight), head.weight.shape[1], input.device)
         wide = input.float()
         out = torch.cat([wide @ head.weight[rows].float().T for rows in tiles], -1)
         return (out if head.bias is None else out + head.bias).to(input.dtype)
