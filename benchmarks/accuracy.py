@@ -18,9 +18,9 @@ from typing import Any
 import rivals
 import torch
 import transformers
+from models import bits_per_weight
 from timing import GRANITE, SMOL, Cost, machine, print_table
 
-import hf_quant
 from hf_quant import HfQuantConfig, evaluation
 from hf_quant.plan import make_plan
 from hf_quant.texts import read_texts
@@ -50,8 +50,7 @@ def ours(name: str, setting: str) -> tuple[Any, dict[str, float]]:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, quantization_config=config_for(setting, backend="native")
         )
-    packed = [entry for entry in hf_quant.report(model).entries if entry.backend]
-    bits = 8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)
+    bits = bits_per_weight(model)
     return model.to(torch.float32), {"bits": bits, "seconds": cost.seconds, "peak": cost.peak_mib}
 
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 import transformers
-from models import best_speeds, load
+from models import best_speeds, bits_per_weight, load
 from timing import GRANITE, SMOL, machine, print_table
 
 import hf_quant
 from hf_quant_kernels.formats import FAMILIES
 
 WINDOW = 512
+HELD = 8  # models that take turns at a time, to bound the memory
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {"weights": name} for name in (*FAMILIES, "wf6af16")},
     "int4, nearest": {"weights": "int4", "method": "nearest"},
@@ -30,6 +31,28 @@ def log_probabilities(model: Any, window: torch.Tensor) -> torch.Tensor:
     return model(window[None], use_cache=False).logits[0].log_softmax(-1)
 
 
+def measure(
+    name: str, labels: list[str], windows: torch.Tensor, expected: list[torch.Tensor]
+) -> list[list[Any]]:
+    losses, models = {}, {}
+    for label in labels:
+        if label == "bf16":
+            models[label] = load(name)
+            continue
+        model = load(
+            name, hf_quant.HfQuantConfig(**SETTINGS[label], backend="native"), torch.float32
+        )
+        total = sum(
+            float((theirs.exp() * (theirs - log_probabilities(model, window))).sum())
+            for window, theirs in zip(windows, expected, strict=True)
+        )
+        losses[label], models[label] = total / windows.numel(), model.to(torch.bfloat16)
+    return [
+        [label, bits_per_weight(models[label]), losses.get(label), *speed]
+        for label, speed in best_speeds(models, turns=3).items()
+    ]
+
+
 def formats_table(name: str, text: str, window_count: int, labels: list[str]) -> None:
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     if tokens.numel() < window_count * WINDOW:
@@ -40,25 +63,9 @@ def formats_table(name: str, text: str, window_count: int, labels: list[str]) ->
     original = load(name, dtype=torch.float32)
     expected = [log_probabilities(original, window) for window in windows]
     del original
-    losses, models = {}, {"bf16": load(name)}
-    for label in labels:
-        model = load(
-            name, hf_quant.HfQuantConfig(**SETTINGS[label], backend="native"), torch.float32
-        )
-        total = sum(
-            float((theirs.exp() * (theirs - log_probabilities(model, window))).sum())
-            for window, theirs in zip(windows, expected, strict=True)
-        )
-        losses[label], models[label] = total / windows.numel(), model.to(torch.bfloat16)
-    table = []
-    for label, speed in best_speeds(models, turns=3).items():
-        packed = [each for each in hf_quant.report(models[label]).entries if each.backend]
-        bits = (
-            8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)
-            if packed
-            else 16.0
-        )
-        table.append([label, bits, losses.get(label), *speed])
+    labels, table = ["bf16", *labels], []
+    for first in range(0, len(labels), HELD):
+        table += measure(name, labels[first : first + HELD], windows, expected)
     print_table(Path(name).name, ["Format", "Bits", "KL", "Decode", "Prefill"], table)
 
 

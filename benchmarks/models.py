@@ -29,6 +29,14 @@ def load(name: str, config: Any = None, dtype: torch.dtype = torch.bfloat16) -> 
     )
 
 
+def bits_per_weight(model: Any) -> float:
+    """Of the packed weights, with their scales; 16 for a model that has none."""
+    packed = [each for each in hf_quant.report(model).entries if each.backend]
+    if not packed:
+        return 16.0
+    return 8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)
+
+
 def peers() -> dict[str, Any]:
     from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
 
