@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "api.h"
+#include "simd.h"
 
 namespace {
 
@@ -161,8 +162,36 @@ void check_packed(const Layout& format, bool has_zeros) {
   }
 }
 
-void check_grouped_matmul() {
-  const int64_t m = pick(1, 30), k = pick(1, 150), n = pick(1, 70), transposed = pick(0, 1);
+// The kernels of wide.h: tokens that fill several batches, and rows that span several panels.
+void check_many_tokens(const Layout& format, bool has_zeros, Type type) {
+  const bool long_rows = !pick(0, 2);
+  const int64_t rows = long_rows ? pick(1, 12) : pick(1, 110), tokens = pick(130, 230),
+                columns = long_rows ? pick(2050, 2300) : pick(1, 200), expert = pick(0, 2);
+  const Packed packed(format, rows, columns, has_zeros);
+  const auto x = numbers<float>(tokens * columns, -128, 128, 1. / 64);  // bfloat16 holds these
+  std::vector<uint16_t> narrow_x(x.size()), narrow_out(tokens * rows);
+  for (size_t i = 0; i < x.size(); ++i) narrow_x[i] = hfq::load<uint32_t>(&x[i]) >> 16;
+  std::vector<float> out(tokens * rows);
+  const std::vector<int64_t> ids(tokens, expert);
+  Product product{packed.weight(), x.data(), nullptr, ids.data(), out.data(), type, type,
+                  tokens,          1,        2};
+  if (type == kBfloat16) product.x = narrow_x.data(), product.out = narrow_out.data();
+  const Status status = hfq_project(&product);
+
+  std::vector<float> actual;
+  std::vector<double> exact;
+  for (int64_t token = tokens - 1; token >= 0; token -= 13) {
+    const auto row = packed.times(&x[token * columns], expert);
+    exact.insert(exact.end(), row.begin(), row.end());
+    for (int64_t i = token * rows; i < (token + 1) * rows; ++i)
+      actual.push_back(type == kBfloat16 ? small_float(narrow_out[i], 16, 8) : out[i]);
+  }
+  expect("many tokens", status, actual, exact, type == kBfloat16 ? 0x1p-7 : 2e-5);
+}
+
+void check_grouped_matmul(int64_t most_tokens, int64_t most_columns) {
+  const int64_t m = pick(1, most_tokens), k = pick(1, most_columns), n = pick(1, 70),
+                transposed = pick(0, 1);
   const auto x = numbers<int8_t>(m * k, -128, 127), w = numbers<int8_t>(3 * k * n, -128, 127);
   const auto bias = numbers<int32_t>(3 * n, -99, 99);
   const auto list = numbers<int64_t>(3, -3, m + 3);  // may be negative, decrease or overrun
@@ -245,10 +274,15 @@ int main() {
         format.code_offset = symmetric_integer && bits < 8 ? 1 << (bits - 1) : 0;
         format.int8_activations = variant / 2;
         format.scale_type = exponent_bits && variant ? kE8m0 : kFloat16;
-        check_packed(format, !exponent_bits && !symmetric_integer);
+        const bool has_zeros = !exponent_bits && !symmetric_integer;
+        check_packed(format, has_zeros);
+        if (hfq::kHasWideKernels) {
+          for (Type type : {kFloat32, kBfloat16}) check_many_tokens(format, has_zeros, type);
+        }
       }
     }
   }
-  for (int i = 0; i < 60; ++i) check_grouped_matmul(), check_fit();
+  for (int i = 0; i < 60; ++i) check_grouped_matmul(30, 150), check_fit();
+  for (int i = 0; hfq::kHasWideKernels && i < 10; ++i) check_grouped_matmul(400, 4500);
   std::printf("%d checks passed\n", checks);
 }

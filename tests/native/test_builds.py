@@ -50,8 +50,9 @@ def exercise(folder, flags, compiler="g++", launcher=()):
             )
         )
     subprocess.run([compiler, *flags, *objects, "-o", folder / "exercise"], check=True)
+    checks = 1534 if {"-mavx512f", "-DHFQ_LANES=16"} & set(flags) else 1076
     result = subprocess.run([*launcher, folder / "exercise"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "1076 checks passed\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, f"{checks} checks passed\n"), result.stderr
 
 
 def test_the_fastest_build_under_the_address_sanitizer(tmp_path):

@@ -31,10 +31,15 @@ def test_every_build_that_the_processor_supports_is_installed():
 @pytest.mark.parametrize("isa", BUILDS)
 def test_results_are_right_and_do_not_depend_on_the_thread_count(isa, fmt, threads):
     kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
-    cases = [("linear", 1), ("linear", 2), ("linear", 103), ("experts", 14), ("embedding", 20)]
-    cases += [] if fmt.activations else [("experts_block", 14)]
-    for index, (op, rows) in enumerate(cases):
-        for dtype in DTYPES if index < 2 else DTYPES[index % 3 :][:1]:
+    float32, bfloat16, float16 = DTYPES
+    cases = [("linear", 1, DTYPES), ("linear", 2, DTYPES), ("linear", 41, [float16])]
+    cases += [("linear", 203, [float32, bfloat16]), ("embedding", 20, [bfloat16])]
+    # With 14 tokens each on average, some experts take the wide kernel and some the narrow one.
+    cases += [("experts", 14, [float32]), ("experts", 42, [bfloat16])]
+    if not fmt.activations:
+        cases += [("experts_block", 14, [float16]), ("experts_block", 42, [bfloat16])]
+    for op, rows, dtypes in cases:
+        for dtype in dtypes:
             arguments = sample_arguments(
                 op, Layout(fmt, 150, 1100, 3 if "experts" in op else None), dtype, rows
             )
@@ -59,6 +64,18 @@ def test_every_sixteen_bit_result_rounds_as_torch_does(isa):
         for each in (bias, every):
             out = kernels.linear(x * 0, weight, each)[0]
             torch.testing.assert_close(out, each.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
+    """Nearly every result is the exact product's nearest bfloat16. That also shows which kernel
+    ran: on bfloat16 instructions the weights are the twin's, and elsewhere they are float32."""
+    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    layout = Layout(Format.of("int4", column_scale=True), 150, 1100)
+    x, weight, _ = sample_arguments("linear", layout, torch.bfloat16, 40)
+    decoded = kernels.dequantize(weight, torch.bfloat16 if isa == "avx512_bf16" else torch.float32)
+    nearest = (x.double() @ decoded.double().T).bfloat16()
+    assert (kernels.linear(x, weight, None) == nearest).float().mean() > 0.99
 
 
 def test_the_environment_forces_a_build(monkeypatch):

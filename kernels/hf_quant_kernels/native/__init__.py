@@ -11,6 +11,13 @@ from . import bindings
 from .calls import TYPES
 from .kernels import NativeKernels
 
+_ONE_CALL_FOR_EACH_KERNEL = (
+    (1, torch.float32),
+    (7, torch.float32),
+    (128, torch.float32),
+    (32, torch.bfloat16),
+)
+
 
 class NativeImplementation(Implementation):
     name = "native"
@@ -39,9 +46,9 @@ def _first_use_check(library: bindings.Library, fmt: Format) -> Fault | None:
     """The library is compiled on the user's machine, by a compiler that we may never have met."""
     columns = 200 if fmt.group_size > 256 else max(200, 3 * fmt.group_size)
     layout = Layout(fmt, rows=9, columns=columns)
-    for tokens in (1, 7):  # one for each kernel
-        request = Request("linear", torch.device("cpu"), torch.float32, tokens, layout)
-        arguments = selfcheck.sample_arguments("linear", layout, torch.float32, tokens)
+    for tokens, dtype in _ONE_CALL_FOR_EACH_KERNEL:
+        request = Request("linear", torch.device("cpu"), dtype, tokens, layout)
+        arguments = selfcheck.sample_arguments("linear", layout, dtype, tokens)
         if fault := selfcheck.disagreement(
             request, NativeKernels(library.functions).linear, arguments
         ):

@@ -15,11 +15,13 @@ COMMON_FLAGS = [
     "-Wno-uninitialized",  # GCC 12 warns inside its own AVX-512 headers
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 
 # Fastest first. "baseline" runs on every processor of its architecture; on Arm it uses NEON.
 BUILDS = {
     "x86_64": {
-        "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+        "avx512_bf16": [*_AVX512, "-mavx512bf16"],
+        "avx512": _AVX512,
         "avx2": _AVX2,
         "baseline": [],
     },

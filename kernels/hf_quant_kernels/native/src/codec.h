@@ -176,6 +176,13 @@ struct Codec {
 
 using Int8Codec = Codec<8, 0, true>;
 
+// A chunk of floats, one for each column, in step order.
+template <int Steps>
+HFQ_INLINE void load_steps(const float* from, Floats (&steps)[Steps]) {
+  unroll<Steps>([&](auto j) HFQ_LAMBDA { steps[j] = load<Floats>(from + j * kLanes); });
+  deinterleave(steps);
+}
+
 // Calls f with a value of the layout's codec type. False if there is none.
 template <class F>
 bool with_codec(const Layout& layout, F&& f) {

@@ -14,6 +14,10 @@ int32_t hfq_supports(const char* build) {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about.
   if (is("avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  // Intel's processors have this instruction too, but it has been timed on AMD's alone.
+  if (is("avx512_bf16"))
+    return hfq_supports("avx512") && __builtin_cpu_supports("avx512bf16") &&
+           __builtin_cpu_is("amd");
   if (is("avx512")) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&

@@ -7,6 +7,28 @@
 
 namespace hfq {
 
+// A word holds four codes or activations, or on AVX2 two of 16 bits.
+struct ByteOperands {
+  HFQ_INLINE static Words add(Words sum, Words codes, Words x) {
+#if defined(HFQ_AVX512)
+    return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+#elif defined(HFQ_AVX2)
+    return in_register(sum + (Words)_mm256_madd_epi16((__m256i)codes, (__m256i)x));
+#elif defined(HFQ_NEON) && defined(__ARM_FEATURE_DOTPROD)
+    return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
+#elif defined(HFQ_NEON)
+    const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x));
+    const int16x8_t high = vmull_high_s8((int8x16_t)codes, (int8x16_t)x);
+    return sum + (Words)vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+#else
+    unroll<4>([&](auto b) HFQ_LAMBDA {
+      sum += (codes >> 8 * b & 0xFF) * (Words)((Ints)(x << (24 - 8 * b)) >> 24);
+    });
+    return sum;
+#endif
+  }
+};
+
 template <class C>
 struct IntegerDot {
 #if defined(HFQ_AVX2)
@@ -68,29 +90,9 @@ struct IntegerDot {
     }
 #endif
     unroll<kParts>([&](auto p) HFQ_LAMBDA {
-      sum = add_part(sum, parts[p], load<Words>(x + p * kPartInputs));
+      sum = ByteOperands::add(sum, parts[p], load<Words>(x + p * kPartInputs));
     });
     return sum;
-  }
-
- private:
-  HFQ_INLINE static Words add_part(Words sum, Words codes, Words x) {
-#if defined(HFQ_AVX512)
-    return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
-#elif defined(HFQ_AVX2)
-    return in_register(sum + (Words)_mm256_madd_epi16((__m256i)codes, (__m256i)x));
-#elif defined(HFQ_NEON) && defined(__ARM_FEATURE_DOTPROD)
-    return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
-#elif defined(HFQ_NEON)
-    const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x));
-    const int16x8_t high = vmull_high_s8((int8x16_t)codes, (int8x16_t)x);
-    return sum + (Words)vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
-#else
-    unroll<4>([&](auto b) HFQ_LAMBDA {
-      sum += (codes >> 8 * b & 0xFF) * (Words)((Ints)(x << (24 - 8 * b)) >> 24);
-    });
-    return sum;
-#endif
   }
 };
 

@@ -83,8 +83,7 @@ class FloatKernel {
   void arrange(float* to, int64_t stride) const {
     for (int64_t k = 0; k < length_; k += C::kChunkCodes) {
       Floats steps[C::kSteps];
-      unroll<C::kSteps>([&](auto j) HFQ_LAMBDA { steps[j] = load<Floats>(&row_[k + j * kLanes]); });
-      deinterleave(steps);
+      load_steps(&row_[k], steps);
       unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
         store(to, WithUnits ? steps[j] * C::unit(j) : steps[j]);
         to += stride;
@@ -129,7 +128,7 @@ class FloatKernel {
     for (int64_t first = 0; first < chunks; first += step) {
       const int64_t end = std::min(first + step, chunks), vectors = (end - first) * C::kSteps;
       for (int64_t row = 0; row < rows; row += kTileRows) {
-        reader_.seek(first_row + row);
+        reader_.seek_chunks(first_row + row, first, end);
         decode_panel(first, end, panel);
         for (int64_t token = 0; token < tokens; token += kPanelTokens) {
           with_count<kPanelTokens>(tokens - token, [&](auto count) HFQ_LAMBDA {

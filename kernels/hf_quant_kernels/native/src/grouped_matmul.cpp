@@ -4,16 +4,19 @@
 namespace hfq {
 namespace {
 
+template <class Matmul>
 class GroupedKernel {
  public:
+  static constexpr int kLeastTokens = WideInt8Matmul::kLeastTokens;
+
   GroupedKernel(const GroupedMatmul& problem, int64_t longest_batch)
       : p_(problem), matmul_(problem.columns, longest_batch), row_(matmul_.length()) {}
 
   void prepare(const Batch& batch) {
-    for (int64_t token = 0; token < batch.count; ++token) {
+    matmul_.set_inputs(batch.count, [&](int64_t token) {
       std::copy_n(p_.x + (batch.first + token) * p_.columns, p_.columns, row_.begin());
-      matmul_.set_input(token, row_.data());
-    }
+      return row_.data();
+    });
   }
 
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
@@ -96,7 +99,7 @@ class GroupedKernel {
   }
 
   const GroupedMatmul p_;
-  Int8Matmul matmul_;
+  Matmul matmul_;
   std::vector<int8_t> row_;
   std::vector<uint8_t> slice_;
 };
@@ -121,8 +124,8 @@ Status hfq_grouped_matmul(const GroupedMatmul* problem, int32_t threads) {
     }
     const int64_t row_bytes = p.rows * size_of(p.out_type);
     std::memset(static_cast<char*>(p.out) + done * row_bytes, 0, (p.tokens - done) * row_bytes);
-    run_batches(batches, p.rows, threads,
-                [&](int64_t longest_batch) { return GroupedKernel(p, longest_batch); });
+    run_batches<GroupedKernel<Int8Matmul>, GroupedKernel<WideInt8Matmul>>(p, batches, p.rows,
+                                                                          threads);
     return true;
   });
 }

@@ -3,8 +3,20 @@
 
 #include "dot.h"
 #include "projection.h"
+#include "wide.h"
 
 namespace hfq {
+
+using Int8Dot = IntegerDot<Int8Codec>;
+
+// Arranges a token's activations. Returns what its sums will exceed the true ones by.
+template <class T>
+uint32_t arrange_int8(const T* x, int64_t length, Int8Dot::Input* to) {
+  Int8Dot::arrange(x, length, to);
+  uint32_t sum = 0;
+  for (int64_t k = 0; Int8Dot::kExcess && k < length; ++k) sum += int32_t(x[k]);
+  return sum * Int8Dot::kExcess;
+}
 
 class Int8Matmul {
  public:
@@ -16,12 +28,11 @@ class Int8Matmul {
   // The length of a row of activations, with its padding of zeros.
   int64_t length() const { return length_; }
 
-  template <class T>
-  void set_input(int64_t token, const T* x) {
-    Dot::arrange(x, length_, &inputs_[token * stride_]);
-    uint32_t sum = 0;
-    for (int64_t k = 0; Dot::kExcess && k < length_; ++k) sum += int32_t(x[k]);
-    excess_[token] = sum * Dot::kExcess;
+  // `row_of(token)` gives a token's activations, as whole numbers of any type.
+  template <class F>
+  void set_inputs(int64_t tokens, F&& row_of) {
+    for (int64_t token = 0; token < tokens; ++token)
+      excess_[token] = arrange_int8(row_of(token), length_, &inputs_[token * stride_]);
   }
 
   void multiply(SafeRows& weight, int64_t first_row, int64_t rows, int64_t tokens,
@@ -41,20 +52,19 @@ class Int8Matmul {
   }
 
  private:
-  using Dot = IntegerDot<Int8Codec>;
   static constexpr int kTokens = kRegisters == 32 ? 6 : 3, kCachedTokens = 24;
 
   template <int Tokens>
   __attribute__((noinline)) void multiply_tile(const uint8_t* codes, int64_t stride, int64_t token,
                                                int64_t row, Tile<int32_t>& tile) const {
-    const Dot::Input* x = &inputs_[token * stride_];
+    const Int8Dot::Input* x = &inputs_[token * stride_];
     const int64_t x_stride = stride_, chunks = length_ / Int8Codec::kChunkCodes;
     Words sums[Tokens][kTileRows] = {};
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += Int8Codec::kChunkCodes) {
       prefetch_ahead<Int8Codec::kChunkBytes>(codes, stride, chunk);
       unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
-        const Dot dot = Dot::at(codes + r * stride, chunk);
-        const Dot::Input* inputs = reloaded(x);
+        const Int8Dot dot = Int8Dot::at(codes + r * stride, chunk);
+        const Int8Dot::Input* inputs = reloaded(x);
         unroll<Tokens>(
             [&](auto t) HFQ_LAMBDA { sums[t][r] = dot.add_to(sums[t][r], inputs + t * x_stride); });
       });
@@ -66,50 +76,54 @@ class Int8Matmul {
   }
 
   const int64_t length_, stride_;
-  Buffer<Dot::Input> inputs_;
+  Buffer<Int8Dot::Input> inputs_;
   uint32_t excess_[kBatchTokens];
 };
 
-// A packed weight of symmetric int8 rows, under int8 activations.
-class W8A8Kernel {
+// The same for many tokens on 16 lanes.
+class WideInt8Matmul {
  public:
-  W8A8Kernel(const Projection& projection, int64_t longest_batch)
-      : p_(projection),
-        layout_(*projection.weight.layout),
-        weight_(p_.weight.codes, layout_.experts * layout_.rows, 4 * layout_.words,
-                4 * layout_.words),
-        matmul_(layout_.columns, longest_batch),
-        row_(matmul_.length()) {}
+  static constexpr int kLeastTokens = 24;
 
-  void prepare(const Batch& batch) {
-    for (int64_t token = 0; token < batch.count; ++token) {
-      p_.read_input(batch, token, row_.data(), matmul_.length());
-      token_scales_[token] = quantize_row(row_.data(), matmul_.length());
-      matmul_.set_input(token, row_.data());
-    }
+  WideInt8Matmul(int64_t columns, int64_t longest_batch)
+      : length_(round_up(columns, Int8Codec::kChunkCodes)), inputs_(length_ / 4, longest_batch) {}
+
+  int64_t length() const { return length_; }
+
+  template <class F>
+  void set_inputs(int64_t tokens, F&& row_of) {
+    inputs_.set(tokens, [&](int64_t token, uint32_t* to) {
+      excess_[token] = arrange_int8(row_of(token), length_, reinterpret_cast<Int8Dot::Input*>(to));
+    });
   }
 
-  void compute(const Batch& batch, int64_t first_row, int64_t rows) {
-    alignas(64) Tile<int32_t> tile;
-    const int64_t first = batch.expert * layout_.rows + first_row;
-    matmul_.multiply(weight_, first, rows, batch.count, tile);
-    for (int64_t token = 0; token < batch.count; ++token) {
-      float results[kTaskRows];
-      for (int64_t n = 0; n < rows; n += kLanes) {
-        const Floats scale = read(p_.weight.scales, layout_.scale_type, first + n, rows - n);
-        store(results + n, to_floats(load<Ints>(&tile[token][n])) * scale * token_scales_[token]);
-      }
-      p_.write_output(batch, token, first_row, rows, results);
+  void multiply(SafeRows& weight, int64_t first_row, int64_t rows, int64_t tokens,
+                Tile<int32_t>& tile) const {
+    multiply_wide<Words>(
+        PackedRows{weight.data(), weight.stride(), 32}.from(first_row, 0), tokens, rows,
+        length_ / 4, tile,
+        [&](int64_t row, int64_t first, int64_t end, PanelRow* to) {
+          const int64_t stride = weight.stride();
+          const uint8_t* codes = weight.tile(first_row + row);
+          for (int r = 0; r < kTileRows; ++r, codes += stride) {
+            for (int64_t chunk = first / kLanes; chunk < end / kLanes; ++chunk) {
+              store(to[r] + chunk * kLanes - first, Int8Dot::at(codes, chunk).parts[0]);
+            }
+          }
+        },
+        [&](const Panel& panel, WideRow<Words>* out) {
+          add_panel<ByteOperands>(panel, inputs_, tokens, out);
+        });
+    for (int64_t token = 0; token < tokens; ++token) {
+      for (int64_t n = 0; n < rows; n += kLanes)
+        store(&tile[token][n], load<Words>(&tile[token][n]) - excess_[token]);
     }
   }
 
  private:
-  const Projection p_;
-  const Layout layout_;
-  SafeRows weight_;
-  Int8Matmul matmul_;
-  Buffer<float> row_;
-  float token_scales_[kBatchTokens];
+  const int64_t length_;
+  WideInputs inputs_;
+  uint32_t excess_[kBatchTokens];
 };
 
 }  // namespace hfq

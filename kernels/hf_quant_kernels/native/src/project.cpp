@@ -1,7 +1,9 @@
 // Linear layers and experts: routes tokens to batches, and picks the kernel.
 #include "float_kernel.h"
-#include "int8_matmul.h"
 #include "integer_kernel.h"
+#include "w8a8_kernel.h"
+#include "wide_float_kernel.h"
+#include "wide_integer_kernel.h"
 
 namespace hfq {
 namespace {
@@ -36,25 +38,29 @@ struct Routes {
   }
 };
 
-template <class Kernel>
+template <class Narrow, class Wide>
 void run(const Projection& p, const Routes& routes, int threads) {
-  run_batches(routes.batches, p.weight.layout->rows, threads,
-              [&](int64_t longest_batch) { return Kernel(p, longest_batch); });
+  run_batches<Narrow, Wide>(p, routes.batches, p.weight.layout->rows, threads);
 }
 
 bool project(const Projection& p, const Routes& routes, int threads) {
   const Layout& layout = *p.weight.layout;
   if (!p.weight.codes || !p.weight.scales || !p.x || !p.out) return false;
   if (layout.int8_activations && layout.twos_complement && layout.groups == 1) {
-    run<W8A8Kernel>(p, routes, threads);
+    run<W8A8Kernel<Int8Matmul>, W8A8Kernel<WideInt8Matmul>>(p, routes, threads);
     return true;
   }
   return with_codec(layout, [&](auto codec) {
     using C = decltype(codec);
     if constexpr (!C::kIsFloat) {
-      if (layout.int8_activations) return run<IntegerKernel<C>>(p, routes, threads);
+      if (layout.int8_activations)
+        return run<IntegerKernel<C>, WideIntegerKernel<C>>(p, routes, threads);
     }
-    run<FloatKernel<C>>(p, routes, threads);
+    if constexpr (kHasBfloat16) {
+      if (p.model_type == kBfloat16)
+        return run<FloatKernel<C>, WideFloatKernel<C, Bfloat16Operands>>(p, routes, threads);
+    }
+    run<FloatKernel<C>, WideFloatKernel<C, Float32Operands>>(p, routes, threads);
   });
 }
 
@@ -86,9 +92,9 @@ Status hfq_project(const void* arguments) {
     const int64_t* order = p.ids ? routes.order.data() : nullptr;
     if (p.ids && int64_t(routes.order.size()) < p.slots)
       std::memset(p.out, 0, p.slots * layout.rows * size_of(type));
-    return project(
-        {p.weight, p.x, type, kNoGate, p.bias, Type(p.bias_type), p.out, type, order, p.repeat},
-        routes, p.threads);
+    return project({p.weight, type, p.x, type, kNoGate, p.bias, Type(p.bias_type), p.out, type,
+                    order, p.repeat},
+                   routes, p.threads);
   });
 }
 
@@ -106,10 +112,11 @@ Status hfq_experts_block(const void* arguments) {
       const Routes routes(b.ids + start * b.top_k, count * b.top_k, up);
       const void* x = static_cast<const char*>(b.x) + start * up.columns * size_of(type);
       const int64_t* order = routes.order.data();
-      const Projection first{b.up,          x,        type,  kNoGate, nullptr, type,
-                             hidden.data(), kFloat32, order, b.top_k};
-      const Projection second{b.down, hidden.data(), kFloat32, Gate(b.gate), nullptr,
-                              type,   rows.data(),   kFloat32, order,        1};
+      const Projection first{b.up, type,          x,        type,  kNoGate, nullptr,
+                             type, hidden.data(), kFloat32, order, b.top_k};
+      const Projection second{b.down,  type, hidden.data(), kFloat32, Gate(b.gate),
+                              nullptr, type, rows.data(),   kFloat32, order,
+                              1};
       if (!project(first, routes, b.threads) || !project(second, routes, b.threads)) return false;
       run_tasks(count, b.threads, [&] {
         return [&](int64_t i) { combine(b, &rows[i * b.top_k * down.rows], start + i); };

@@ -8,6 +8,7 @@ namespace hfq {
 
 struct Projection {
   Weight weight;
+  Type model_type;  // the dtype that the model computes in
   const void* x;
   Type x_type;
   Gate gate;  // if any, a row of x is twice as long: its first half gates its second
@@ -23,7 +24,8 @@ struct Projection {
   }
 
   // A token's activations times the column scale, followed by zeros up to `length`.
-  void read_input(const Batch& batch, int64_t token, float* to, int64_t length) const {
+  void read_input(const Batch& batch, int64_t token, float* to, int64_t length,
+                  bool with_column_scale = true) const {
     const int64_t columns = weight.layout->columns;
     const int64_t start = slot(batch, token) / repeat * columns * (gate ? 2 : 1);
     int64_t k = 0;
@@ -31,7 +33,7 @@ struct Projection {
       Floats values = read(x, x_type, start + k, columns - k);
       if (gate)
         values = apply_gate(gate, values) * read(x, x_type, start + columns + k, columns - k);
-      if (weight.column_scale) {
+      if (weight.column_scale && with_column_scale) {
         values *= read(weight.column_scale, kFloat16, batch.expert * columns + k, columns - k);
       }
       store(to + k, values);

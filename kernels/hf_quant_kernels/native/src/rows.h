@@ -19,6 +19,7 @@ class SafeRows {
         stride_(stride),
         row_bytes_(row_bytes) {}
 
+  const uint8_t* data() const { return data_; }
   int64_t stride() const { return stride_; }
 
   // kTileRows rows from `first`, followed by kOverreadBytes. Rows past the last are zero.
@@ -116,22 +117,23 @@ class RowReader {
   // Moves to `count` rows from `first`, which counts through the whole stack.
   void seek(int64_t first, int64_t count = kTileRows) {
     codes = rows_.tile(first);
-    count = std::min(count, layout_.experts * layout_.rows - first);
-    switch (layout_.scale_type) {
-      case kFloat16:
-        read_table<kFloat16>(weight_.scales, first, count, 0, scales_.data());
-        break;
-      case kBfloat16:
-        read_table<kBfloat16>(weight_.scales, first, count, 0, scales_.data());
-        break;
-      case kE8m0:
-        read_table<kE8m0>(weight_.scales, first, count, 0, scales_.data());
-        break;
-      default:
-        read_table<kFloat32>(weight_.scales, first, count, 0, scales_.data());
+    count = std::min(count, stack_rows() - first);
+    read_groups(first, 0, count * layout_.groups);
+    if (slots.per_group == 1) return;
+    for (int64_t slot = count * slots.count - 1; slot > 0; --slot) {
+      scales_[slot] = scales_[slot / slots.per_group];
+      zeros_[slot] = zeros_[slot / slots.per_group];
     }
-    if (weight_.zeros)
-      read_table<kFloat16>(weight_.zeros, first, count, constant_zero_, zeros_.data());
+  }
+
+  // The same, for a kernel that will read these chunks alone.
+  void seek_chunks(int64_t first, int64_t first_chunk, int64_t end_chunk) {
+    if (slots.per_group > 1 || end_chunk - first_chunk == slots.chunks) return seek(first);
+    codes = rows_.tile(first);
+    const int64_t begin = first_chunk * slots.per_chunk / slots.span;
+    const int64_t end = std::min(ceil_div(end_chunk * slots.per_chunk, slots.span), slots.count);
+    for (int64_t row = 0; row < kTileRows && first + row < stack_rows(); ++row)
+      read_groups(first, row * slots.count + begin, row * slots.count + end);
   }
 
   // Starts the totals of some rows at what their zeros contribute, given each slot's sum of
@@ -150,22 +152,40 @@ class RowReader {
   }
 
  private:
+  int64_t stack_rows() const { return layout_.experts * layout_.rows; }
+
+  // Fills the tables' entries begin .. end - 1, which count from the first group of row `first`.
+  HFQ_INLINE void read_groups(int64_t first, int64_t begin, int64_t end) {
+    const int64_t start = first * layout_.groups + begin, count = end - begin;
+    switch (layout_.scale_type) {
+      case kFloat16:
+        read_table<kFloat16>(weight_.scales, start, count, 0, &scales_[begin]);
+        break;
+      case kBfloat16:
+        read_table<kBfloat16>(weight_.scales, start, count, 0, &scales_[begin]);
+        break;
+      case kE8m0:
+        read_table<kE8m0>(weight_.scales, start, count, 0, &scales_[begin]);
+        break;
+      default:
+        read_table<kFloat32>(weight_.scales, start, count, 0, &scales_[begin]);
+    }
+    if (weight_.zeros)
+      read_table<kFloat16>(weight_.zeros, start, count, constant_zero_, &zeros_[begin]);
+  }
+
   template <Type Stored>
-  HFQ_INLINE void read_table(const uint8_t* data, int64_t first, int64_t rows, float add,
+  HFQ_INLINE void read_table(const uint8_t* data, int64_t start, int64_t count, float add,
                              float* table) const {
-    const int64_t start = first * layout_.groups, count = rows * layout_.groups;
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) {
       prefetch(data, (start + i) * size_of(Stored) + 1024);
       store(table + i, read(data, Stored, start + i, kLanes) + add);
     }
     if (i < count) {  // a whole vector is quicker to read than a part, where the tensor has one
-      const int64_t left = layout_.experts * layout_.rows * layout_.groups - start - i;
+      const int64_t left = stack_rows() * layout_.groups - start - i;
       store(table + i, read(data, Stored, start + i, left) + add);
     }
-    if (slots.per_group == 1) return;
-    for (int64_t slot = rows * slots.count - 1; slot > 0; --slot)
-      table[slot] = table[slot / slots.per_group];
   }
 
   const Weight weight_;

@@ -36,6 +36,13 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 
+constexpr bool kHasWideKernels = kLanes == 16;  // see wide.h
+#if defined(__AVX512BF16__) || (HFQ_LANES == 16 && !defined(HFQ_AVX512))
+constexpr bool kHasBfloat16 = true;  // the build for tests emulates it
+#else
+constexpr bool kHasBfloat16 = false;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -195,10 +202,10 @@ HFQ_INLINE void deinterleave(Floats (&v)[N]) {
 }
 
 // The inverse of `deinterleave`.
-template <int N>
-HFQ_INLINE void interleave(Floats (&v)[N]) {
+template <class V, int N>
+HFQ_INLINE void interleave(V (&v)[N]) {
   unroll<__builtin_ctz(N)>([&](auto) HFQ_LAMBDA {
-    Floats next[N];
+    V next[N];
     unroll<N / 2>([&](auto i) HFQ_LAMBDA {
       next[2 * i] = shuffle<Alternate<0>>(v[i], v[i + N / 2]);
       next[2 * i + 1] = shuffle<Alternate<kLanes / 2>>(v[i], v[i + N / 2]);

@@ -70,13 +70,14 @@ struct Batch {
       expert_tokens;  // in all of this expert's batches; they pick one kernel, and so round alike
 };
 
-constexpr int kBatchTokens = 96;  // their activations stay in cache while the weights pass by
-constexpr int kTaskRows = 48;     // a multiple of every kernel's tile
+// Their activations stay in cache while the weights pass by.
+constexpr int kBatchTokens = kHasWideKernels ? 192 : 96;
+constexpr int kTaskRows = 48;  // a multiple of every kernel's tile
 
 inline void add_batches(std::vector<Batch>& batches, int64_t expert, int64_t first, int64_t count) {
   if (count == 0) return;
-  const int64_t size =
-      std::min<int64_t>(round_up(ceil_div(count, ceil_div(count, kBatchTokens)), 12), count);
+  const int64_t even = ceil_div(count, ceil_div(count, kBatchTokens));
+  const int64_t size = std::min(round_up(even, kHasWideKernels ? kLanes : 12), count);
   for (int64_t done = 0; done < count; done += size) {
     batches.push_back({expert, first + done, std::min(size, count - done), count});
   }
@@ -86,22 +87,37 @@ inline void add_batches(std::vector<Batch>& batches, int64_t expert, int64_t fir
 template <class T>
 using Tile = T[kBatchTokens][kTaskRows];
 
-// Runs `kernel.prepare(batch)` when a thread comes to a batch, then `kernel.compute(batch,
-// first_row, rows)` for slices of the weight's rows. `make_kernel` is told the longest batch.
-template <class MakeKernel>
-void run_batches(const std::vector<Batch>& batches, int64_t rows, int threads,
-                 MakeKernel&& make_kernel) {
+// Each thread makes a `Kernel(problem, longest batch)`. It runs `kernel.prepare(batch)` when it
+// comes to a batch, then `kernel.compute(batch, first_row, rows)` for slices of the weight's rows.
+template <class Kernel, class Problem>
+void run_kernel(const Problem& problem, const std::vector<Batch>& batches, int64_t rows,
+                int threads) {
   const int64_t slices = ceil_div(rows, kTaskRows);
   int64_t longest = 0;
   for (const Batch& batch : batches) longest = std::max(longest, batch.count);
   run_tasks(int64_t(batches.size()) * slices, threads, [&] {
-    return [&, kernel = make_kernel(longest), prepared = int64_t(-1)](int64_t task) mutable {
+    return [&, kernel = Kernel(problem, longest), prepared = int64_t(-1)](int64_t task) mutable {
       const Batch& batch = batches[task / slices];
       if (std::exchange(prepared, task / slices) != task / slices) kernel.prepare(batch);
       const int64_t first_row = task % slices * kTaskRows;
       kernel.compute(batch, first_row, std::min<int64_t>(kTaskRows, rows - first_row));
     };
   });
+}
+
+// Gives the experts with many tokens to the Wide kernel, where the build has one.
+template <class Narrow, class Wide, class Problem>
+void run_batches(const Problem& problem, const std::vector<Batch>& batches, int64_t rows,
+                 int threads) {
+  if constexpr (kHasWideKernels) {
+    std::vector<Batch> few, many;
+    for (const Batch& batch : batches)
+      (batch.expert_tokens < Wide::kLeastTokens ? few : many).push_back(batch);
+    run_kernel<Wide>(problem, many, rows, threads);
+    run_kernel<Narrow>(problem, few, rows, threads);
+  } else {
+    run_kernel<Narrow>(problem, batches, rows, threads);
+  }
 }
 
 // Calls f with `count`, which is 1 to Most, as a compile-time constant.

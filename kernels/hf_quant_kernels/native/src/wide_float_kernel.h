@@ -1,0 +1,132 @@
+// Products of many float tokens, in float32 or on the processor's bfloat16 instructions.
+#pragma once
+
+#include "projection.h"
+#include "wide.h"
+
+namespace hfq {
+
+struct Float32Operands {
+  static constexpr int kPerWord = 1;
+  static constexpr int kLeastTokens = 128;  // it gains a tenth, which idle lanes soon use up
+
+  HFQ_INLINE static Words pack(const Floats* values) { return (Words)values[0]; }
+
+  HFQ_INLINE static Floats add(Floats sum, Words weights, Words x) {
+    return sum + (Floats)weights * (Floats)x;
+  }
+};
+
+// For bfloat16 models alone. Their activations stay exact, and their weights are rounded as
+// `dequantize` rounds them. Sums are float32.
+struct Bfloat16Operands {
+  static constexpr int kPerWord = 2, kLeastTokens = 14;
+
+  // Two vectors in one, in an order that is the same for weights and activations.
+  HFQ_INLINE static Words pack(const Floats* values) {
+#if defined(__AVX512BF16__)
+    return (Words)_mm512_cvtne2ps_pbh((__m512)values[1], (__m512)values[0]);
+#else
+    return widen(to_bfloat16(values[0])) | widen(to_bfloat16(values[1])) << 16;
+#endif
+  }
+
+  HFQ_INLINE static Floats add(Floats sum, Words weights, Words x) {
+#if defined(__AVX512BF16__)
+    return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)x);
+#else
+    return sum + (Floats)(weights << 16) * (Floats)(x << 16) +
+           (Floats)(weights & 0xFFFF0000) * (Floats)(x & 0xFFFF0000);
+#endif
+  }
+};
+
+template <class C, class Operands>
+class WideFloatKernel {
+ public:
+  static constexpr int kLeastTokens = Operands::kLeastTokens;
+
+  WideFloatKernel(const Projection& projection, int64_t longest_batch)
+      : p_(projection),
+        reader_(projection.weight, C::kChunkCodes),
+        length_(reader_.slots.chunks * C::kChunkCodes),
+        row_(length_),
+        column_scale_(length_ / kLanes),
+        inputs_(length_ / kPerWord, longest_batch) {}
+
+  void prepare(const Batch& batch) {
+    if (kScalesWeights) read_column_scale(batch.expert);
+    inputs_.set(batch.count, [&](int64_t token, uint32_t* to) {
+      p_.read_input(batch, token, row_.data(), length_, !kScalesWeights);
+      for (int64_t chunk = 0; chunk < reader_.slots.chunks; ++chunk) {
+        Floats steps[C::kSteps];
+        load_steps(&row_[chunk * C::kChunkCodes], steps);
+        store_chunk(steps, to + chunk * kChunkWords);
+      }
+    });
+  }
+
+  void compute(const Batch& batch, int64_t first_row, int64_t rows) {
+    alignas(64) Tile<float> tile;
+    const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
+    const PackedRows stack{p_.weight.codes, reader_.stride(), C::kBits * kPerWord};
+    multiply_wide<Floats>(
+        stack.from(start, 0), batch.count, rows, length_ / kPerWord, tile,
+        [&](int64_t row, int64_t first, int64_t end, PanelRow* to) {
+          reader_.seek_chunks(start + row, first / kChunkWords, end / kChunkWords);
+          decode(first / kChunkWords, end / kChunkWords, to);
+        },
+        [&](const Panel& panel, WideRow<Floats>* out) {
+          add_panel<Operands>(panel, inputs_, batch.count, out);
+        });
+    for (int64_t token = 0; token < batch.count; ++token)
+      p_.write_output(batch, token, first_row, rows, tile[token]);
+  }
+
+ private:
+  static constexpr int kPerWord = Operands::kPerWord, kChunkWords = C::kChunkCodes / kPerWord;
+  // Times the column scale, an activation would no longer fit in 16 bits.
+  static constexpr bool kScalesWeights = kPerWord == 2;
+
+  HFQ_INLINE static void store_chunk(const Floats* steps, uint32_t* to) {
+    unroll<C::kSteps / kPerWord>(
+        [&](auto j) HFQ_LAMBDA { store(to + j * kLanes, Operands::pack(steps + j * kPerWord)); });
+  }
+
+  // In step order, and zero past the last column.
+  void read_column_scale(int64_t expert) {
+    const int64_t columns = p_.weight.layout->columns;
+    const uint8_t* stored = p_.weight.column_scale;
+    for (int64_t k = 0; k < columns; k += kLanes)
+      store(&row_[k],
+            stored ? read(stored, kFloat16, expert * columns + k, columns - k) : splat(1));
+    std::fill(&row_[columns], &row_[length_], 0.f);
+    for (int64_t chunk = 0; chunk < reader_.slots.chunks; ++chunk) {
+      Floats steps[C::kSteps];
+      load_steps(&row_[chunk * C::kChunkCodes], steps);
+      std::copy_n(steps, C::kSteps, &column_scale_[chunk * C::kSteps]);
+    }
+  }
+
+  __attribute__((noinline)) void decode(int64_t first, int64_t end, PanelRow* to) const {
+    const Floats* column_scale = column_scale_.data();
+    for (int row = 0; row < kTileRows; ++row) {
+      decode_chunks<C>(reader_, row, first, end, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
+        if constexpr (kScalesWeights) {
+          unroll<C::kSteps>([&](auto j)
+                                HFQ_LAMBDA { values[j] *= column_scale[chunk * C::kSteps + j]; });
+        }
+        store_chunk(values, to[row] + (chunk - first) * kChunkWords);
+      });
+    }
+  }
+
+  const Projection p_;
+  RowReader reader_;
+  const int64_t length_;
+  Buffer<float> row_;
+  Buffer<Floats> column_scale_;
+  WideInputs inputs_;
+};
+
+}  // namespace hfq
