@@ -21,6 +21,10 @@ OPENMP = (["-Xpreprocessor", "-fopenmp"], []) if sys.platform == "darwin" else (
 
 
 class BuildNative(build_ext):
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.parallel = True  # one file takes most of a build's time, so the builds run together
+
     def build_extension(self, extension: Extension) -> None:
         target = Path(self.get_ext_fullpath(extension.name))
         try:

@@ -4,6 +4,8 @@
 // yields code j of every lane. Kernels put the activations in that order and leave the weights be.
 #pragma once
 
+#include <array>
+
 #include "types.h"
 
 namespace hfq {
@@ -53,7 +55,9 @@ struct Codec {
   // shift, and the unit, a power of two, is folded exactly into something else.
   template <int Step>
   HFQ_INLINE Floats values() const {
-    if constexpr (kLookedUp) {
+    if constexpr (kInTable) {
+      return from_table<Step>();
+    } else if constexpr (kLookedUp) {
       return to_floats(top_byte<Step / kParts>(doubled_fp4(bytes<Step % kParts>())));
     } else if constexpr (kIsFloat) {
       return small_floats<Step / kParts>(bytes<Step % kParts>());
@@ -72,13 +76,19 @@ struct Codec {
   static constexpr int cheap_order(int i) { return i / 4 + kParts * (i % 4 / 2 + i % 2 * 2); }
 
   static constexpr float unit(int step) {
+    if constexpr (kInTable) return 1;
     if constexpr (kLookedUp) return 0x1p-25f;
     if constexpr (kIsFloat) return 1 << (16 - (1 << (ExponentBits - 1)));
     return TwosComplement ? 0x1p-24f : 1.f / (1u << position(step));
   }
 
  private:
-#if defined(HFQ_AVX2) || defined(HFQ_AVX512) || defined(HFQ_NEON)
+#if defined(HFQ_AVX512)
+  static constexpr bool kInTable = kIsFloat && Bits < 8;
+#else
+  static constexpr bool kInTable = false;
+#endif
+#if defined(HFQ_AVX2) || defined(HFQ_NEON)
   static constexpr bool kLookedUp = kIsFloat && Bits == 4;
 #else
   static constexpr bool kLookedUp = false;
@@ -108,6 +118,40 @@ struct Codec {
   // Brings each lane's share of a high word to the bottom of its fields.
   HFQ_INLINE static Words align(Words shared) {
     return shared >> (Words)((lane_numbers() & (kRatio - 1)) * kHigh);
+  }
+
+  // Every code's value as a bfloat16, which holds it exactly.
+  static constexpr std::array<uint16_t, 64> bfloat16_table() {
+    constexpr int mantissa_bits = Bits - 1 - ExponentBits, one = 1 << mantissa_bits;
+    constexpr int bias = (1 << (ExponentBits - 1)) - 1, sign = 1 << (Bits - 1);
+    std::array<uint16_t, 64> table{};
+    for (int code = 1; code < sign; ++code) {
+      int exponent = std::max(code / one, 1), significand = code < one ? code : one + code % one;
+      for (; significand < one; significand *= 2) --exponent;
+      table[code] = (exponent - bias + 127) << 7 | (significand - one) << (7 - mantissa_bits);
+    }
+    for (int code = 0; code < sign; ++code) table[sign + code] = table[code] | 0x8000;
+    return table;
+  }
+
+  // AVX-512 permutes whole tables, and reads only as many bits of an index as it needs.
+  template <int Step>
+  HFQ_INLINE Floats from_table() const {
+#if defined(HFQ_AVX512)
+    static constexpr auto table = bfloat16_table();
+    if constexpr (Bits == 4) {
+      const Words values = widen(load<Halves>(&table[0])) << 16;
+      return _mm512_permutexvar_ps((__m512i)(low >> 4 * Step), (__m512)values);
+    } else {
+      constexpr int byte = Step / kParts;
+      const Words codes = bytes<Step % kParts>() >> byte % 2 * 8;
+      const Words pair = (Words)_mm512_permutex2var_epi16(load<__m512i>(&table[0]), (__m512i)codes,
+                                                          load<__m512i>(&table[32]));
+      return (Floats)(byte < 2 ? pair << 16 : pair & 0xFFFF0000);
+    }
+#else
+    __builtin_trap();
+#endif
   }
 
   // One signed byte of each lane, times 2^24.

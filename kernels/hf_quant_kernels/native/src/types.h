@@ -16,11 +16,24 @@ constexpr float largest_of(Type type) {
   return type == kFloat16 ? 65504.f : type == kBfloat16 ? 0x1.FEp127f : FLT_MAX;
 }
 
+// GCC widens half a vector at a time, or even lane by lane.
 HFQ_INLINE Words widen(Halves h) {
-#if defined(HFQ_AVX2)
+#if defined(HFQ_AVX512)
+  return (Words)_mm512_cvtepu16_epi32((__m256i)h);
+#elif defined(HFQ_AVX2)
   return (Words)_mm256_cvtepu16_epi32((__m128i)h);
 #else
   return __builtin_convertvector(h, Words);
+#endif
+}
+
+HFQ_INLINE Words widen(Bytes b) {
+#if defined(HFQ_AVX512)
+  return (Words)_mm512_cvtepu8_epi32((__m128i)b);
+#elif defined(HFQ_AVX2)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)b));
+#else
+  return __builtin_convertvector(b, Words);
 #endif
 }
 
@@ -75,13 +88,8 @@ HFQ_INLINE Floats read(const void* base, Type type, int64_t index, int64_t count
   if (type == kFloat16) return from_float16(load_some<Halves>(bytes + 2 * index, count));
   if (type == kBfloat16) return (Floats)(widen(load_some<Halves>(bytes + 2 * index, count)) << 16);
   if (type == kFloat32) return load_some<Floats>(bytes + 4 * index, count);
-#if defined(HFQ_AVX2)
-  const Words e8m0 = (Words)_mm256_cvtepu8_epi32(
-      _mm_cvtsi64_si128((int64_t)load_some<Bytes>(bytes + index, count)));
-#else
-  const Words e8m0 = __builtin_convertvector(load_some<Bytes>(bytes + index, count), Words);
-#endif
-  return (Floats)(e8m0 << 23 | ((Words)((e8m0 == 0) | (e8m0 == 255)) & 1 << 22));
+  const Words e8m0 = widen(load_some<Bytes>(bytes + index, count));
+  return (Floats)(((e8m0 + 1) & 254) == 0 ? e8m0 << 23 | 1 << 22 : e8m0 << 23);  // 0 and 255
 }
 
 HFQ_INLINE float read_one(const void* base, Type type, int64_t index) {
