@@ -78,6 +78,32 @@ def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
     assert (kernels.linear(x, weight, None) == nearest).float().mean() > 0.99
 
 
+@pytest.mark.parametrize("isa", BUILDS)
+def test_many_bfloat16_tokens_meet_the_largest_weights_without_overflow(isa):
+    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    layout = Layout(Format.of("int4", 64, True, "float32", column_scale=False), 12, 256)
+    x, weight, _ = sample_arguments("linear", layout, torch.bfloat16, 40)
+    weight.tensors[1].view(torch.float32).fill_(1.999 * 2.0**124)  # times -8, it rounds to -inf
+    arguments = x * 2.0**-100, weight, None
+    expected = reference.KERNELS["linear"](*arguments)
+    assert relative_error(kernels.linear(*arguments), expected) < tolerance(torch.bfloat16)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+def test_a_long_experts_block_does_not_depend_on_the_order_of_its_tokens(isa):
+    """It runs in two steps, and an expert's share of one step may be too few for a kernel."""
+    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    layout = Layout(Format.of("int4"), 16, 8192, 48)
+    x, up, down, ids, routing, gate = sample_arguments(
+        "experts_block", layout, torch.bfloat16, 1200
+    )
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    assert torch.equal(
+        kernels.experts_block(x, up, down, ids, routing, gate)[order],
+        kernels.experts_block(x[order], up, down, ids[order], routing[order], gate),
+    )
+
+
 def test_the_environment_forces_a_build(monkeypatch):
     for isa in BUILDS:
         monkeypatch.setenv("HF_QUANT_ISA", f" {isa.upper()}")

@@ -38,6 +38,15 @@ struct Routes {
   }
 };
 
+// Each expert's tokens in a whole block.
+std::vector<int64_t> count_tokens(const ExpertsBlock& block) {
+  std::vector<int64_t> counts(block.up.layout->experts);
+  for (int64_t slot = 0; slot < block.tokens * block.top_k; ++slot) {
+    if (const int64_t id = block.ids[slot]; in_stack(id, *block.up.layout)) ++counts[id];
+  }
+  return counts;
+}
+
 template <class Narrow, class Wide>
 void run(const Projection& p, const Routes& routes, int threads) {
   run_batches<Narrow, Wide>(p, routes.batches, p.weight.layout->rows, threads);
@@ -107,9 +116,14 @@ Status hfq_experts_block(const void* arguments) {
     const int64_t step =
         ceil_div(b.tokens, ceil_div(b.tokens * b.top_k * (up.rows + down.rows), kBlockFloats));
     const Buffer<float> hidden(step * b.top_k * up.rows), rows(step * b.top_k * down.rows);
+    const auto totals = step < b.tokens ? count_tokens(b) : std::vector<int64_t>();
     for (int64_t start = 0; start < b.tokens; start += step) {
       const int64_t count = std::min(step, b.tokens - start);
-      const Routes routes(b.ids + start * b.top_k, count * b.top_k, up);
+      Routes routes(b.ids + start * b.top_k, count * b.top_k, up);
+      if (!totals.empty()) {  // every step picks the same kernel for an expert
+        for (Batch& batch : routes.batches)
+          batch.expert_tokens = std::max(batch.expert_tokens, totals[batch.expert]);
+      }
       const void* x = static_cast<const char*>(b.x) + start * up.columns * size_of(type);
       const int64_t* order = routes.order.data();
       const Projection first{b.up, type,          x,        type,  kNoGate, nullptr,

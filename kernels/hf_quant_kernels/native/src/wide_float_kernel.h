@@ -18,7 +18,7 @@ struct Float32Operands {
 };
 
 // For bfloat16 models alone. Their activations stay exact, and their weights are rounded as
-// `dequantize` rounds them. Sums are float32.
+// `dequantize` rounds them. Sums are float32. The instructions take subnormals as zero.
 struct Bfloat16Operands {
   static constexpr int kPerWord = 2, kLeastTokens = 14;
 
@@ -110,11 +110,17 @@ class WideFloatKernel {
 
   __attribute__((noinline)) void decode(int64_t first, int64_t end, PanelRow* to) const {
     const Floats* column_scale = column_scale_.data();
+    const bool may_overflow = p_.weight.layout->scale_type != kFloat16;
+    constexpr float largest = largest_of(kBfloat16);
     for (int row = 0; row < kTileRows; ++row) {
       decode_chunks<C>(reader_, row, first, end, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
         if constexpr (kScalesWeights) {
           unroll<C::kSteps>([&](auto j)
                                 HFQ_LAMBDA { values[j] *= column_scale[chunk * C::kSteps + j]; });
+          if (may_overflow) {
+            unroll<C::kSteps>([&](auto j)
+                                  HFQ_LAMBDA { values[j] = clamp(values[j], -largest, largest); });
+          }
         }
         store_chunk(values, to[row] + (chunk - first) * kChunkWords);
       });
