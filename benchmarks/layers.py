@@ -63,7 +63,7 @@ def measure(layers: dict[str, Layer], rows: int) -> dict[str, float]:
     """Milliseconds for bfloat16 input."""
     x = torch.randn(rows, SIZE).bfloat16()
     calls = {name: lambda layer=layer: layer(x) for name, layer in layers.items()}
-    seconds = race(calls, turns=9 if rows <= 32 else 4 if rows <= 512 else 2)
+    seconds = race(calls, turns=9)  # with only a few, long calls differ by 20% from noise
     return {name: 1e3 * each for name, each in seconds.items()}
 
 
