@@ -21,9 +21,10 @@ import transformers
 from models import bits_per_weight
 from timing import GRANITE, SMOL, Cost, machine, print_table
 
-from hf_quant import HfQuantConfig, evaluation
+from hf_quant import HfQuantConfig
 from hf_quant.plan import make_plan
-from hf_quant.texts import read_texts
+from hf_quant_cli import evaluation
+from hf_quant_cli.texts import read_texts
 
 WINDOW, TEXT_WINDOWS, CODE_WINDOWS = 512, 8, 4
 GPT2, ENCODER = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"

@@ -14,7 +14,8 @@ import transformers
 from models import best_speeds, bits_per_weight, load
 from timing import GRANITE, SMOL, machine, print_table
 
-from hf_quant import HfQuantConfig, evaluation
+from hf_quant import HfQuantConfig
+from hf_quant_cli import evaluation
 from hf_quant_kernels.formats import FAMILIES
 
 WINDOW = 512

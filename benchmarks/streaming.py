@@ -15,11 +15,11 @@ import transformers
 from memory import MIB, random_moe
 from timing import Cost, machine, print_table
 
-from hf_quant_integrations._command_line import main as hf_quant_command
+from hf_quant_cli import main as hf_quant_command
 
 
 def peak_over_imports(source: str, out: str) -> float:
-    for module in ("hf_quant.cli.quantize", transformers.MixtralForCausalLM.__module__):
+    for module in ("hf_quant_cli.commands.quantize", transformers.MixtralForCausalLM.__module__):
         importlib.import_module(module)
     with Cost() as cost, contextlib.redirect_stdout(io.StringIO()):
         status = hf_quant_command(["quantize", source, out])

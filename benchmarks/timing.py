@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from hf_quant.heap import release_freed_memory
+from hf_quant.host.heap import release_freed_memory
 from hf_quant_kernels.native import bindings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,8 +3,8 @@
 from hf_quant_kernels import BackendError
 
 from . import ops
-from .checkpoint.manifest import CheckpointError
 from .config import HfQuantConfig
+from .config.manifest import CheckpointError
 from .in_memory import quantize
 from .interchange import convert, export
 from .reporting import report

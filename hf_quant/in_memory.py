@@ -11,11 +11,11 @@ from . import host
 from .calibration import Refinement
 from .config import QUANT_METHOD, HfQuantConfig
 from .methods import quantize_weight, require_finite
-from .nn.convert import drop_source, remove_slot
 from .nn.module import frozen
+from .nn.sites import drop_source, remove_slot
+from .nn.ties import tie_float_weights
 from .plan import Plan, make_plan, warn_of_surprises
 from .quantizer import HfQuantQuantizer
-from .ties import tie_float_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 

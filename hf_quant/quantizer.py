@@ -13,12 +13,12 @@ from . import host
 from .checkpoint.card import add_to_card
 from .checkpoint.save import describe, drop_lone_markers, with_markers
 from .config import QUANT_METHOD, HfQuantConfig
-from .entry_points import activate_integrations
+from .host.entry_points import activate_integrations
 from .loading.base import Load
 from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
 from .nn.module import PackedModule
-from .restore import dequantize_model
+from .nn.restore import dequantize_model
 
 
 @register_quantizer(QUANT_METHOD)

@@ -12,11 +12,11 @@ from hf_quant_kernels.choose import choose
 from hf_quant_kernels.implementation import BackendError, Request
 
 from .config import HfQuantConfig
-from .nn.convert import Site
 from .nn.module import part_names
+from .nn.sites import Site
+from .nn.ties import identity
 from .plan import Plan, make_plan
-from .roles import Role, is_router
-from .ties import identity
+from .plan.roles import Role, is_router
 
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.metadata import Metadata
 
-from processes import run, run_python
+from support.processes import run, run_python
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"]
@@ -89,7 +89,7 @@ def test_everything_works_without_a_compiler_or_triton(folder, tmp_path):
         assert optimum_cli.load_optimum_namespace_cli_commands() and "hf_quant" not in sys.modules
 
         import pytest, torch, hf_quant
-        from tiny import TOKENS, load, logits, packed_entries, saved, tiny_model
+        from support.tiny import TOKENS, load, logits, packed_entries, saved, tiny_model
         for name in ("hf_quant", "hf_quant_kernels", "optimum.commands.register.hf_quant"):
             assert sys.modules[name].__file__.startswith(sys.argv[1])
         source = saved(tiny_model("mixtral"), sys.argv[2] + "/float")

@@ -25,7 +25,7 @@ from steps import searched
 
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
-from hf_quant_kernels.triton.group_variants import CodecSettings
+from hf_quant_kernels.triton.gradient_codec_variants import CodecSettings
 
 DENSE = (8192, 8192, None)
 EXPERTS = (1536, 2048, 128)  # the gate and up projections of Qwen3-30B-A3B

@@ -12,9 +12,9 @@ from timings import microseconds
 from hf_quant_integrations.accelerate import quantize_gradients
 from hf_quant_kernels import reference
 from hf_quant_kernels.choose import find_kernel
-from hf_quant_kernels.ops.groups import Codec
+from hf_quant_kernels.ops.gradient_codec import Codec
 from hf_quant_kernels.selfcheck import results, to_device
-from hf_quant_kernels.triton.group_variants import (
+from hf_quant_kernels.triton.gradient_codec_variants import (
     READ_GROUP_SETTINGS,
     CodecSettings,
     small_group_arguments,

@@ -16,7 +16,6 @@ from triton.backends.compiler import GPUTarget
 
 from hf_quant_kernels import Layout, PackedWeight, Request
 from hf_quant_kernels.choose import size_class
-from hf_quant_kernels.formats.weight import PART_DTYPES
 from hf_quant_kernels.triton import launch, operations, tiles, variants
 
 # A card of each architecture: its processors, and the shared memory that one program may have.
@@ -150,8 +149,7 @@ def _arguments(op: str, layout: Layout, dtype: torch.dtype, rows: int, settings:
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def packed(layout: Layout) -> PackedWeight:
-        parts = zip(layout.shapes, PART_DTYPES, strict=True)
-        return PackedWeight(layout, *(shape and empty(*shape, dtype=kind) for shape, kind in parts))
+        return PackedWeight.empty(layout, "meta")
 
     x, weight, ids = empty(rows, layout.columns), packed(layout), empty(rows, dtype=torch.int64)
     if op == "experts_block":

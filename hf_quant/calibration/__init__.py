@@ -4,6 +4,6 @@ The model is first quantized without any, to a draft. The draft then runs on the
 weights are replaced one at a time, so the float model is never in memory.
 """
 
-from .refinement import Refinement
+from .pipeline import Refinement
 
 __all__ = ["Refinement"]

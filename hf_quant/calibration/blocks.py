@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from ..nn.convert import Site
+from ..nn.sites import Site
 from .data import Batch, run
-from .streams import Stream, pausing_at
-from .watching import FloatBlock
+from .float_block import FloatBlock
+from .paused_passes import Stream, pausing_at
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from .. import host
-from ..dataset import MOST_BATCHES
+from ..config.dataset import MOST_BATCHES
 from .tokenizing import tokenize, window_length
 
 BATCH_TOKENS = 2048

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quant_kernels.reference.matmul import rows_by_expert
+from hf_quant_kernels.tiling import rows_by_expert
 
 from .. import host
-from ..nn.convert import Site
 from ..nn.experts import PackedExperts, PackedStack
+from ..nn.sites import Site
 
 # Given the weight's name, x, the experts' ids or None, the bias, and the module's own product.
 Probe = Callable[[str, Tensor, Tensor | None, Tensor | None, Callable[[], Tensor]], Tensor]

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..budget import Option
 from ..methods import method_for
 from ..methods.grid import layout_that_holds, store
-from ..nn.convert import Site
+from ..nn.sites import Site
+from ..plan.budget import Option
 from .data import Batch, run, single_examples
 from .probes import probing
 

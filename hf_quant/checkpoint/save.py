@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..nn.convert import find_sites
+from ..config.manifest import Manifest
 from ..nn.markers import is_marker, make_marker
 from ..nn.module import part_names
-from .files import NOTICE
-from .manifest import Manifest
+from ..nn.sites import find_sites
+from .checks import NOTICE
 
 
 def describe(model: nn.Module) -> Manifest:

@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
-from ..checkpoint.files import CheckpointFiles
-from ..checkpoint.manifest import Manifest, read_manifest
+from ..checkpoint.checks import CheckpointFiles
 from ..checkpoint.output import Location, copy_companions, read_json, write_json
 from ..checkpoint.save import describe
 from ..config import QUANT_METHOD
-from ..nn.convert import find_sites
+from ..config.manifest import Manifest, read_manifest
 from ..nn.module import part_names
-from ..ties import identity
+from ..nn.sites import find_sites
+from ..nn.ties import identity
 from .source import Source, require_complete, require_shape
 
 

@@ -10,21 +10,21 @@ from torch import Tensor
 from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
-from ..checkpoint.files import NOTICE, check_part
-from ..checkpoint.manifest import CheckpointError, Manifest, write_manifest
+from ..checkpoint.checks import NOTICE, check_part
 from ..checkpoint.output import Location, copy_companions, new_folder, write_json, write_tensors
 from ..checkpoint.save import with_markers
 from ..config import QUANT_METHOD
-from ..nn.convert import Site, find_sites
+from ..config.manifest import CheckpointError, Manifest, write_manifest
 from ..nn.module import part_names
-from . import experts
-from .awq import AwqReader
-from .compressed_reader import CompressedReader
-from .gptq import GptqReader
-from .quark import QuarkReader
-from .reader import FLOATS, Layer, Reader, refuse
-from .rows import row_numbers, stand_in, take_rows
+from ..nn.sites import Site, find_sites
+from . import expert_names
+from .readers.awq import AwqReader
+from .readers.base import FLOATS, Layer, Reader, refuse
+from .readers.compressed_tensors import CompressedReader
+from .readers.gptq import GptqReader
+from .readers.quark import QuarkReader
 from .source import Source, grouped, require_complete, require_shape
+from .stand_ins import row_numbers, stand_in, take_rows
 
 READERS: dict[str, type[Reader]] = {
     "gptq": GptqReader,
@@ -106,8 +106,8 @@ class Conversion:
         name = self.mapping.own_name(key)
         if name in self.state:
             return name
-        site = self.sites.get(self.mapping.own_name(experts.stack_name(key) or key))
-        if site and experts.has_halves(site):
+        site = self.sites.get(self.mapping.own_name(expert_names.stack_name(key) or key))
+        if site and expert_names.has_halves(site):
             return site.name
         if host.is_unused_key(self.model, name):
             self.unused.append(key)
@@ -151,7 +151,7 @@ class Conversion:
             if not self._is_per_expert(name, next(iter(group))):
                 return self.mapping.load(group)
             site = self.sites[name]
-            stack = experts.merge(group, site.matrix_shape[0])
+            stack = expert_names.merge(group, site.matrix_shape[0])
             return {name: site.orientation.from_matrices(stack)}
         except (RuntimeError, ValueError, IndexError) as error:
             raise CheckpointError(f"Cannot make {name} of the source's tensors: {error}") from error

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_quant_kernels.formats.table import require_choice
+from hf_quant_kernels.checks import require_choice
 from hf_quant_kernels.ops.decode import dequantize
 
 from ..checkpoint.output import Location, new_folder, write_tensors
-from .compressed_writer import CompressedWriter
 from .contents import Contents, LoadedContents, SavedContents
 from .source import grouped
+from .writers.compressed_tensors import CompressedWriter
 
 TARGETS = ("compressed-tensors", "float")
 

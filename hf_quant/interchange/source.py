@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
 
 from .. import host
-from ..checkpoint.manifest import CheckpointError
 from ..checkpoint.output import INDEX, WEIGHTS, Location, local_folder, read_json, write_json
-from ..ties import tie_groups
+from ..config.manifest import CheckpointError
+from ..nn.ties import tie_groups
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 OLD_GPTQ_CONFIG = "quantize_config.json"

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from .. import host
 from ..config import HfQuantConfig
-from ..nn.convert import Site
 from ..nn.module import part_names
-from ..parallel import Sharding
+from ..nn.sites import Site
 from ..plan import Plan
+from .sharding import Sharding
 
 
 class Load(ABC):

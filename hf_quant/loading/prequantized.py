@@ -8,13 +8,13 @@ from torch import Tensor
 from hf_quant_kernels.formats import Layout
 
 from .. import host
-from ..checkpoint.files import NOTICE, CheckpointFiles, check_part
-from ..checkpoint.manifest import CheckpointError
-from ..nn.convert import drop_source
+from ..checkpoint.checks import NOTICE, CheckpointFiles, check_part
+from ..config.manifest import CheckpointError
 from ..nn.module import part_names
+from ..nn.restore import dequantize_model
+from ..nn.sites import drop_source
 from ..plan import Plan
-from ..restore import dequantize_model
-from ..roles import Role
+from ..plan.roles import Role
 from .base import Load
 
 

@@ -8,13 +8,13 @@ from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
 from ..calibration import Refinement
-from ..checkpoint.source import SourceWeights
-from ..heap import release_freed_memory
+from ..host.heap import release_freed_memory
 from ..methods import quantize_weight, require_finite
-from ..nn.convert import Site, drop_source, remove_slot
 from ..nn.module import part_names, placeholder
+from ..nn.sites import Site, drop_source, remove_slot
 from ..plan import make_plan, warn_of_surprises
 from .base import Load
+from .rereading import SourceWeights
 
 
 class QuantizingLoad(Load):

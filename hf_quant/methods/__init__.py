@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import Layout, PackedWeight
 
-from ..recipe import FP6_LLM, Recipe
+from ..config.recipe import FP6_LLM, Recipe
 from .grid import Grid, Method, layout_that_holds, store
 from .nearest import Fp6Llm, Nearest
 from .search import Search

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import Format, Layout, PackedWeight
 
-from ..recipe import Recipe
-from . import feedback, quantize_weight
-from .feedback import Grids
+from ..config.recipe import Recipe
+from . import gptq, quantize_weight
+from .gptq import Grids
 from .grid import Columns, Grid, store, stored_scales
 from .search import Search, column_hints
 
@@ -73,7 +73,7 @@ def _pose(matrices: Tensor, moments: Moments) -> Problem | None:
     gram = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
     is_finite = gram.sum().isfinite()
     order = (gram.diagonal(dim1=1, dim2=2) * spread**2).argsort(descending=True, stable=True)
-    factor = feedback.upper_factor(feedback.reorder(gram, order)) if is_finite else None
+    factor = gptq.upper_factor(gptq.reorder(gram, order)) if is_finite else None
     if factor is None:
         return None
     weight = matrices.mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -102,7 +102,7 @@ def _solve(
     """For each expert, a matrix [rows, columns] that lies on a grid, and that grid."""
     target, gram, spread, order, factor = problem
     fmt = layout.format
-    cost = feedback.take(factor.diagonal(dim1=1, dim2=2) ** 2, order.argsort())
+    cost = gptq.take(factor.diagonal(dim1=1, dim2=2) ** 2, order.argsort())
     scale = spread.half().float() if fmt.column_scale else torch.ones_like(spread)
     columns = [
         Columns(own if fmt.column_scale else None, importance / importance.mean())
@@ -114,18 +114,18 @@ def _solve(
     if not fmt.symmetric:
         zeros = torch.stack([grid.zeros.T for grid in grids if grid.zeros is not None])
     gram = gram * scale[:, :, None] * scale[:, None, :]
-    factor = factor * feedback.take(scale, order)[:, :, None]
+    factor = factor * gptq.take(scale, order)[:, :, None]
     solved = torch.empty_like(target)
     step = max(1, chunk // target.shape[:2].numel())
     for rows in (slice(first, first + step) for first in range(0, layout.rows, step)):
         wanted = target[..., rows] / scale[:, :, None]
         own = _as_stored(Grids(scales[..., rows], zeros[..., rows], layout.group_size), fmt)
-        values = feedback.round_in_order(wanted, factor, order, own, fmt)
+        values = gptq.round_in_order(wanted, factor, order, own, fmt)
         for _ in range(PASSES):
             if not fmt.is_mx:
                 free_zeros = not (fmt.symmetric or search.portable)
-                own = _as_stored(feedback.refit(wanted, values, gram, own, free_zeros), fmt)
-            values = feedback.round_again(wanted, values, gram, order, own, fmt)
+                own = _as_stored(gptq.refit(wanted, values, gram, own, free_zeros), fmt)
+            values = gptq.round_again(wanted, values, gram, order, own, fmt)
         scales[..., rows], zeros[..., rows] = own.scales, own.zeros
         solved[..., rows] = own.decode(values).mul_(scale[:, :, None])
     return [

@@ -11,8 +11,8 @@ from torch import Tensor
 from hf_quant_kernels.formats import Format, Layout, PackedWeight
 from hf_quant_kernels.formats.microscaling import encode_e8m0
 from hf_quant_kernels.formats.table import SCALE_DTYPES
-from hf_quant_kernels.formats.weight import PART_DTYPES, as_bytes, encode_values, pack_codes
-from hf_quant_kernels.reference.matmul import row_slices
+from hf_quant_kernels.formats.weight import as_bytes, encode_values, pack_codes
+from hf_quant_kernels.tiling import row_slices
 
 # float16 is subnormal below 2**-14. Down to here a scale is off by 0.4% at most, which moves only
 # the ends of the range, because codes are picked for the scale as it is stored.
@@ -92,11 +92,7 @@ def layout_that_holds(grids: list[Grid], layout: Layout, portable: bool) -> Layo
 def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -> PackedWeight:
     """Round each grid to its stored precision, then pick the codes on it."""
     fmt = layout.format
-    parts = [
-        None if shape is None else torch.empty(shape, dtype=dtype, device=matrices.device)
-        for shape, dtype in zip(layout.shapes, PART_DTYPES, strict=True)
-    ]
-    packed = PackedWeight._make([layout, *parts])
+    packed = PackedWeight.empty(layout, matrices.device)
     for expert, (matrix, grid) in enumerate(zip(matrices, grids, strict=True)):
         one = packed if layout.experts is None else packed.expert(expert)
         one.scales.copy_(as_bytes(stored_scales(grid.scales, fmt)))

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import experts
 from hf_quant_kernels.ops.tracing import is_recording
-from hf_quant_kernels.reference.matmul import rows_by_expert
+from hf_quant_kernels.tiling import rows_by_expert
 
 from .. import host
 from .low_rank import Updates

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_kernels.formats import PARTS, Layout, PackedWeight
-from hf_quant_kernels.formats.weight import PART_DTYPES
 from hf_quant_kernels.ops.decode import dequantize
 
 from .. import host
-from ..entry_points import activate_integrations
+from ..host.entry_points import activate_integrations
+from .lazy_weight import LazyWeight
 from .low_rank import LowRank
 from .markers import format_tag, is_marker, marker_tag
-from .view import LazyWeight
 
 FORMAT_TAGS = "hf_quant_formats"  # in a state dict's metadata
 
@@ -29,7 +28,7 @@ def part_names(name: str) -> tuple[str, ...]:
     """
     path, dot, attribute = name.rpartition(".")
     suffix = "" if attribute == "weight" else f"_{attribute}"
-    return tuple(f"{path}{dot}{part}{suffix}" for part in PARTS)
+    return tuple(f"{path}{dot}{part.name}{suffix}" for part in PARTS)
 
 
 @dataclass(frozen=True)
@@ -196,17 +195,14 @@ def _read_weight(module: nn.Module, name: str, dtype: torch.dtype, device: torch
 def _misfits(state: dict[str, Any], prefix: str, slot: Slot, tag: int | None) -> list[str]:
     """Why a state dict's tensors cannot be this weight's. Torch would cast them, or skip them."""
     layout, faults = slot.layout, []
-    for name, shape, dtype in zip(slot.names, layout.shapes, PART_DTYPES, strict=True):
+    for index, name in enumerate(slot.names):
         given = state.get(prefix + name)
         if not isinstance(given, Tensor):
             continue
         if tag not in (None, format_tag(layout.format)):
             return [f"{prefix}{slot.attribute} was packed in another format than {layout.format}."]
-        if given.dtype != dtype or given.shape != shape:
-            faults.append(
-                f"{prefix}{name} is {given.dtype} {tuple(given.shape)}, but {layout.format} "
-                + (f"needs {dtype} {shape}." if shape else "has no such tensor.")
-            )
+        if mismatch := layout.mismatch(index, given.shape, given.dtype):
+            faults.append(f"{prefix}{name} {mismatch}.")
     return faults
 
 
@@ -234,8 +230,4 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 def placeholder(layout: Layout) -> PackedWeight:
     """A packed weight on the meta device, for the host to plan with and load into."""
-    parts = (
-        None if shape is None else torch.empty(shape, dtype=dtype, device="meta")
-        for shape, dtype in zip(layout.shapes, PART_DTYPES, strict=True)
-    )
-    return PackedWeight._make([layout, *parts])
+    return PackedWeight.empty(layout, "meta")

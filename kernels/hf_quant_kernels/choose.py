@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from .checks import require_choice
 from .formats import Layout
-from .formats.table import require_choice
 from .implementation import BackendError, Fault, Implementation, Kernel, Request
 from .native import NativeImplementation, NativeKernels
 from .reference import TorchImplementation
@@ -46,13 +46,18 @@ def backend_names() -> tuple[str, ...]:
     return ("auto", *(implementation.name for implementation in _implementations))
 
 
+def require_backend(backend: str) -> None:
+    """Operators call this too, because an empty input never reaches `choose`."""
+    require_choice("backend", backend, backend_names())
+
+
 def size_class(rows: int) -> int:
     return min(1 << max(rows - 1, 0).bit_length(), LARGEST_SIZE_CLASS)
 
 
 def choose(request: Request, backend: str = "auto") -> Choice:
     """The best backend for the request. Only "auto" falls back; a named one runs or raises."""
-    require_choice("backend", backend, backend_names())
+    require_backend(backend)
     request = replace(request, named=backend != "auto")
     passed_over: dict[str, str] = {}
     for implementation in _implementations:

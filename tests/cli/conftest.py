@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from hf_quant_integrations._command_line import main
-from tiny import load, saved, tiny_model
-from words import word_tokenizer
+from hf_quant_cli import main
+from support.tiny import load, saved, tiny_model
+from support.words import word_tokenizer
 
 transformers.logging.disable_progress_bar()
 

@@ -10,9 +10,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, PreTrainedModel
 
-from hf_quant.cli import hub, quantize
-from tiny import saved, tiny_model
-from words import word_tokenizer
+from hf_quant_cli import hub
+from hf_quant_cli.commands import quantize
+from support.tiny import saved, tiny_model
+from support.words import word_tokenizer
 
 
 def snapshot(folder):

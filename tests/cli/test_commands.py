@@ -10,19 +10,19 @@ from PIL import Image
 from transformers import AutoModelForSeq2SeqLM
 
 import hf_quant
-from hf_quant.calibration import writing
-from hf_quant.cli import eval as eval_command
-from hf_quant.cli.plot import by_kind
+from hf_quant.calibration import sampled_text
 from hf_quant.config import ARGUMENTS
-from hf_quant.evaluation import compare, cut_windows
-from hf_quant.recipe import FP6_LLM, METHODS
-from hf_quant.texts import read_texts
-from hf_quant_integrations._command_line.arguments import CHOICES
+from hf_quant.config.recipe import FP6_LLM, METHODS
+from hf_quant_cli.arguments import CHOICES
+from hf_quant_cli.commands import eval as eval_command
+from hf_quant_cli.evaluation import compare, cut_windows
+from hf_quant_cli.plot import by_kind
+from hf_quant_cli.texts import read_texts
 from hf_quant_kernels.choose import backend_names
 from hf_quant_kernels.formats.table import ACTIVATIONS, FAMILIES
 from optimum.commands import optimum_cli
-from tiny import load, saved, tiny_model
-from words import word_tokenizer
+from support.tiny import load, saved, tiny_model
+from support.words import word_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +74,7 @@ def test_eval_on_a_text(cli, llama, int4, text):
 
 
 def test_eval_on_text_that_calibration_has_not_seen(cli, llama, monkeypatch):
-    monkeypatch.setattr(writing, "LENGTH", 16)
+    monkeypatch.setattr(sampled_text, "LENGTH", 16)
     seen = []
     monkeypatch.setattr(
         eval_command, "layer_errors", lambda _, __, windows: seen.extend(windows) or {}
@@ -83,7 +83,7 @@ def test_eval_on_text_that_calibration_has_not_seen(cli, llama, monkeypatch):
     result = json.loads(cli("eval", llama, *flags).out)
     assert (result["tokens"], result["text"], result["backends"]) == (22, None, ["torch"])
     assert 0 < result["kl"] < 0.01
-    calibration = writing.write(load(llama), 32, eval_command.tqdm(disable=True))
+    calibration = sampled_text.write(load(llama), 32, eval_command.tqdm(disable=True))
     assert not any(torch.equal(seen[0], each) for each in calibration)
 
 

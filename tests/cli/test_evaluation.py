@@ -4,9 +4,9 @@ import pytest
 import torch
 from tokenizers import processors
 
-from hf_quant.evaluation import compare, cut_windows, layer_errors, log_probabilities
-from tiny import TOKENS, logits, packed_entries, quantized, tiny_model
-from words import word_tokenizer
+from hf_quant_cli.evaluation import compare, cut_windows, layer_errors, log_probabilities
+from support.tiny import TOKENS, logits, packed_entries, quantized, tiny_model
+from support.words import word_tokenizer
 
 
 def test_figures_agree_with_torch_and_transformers():

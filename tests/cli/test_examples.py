@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tiny import load, packed_entries
+from support.tiny import load, packed_entries
 
 ROOT = Path(__file__).parents[2]
 

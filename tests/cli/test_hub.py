@@ -4,13 +4,13 @@ import json
 
 from huggingface_hub import ModelCard
 
-from stand_in_hub import run_client
+from support.stand_in_hub import run_client
 
 CLIENT = """
     import contextlib, io, json, os, sys
     from pathlib import Path
 
-    from hf_quant_integrations._command_line import main
+    from hf_quant_cli import main
 
     os.chdir(sys.argv[1])
     results = {}

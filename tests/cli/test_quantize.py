@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 import hf_quant
 from hf_quant import HfQuantConfig
-from hf_quant.cli import quantize
-from hf_quant.cli.spill import SMALLEST_BYTES
-from hf_quant.texts import read_texts
-from tiny import load, saved, tiny_model
-from words import word_tokenizer
+from hf_quant_cli.commands import quantize
+from hf_quant_cli.spill import SMALLEST_BYTES
+from hf_quant_cli.texts import read_texts
+from support.tiny import load, saved, tiny_model
+from support.words import word_tokenizer
 
 
 def contents(folder):

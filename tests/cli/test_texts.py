@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hf_quant.texts import read_texts
+from hf_quant_cli.texts import read_texts
 
 TEXTS = ["Un café, s\u2019il vous plaît, et de quoi écrire.", "    indented = 1", '{not} "JSON"']
 PLAIN = "\n".join(TEXTS) + "\n"

@@ -29,11 +29,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 from transformers import ByT5Tokenizer, PrinterCallback, Trainer, TrainingArguments
 
-from backends import relative_error
 from hf_quant_integrations.accelerate import GradientExchange, quantize_gradients
 from hf_quant_kernels import BackendError
 from hf_quant_kernels.triton.launch import Launcher
-from tiny import quantized, saved, tiny_model
+from support.backends import relative_error
+from support.tiny import quantized, saved, tiny_model
 
 RANKS = 4
 FORK = multiprocessing.get_context("fork")

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from peft import PeftModel
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from adapters import EVERYWHERE, adapted, assert_same_gradients, gradients, packed_model
-from backends import relative_error
-from tiny import TOKENS, logits
+from support.adapters import EVERYWHERE, adapted, assert_same_gradients, gradients, packed_model
+from support.backends import relative_error
+from support.tiny import TOKENS, logits
 
 ROOT = Path(sys.argv[1])
 

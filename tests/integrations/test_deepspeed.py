@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from backends import needs_triton, on
 from hf_quant_integrations import deepspeed
 from hf_quant_integrations.deepspeed import Quantizer, QuantizerBuilder
 from hf_quant_kernels import BackendError
-from vectors import load
+from support.backends import needs_triton, on
+from support.vectors import load
 
 SYMMETRIC, ASYMMETRIC = Quantizer.Symmetric, Quantizer.Asymmetric
 FAKE = [

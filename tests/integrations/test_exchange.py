@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 from hf_quant_integrations import accelerate as integration
 from hf_quant_integrations.accelerate import GradientExchange, quantize_gradients
 from hf_quant_integrations.accelerate.network import devices_per_node
-from processes import run
+from support.processes import run
 
 
 def test_several_ranks(tmp_path):

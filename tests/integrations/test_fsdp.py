@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from processes import run
+from support.processes import run
 
 
 def test_two_ranks_match_one_process(tmp_path):

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from adapters import EXPERTS, adapted
-from backends import relative_error
-from tiny import saved, tiny_model
+from support.adapters import EXPERTS, adapted
+from support.backends import relative_error
+from support.tiny import saved, tiny_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 

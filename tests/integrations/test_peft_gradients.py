@@ -6,7 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hf_quant
-from adapters import (
+from hf_quant import HfQuantConfig
+from hf_quant.nn.low_rank import LowRank
+from hf_quant.nn.restore import dequantize_model
+from support.adapters import (
     EVERYWHERE,
     EXPERTS,
     adapted,
@@ -14,11 +17,8 @@ from adapters import (
     gradients,
     packed_model,
 )
-from backends import BACKENDS, device_of, relative_error
-from hf_quant import HfQuantConfig
-from hf_quant.nn.low_rank import LowRank
-from hf_quant.restore import dequantize_model
-from tiny import TOKENS, logits, packed_entries, tiny_model, twin
+from support.backends import BACKENDS, device_of, relative_error
+from support.tiny import TOKENS, logits, packed_entries, tiny_model, twin
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

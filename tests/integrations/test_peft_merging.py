@@ -9,10 +9,10 @@ from peft import IA3Config, LoHaConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import hf_quant
-from adapters import EVERYWHERE, EXPERTS, adapted, gradients, lora, packed_model
-from backends import relative_error
 from hf_quant import HfQuantConfig
-from tiny import load, logits, packed_entries, same_tensors, saved, twin
+from support.adapters import EVERYWHERE, EXPERTS, adapted, gradients, lora, packed_model
+from support.backends import relative_error
+from support.tiny import load, logits, packed_entries, same_tensors, saved, twin
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

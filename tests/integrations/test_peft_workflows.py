@@ -14,7 +14,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, Trainer, TrainingArguments
 
 import hf_quant
-from adapters import (
+from hf_quant import HfQuantConfig
+from hf_quant.host.entry_points import activate_integrations
+from hf_quant_integrations.peft import activate
+from support.adapters import (
     EVERYWHERE,
     adapted,
     assert_same_gradients,
@@ -22,11 +25,8 @@ from adapters import (
     lora,
     packed_model,
 )
-from backends import relative_error
-from hf_quant import HfQuantConfig
-from hf_quant.entry_points import activate_integrations
-from hf_quant_integrations.peft import activate
-from tiny import TOKENS, load, logits, packed_entries, saved, tiny_model, twin
+from support.backends import relative_error
+from support.tiny import TOKENS, load, logits, packed_entries, saved, tiny_model, twin
 
 
 def through_peft(model, folder):

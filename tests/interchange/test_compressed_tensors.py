@@ -8,9 +8,9 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from torch import nn
 
-from converted import assert_holds, converted, read_checkpoint, write_checkpoint
 from hf_quant import convert
-from tiny import packed_entries, saved, tiny_model
+from support.converted import assert_holds, converted, read_checkpoint, write_checkpoint
+from support.tiny import packed_entries, saved, tiny_model
 
 UP = "model.layers.0.mlp.up_proj"
 TOKENS_INT8 = {"num_bits": 8, "strategy": "token", "dynamic": True}

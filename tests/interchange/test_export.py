@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 import hf_quant
-from backends import relative_error
-from converted import read_checkpoint, same_bytes
 from hf_quant import CheckpointError, export
-from tiny import load, logits, quantized, same_tensors, saved, tiny_model, twin
+from support.backends import relative_error
+from support.converted import read_checkpoint, same_bytes
+from support.tiny import load, logits, quantized, same_tensors, saved, tiny_model, twin
 
 
 def portable(model_type, weights="int4", dtype=torch.float32, sizes=None, **settings):

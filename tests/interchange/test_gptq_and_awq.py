@@ -10,12 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from converted import assert_holds, converted, read_checkpoint, same_bytes, write_checkpoint
 from hf_quant import CheckpointError, convert
 from hf_quant.checkpoint.output import write_tensors
-from tiny import packed_entries
+from support.converted import assert_holds, converted, read_checkpoint, same_bytes, write_checkpoint
+from support.tiny import packed_entries
 
-CHECKPOINTS = Path(__file__).with_name("checkpoints")
+CHECKPOINTS = Path(__file__).parents[1] / "data" / "other_tools"
 UP = "model.layers.0.mlp.up_proj"
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
 PARTS = ("qweight", "qzeros", "scales", "g_idx")

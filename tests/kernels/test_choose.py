@@ -4,7 +4,6 @@ import warnings
 import pytest
 import torch
 
-from backends import relative_error
 from hf_quant_kernels import (
     BackendError,
     Format,
@@ -21,6 +20,7 @@ from hf_quant_kernels.ops.decode import embedding
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.selfcheck import sample_arguments
+from support.backends import relative_error
 
 LAYOUT = Layout(Format.of("int4"), 8, 64)
 REQUEST = Request("linear", torch.device("cpu"), torch.float32, 1, LAYOUT)

@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends import BACKENDS, DTYPES, on, relative_error, tolerance
 from hf_quant_kernels.choose import forget_choices
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.formats.weight import as_bytes
@@ -14,6 +13,7 @@ from hf_quant_kernels.ops.microscaling import quant_dequant_mxfp6
 from hf_quant_kernels.ops.product import experts, linear
 from hf_quant_kernels.reference.matmul import GATES
 from hf_quant_kernels.selfcheck import random_weight
+from support.backends import BACKENDS, DTYPES, on, relative_error, tolerance
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 INT4 = Format.of("int4", column_scale=True)

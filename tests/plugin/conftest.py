@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from tiny import load, saved, tiny_model
+from support.tiny import load, saved, tiny_model
 
 transformers.logging.disable_progress_bar()
 

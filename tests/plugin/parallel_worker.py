@@ -11,9 +11,9 @@ import torch.distributed as dist
 import transformers
 from transformers.distributed import DistributedConfig
 
-from backends import relative_error
 from hf_quant import HfQuantConfig
-from tiny import TOKENS, load, logits, packed_entries, same_tensors
+from support.backends import relative_error
+from support.tiny import TOKENS, load, logits, packed_entries, same_tensors
 
 ROOT = Path(sys.argv[1])
 TENSOR = {"tp_size": 2}

@@ -10,12 +10,12 @@ from transformers import (
     AutoModelForSeq2SeqLM,
 )
 
-import sweep
-from backends import DTYPES, relative_error, tolerance
 from hf_quant import HfQuantConfig
 from hf_quant.nn.linear import PackedLinear
-from tiny import TOKENS, load, logits, packed_entries, saved, tiny_model, twin
-from tiny_configs import tiny_config
+from support import sweep
+from support.backends import DTYPES, relative_error, tolerance
+from support.tiny import TOKENS, load, logits, packed_entries, saved, tiny_model, twin
+from support.tiny_configs import tiny_config
 
 SPREAD = """aria_text bart bert bloom dbrx deepseek_v3 deepseek_v4 doge ergo falcon gemma3n_text
     gemma4_text gpt2 gpt_oss granitemoehybrid inkling_text jetmoe llama4_text longcat_flash

@@ -13,13 +13,22 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 import hf_quant
-from backends import relative_error
 from hf_quant import HfQuantConfig
-from hf_quant.calibration import refinement, writing
-from hf_quant.checkpoint.source import SourceWeights
+from hf_quant.calibration import pipeline, sampled_text
+from hf_quant.loading.rereading import SourceWeights
 from hf_quant.quantizer import HfQuantQuantizer
 from hf_quant_kernels.formats import FAMILIES
-from tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model, twin
+from support.backends import relative_error
+from support.tiny import (
+    load,
+    logits,
+    packed_entries,
+    quantized,
+    same_tensors,
+    saved,
+    tiny_model,
+    twin,
+)
 
 
 def texts(seed, sequences=16):
@@ -121,8 +130,8 @@ def test_only_one_block_of_float_weights_is_held(mixtral, monkeypatch):
 
 
 def test_a_model_writes_its_own_text_repeatably_and_leaves_no_trace(llama, monkeypatch):
-    monkeypatch.setattr(refinement, "WRITTEN_TOKENS", 1024)
-    monkeypatch.setattr(writing, "LENGTH", 32)
+    monkeypatch.setattr(pipeline, "WRITTEN_TOKENS", 1024)
+    monkeypatch.setattr(sampled_text, "LENGTH", 32)
     original, config = load(llama).train(), HfQuantConfig(method="calibrated")
     states, threads = (torch.get_rng_state(), random.getstate()), threading.active_count()
     first = hf_quant.quantize(copy.deepcopy(original), config)

@@ -6,7 +6,7 @@ import pytest
 from hf_quant import BackendError, HfQuantConfig
 from hf_quant.config import matches
 from hf_quant.loading.quantizing import QuantizingLoad
-from tiny import load
+from support.tiny import load
 
 
 @pytest.mark.parametrize(

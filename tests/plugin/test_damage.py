@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hf_quant import CheckpointError
-from tiny import load, logits, saved
+from support.tiny import load, logits, saved
 
 LAYER = "model.layers.1.self_attn.q_proj"
 PARTS = [f"{LAYER}.{part}" for part in ("qweight", "scales", "zeros", "column_scale")]

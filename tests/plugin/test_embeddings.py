@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from backends import relative_error
 from hf_quant import HfQuantConfig
-from tiny import load, logits, packed_entries, quantized, saved, tiny_model, twin
+from support.backends import relative_error
+from support.tiny import load, logits, packed_entries, quantized, saved, tiny_model, twin
 
 
 def stored_names(folder):

@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_quant.checkpoint.card import END, START, add_to_card
-from stand_in_hub import run_client
-from tiny import quantized, saved, tiny_model
+from support.stand_in_hub import run_client
+from support.tiny import quantized, saved, tiny_model
 
 OWN_TEXT = "# My model\n\nIt has {{ braces }}, <b>markup</b> and a rule:\n\n---\n\nThe end.\n"
 OWN_CARD = f"---\nlicense: mit\ntags:\n- mine\n---\n{OWN_TEXT}"
@@ -29,7 +29,7 @@ CLIENT = """
 
     import torch
     from huggingface_hub import ModelCard
-    from tiny import load, logits, packed_entries, saved
+    from support.tiny import load, logits, packed_entries, saved
     from hf_quant import HfQuantConfig
 
     source, folder, awkward = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])

@@ -9,10 +9,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
 import hf_quant
-from backends import BACKENDS, DTYPES, device_of, relative_error
 from hf_quant import HfQuantConfig
 from hf_quant_kernels.formats import FAMILIES
-from tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model, twin
+from support.backends import BACKENDS, DTYPES, device_of, relative_error
+from support.tiny import (
+    load,
+    logits,
+    packed_entries,
+    quantized,
+    same_tensors,
+    saved,
+    tiny_model,
+    twin,
+)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

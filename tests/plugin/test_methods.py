@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from backends import DTYPES, relative_error
+from hf_quant.config.recipe import make_recipe
 from hf_quant.methods import quantize_weight
 from hf_quant.methods.search import ROUNDS, _starts
-from hf_quant.recipe import make_recipe
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.formats import FAMILIES, Format
 from hf_quant_kernels.ops.decode import dequantize
 from hf_quant_kernels.ops.microscaling import quant_dequant_mxfp6
-from vectors import load
+from support.backends import DTYPES, relative_error
+from support.vectors import load
 
 METHODS = ["nearest", "search"]
 # The relative error of rounding normal weights to each format, with a tenth to spare.

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_quant
-from backends import relative_error
 from hf_quant import HfQuantConfig
-from tiny import (
+from support.backends import relative_error
+from support.tiny import (
     TOKENS,
     load,
     logits,

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from processes import run
-from tiny import saved, tiny_model
+from support.processes import run
+from support.tiny import saved, tiny_model
 
 
 def test_two_ranks_match_one_process(tmp_path):

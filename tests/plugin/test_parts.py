@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import hf_quant
 from hf_quant import CheckpointError, HfQuantConfig
-from tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
-from tiny_configs import tiny_config
+from support.tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
+from support.tiny_configs import tiny_config
 
 NEAREST = HfQuantConfig(method="nearest")
 

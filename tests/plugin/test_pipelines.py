@@ -9,11 +9,11 @@ import transformers
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM, pipeline
 
-from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant_kernels.choose import choose, forget_choices
-from tiny import load, packed_entries, saved, tiny_model, twin
-from words import word_tokenizer
+from support.backends import relative_error
+from support.tiny import load, packed_entries, saved, tiny_model, twin
+from support.words import word_tokenizer
 
 # Rounding to 8 bits moves each weight matrix by about 0.6% of its norm. Over the 100 or so
 # matrices of these models that adds, in quadrature, to 6%.

@@ -7,11 +7,11 @@ from transformers import AutoModelForCausalLM, MixtralConfig
 from transformers.integrations.accelerate import compute_module_sizes, infer_auto_device_map
 
 import hf_quant
-from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant.quantizer import HfQuantQuantizer
-from tiny import load, logits, packed_entries, same_tensors, saved, tiny_model, twin
-from tiny_configs import tiny_config
+from support.backends import relative_error
+from support.tiny import load, logits, packed_entries, same_tensors, saved, tiny_model, twin
+from support.tiny_configs import tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 

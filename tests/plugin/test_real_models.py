@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 import hf_quant
 from hf_quant import HfQuantConfig
-from processes import run, run_python
-from tiny import load, logits, packed_entries, saved
+from support.processes import run, run_python
+from support.tiny import load, logits, packed_entries, saved
 
 ROOT = Path(__file__).parents[2]
 TEXT = "The Earth goes around the Sun once a year, and the Moon goes around the"
@@ -49,7 +49,7 @@ def test_int4_is_a_third_of_the_size_sensible_and_reloads(name, tmp_path):
 
     code = f"""
         import sys, torch
-        from tiny import load, logits
+        from support.tiny import load, logits
         out = logits(load(sys.argv[1]), torch.tensor({tokens.tolist()}))
         torch.save(out, sys.argv[1] + "/logits.pt")
     """

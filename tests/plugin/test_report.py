@@ -1,7 +1,7 @@
 import torch
 
 import hf_quant
-from tiny import load, quantized, tiny_model
+from support.tiny import load, quantized, tiny_model
 
 
 def test_every_weight_has_a_backend_or_a_reason_and_the_bytes_add_up(checkpoint):

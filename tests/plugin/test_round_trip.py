@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForImageTextToText
 
-from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant_kernels.formats import FAMILIES
-from processes import run_python
-from tiny import (
+from support.backends import relative_error
+from support.processes import run_python
+from support.tiny import (
     TOKENS,
     load,
     logits,
@@ -25,7 +25,7 @@ from tiny import (
     twin,
 )
 
-VERSION_1 = Path(__file__).parents[1] / "checkpoints" / "version_1"
+VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoints" / "version_1"
 
 
 def test_every_format_reloads_and_saves_again_bit_for_bit_in_a_new_process(mixtral, tmp_path):
@@ -41,7 +41,7 @@ def test_every_format_reloads_and_saves_again_bit_for_bit_in_a_new_process(mixtr
     run_python(
         """
         import sys, torch
-        from tiny import load, logits
+        from support.tiny import load, logits
         for folder in sys.argv[1:]:
             model = load(folder)
             torch.save(logits(model), folder + "/logits.pt")

@@ -6,10 +6,10 @@ from torch import nn
 from transformers import AutoModel
 
 import hf_quant
-from backends import relative_error
 from hf_quant import HfQuantConfig
 from hf_quant.loading.quantizing import QuantizingLoad
-from tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
+from support.backends import relative_error
+from support.tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
 
 DATA = [{"input_ids": torch.randint(10, 100, (8, 48), generator=torch.Generator().manual_seed(0))}]
 

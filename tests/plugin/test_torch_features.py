@@ -11,12 +11,12 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import hf_quant
-from backends import relative_error
 from hf_quant import CheckpointError, HfQuantConfig
 from hf_quant.nn.markers import format_tag
-from hf_quant.restore import dequantize_model
+from hf_quant.nn.restore import dequantize_model
 from hf_quant_kernels.formats import FAMILIES, Format
-from tiny import load, logits, quantized, same_tensors, saved, tiny_model
+from support.backends import relative_error
+from support.tiny import load, logits, quantized, same_tensors, saved, tiny_model
 
 
 def layer(weights="int4", **settings):

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from hf_quant_kernels.formats.groups import BITS
-from hf_quant_kernels.formats.table import require_choice
-from hf_quant_kernels.ops.checks import require_backend, require_tensors
-from hf_quant_kernels.ops.groups import Codec, Quantized
+from hf_quant_kernels.checks import require_choice, require_tensors
+from hf_quant_kernels.choose import require_backend
+from hf_quant_kernels.formats.gradient_codec import BITS
+from hf_quant_kernels.ops.gradient_codec import Codec, Quantized
 
 from .buckets import Bucket, Buckets, Part
 from .network import Network

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_quant_kernels.ops.groups import Quantized
+from hf_quant_kernels.ops.gradient_codec import Quantized
 
 
 class Network:

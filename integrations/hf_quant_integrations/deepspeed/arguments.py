@@ -5,10 +5,10 @@ import enum
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats.groups import BITS, param_count
-from hf_quant_kernels.formats.table import require_choice
-from hf_quant_kernels.ops.checks import require_backend, require_one_device, require_tensors
-from hf_quant_kernels.ops.groups import Codec
+from hf_quant_kernels.checks import require_choice, require_one_device, require_tensors
+from hf_quant_kernels.choose import require_backend
+from hf_quant_kernels.formats.gradient_codec import BITS, param_count
+from hf_quant_kernels.ops.gradient_codec import Codec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

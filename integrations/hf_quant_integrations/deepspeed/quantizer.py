@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.ops.checks import require_one_device
-from hf_quant_kernels.ops.group_rounding import round_asymmetric, round_symmetric
-from hf_quant_kernels.ops.groups import Codec, Quantized
+from hf_quant_kernels.checks import require_one_device
+from hf_quant_kernels.ops.gradient_codec import Codec, Quantized
 
 from .arguments import (
     FLOATS,
@@ -21,6 +20,7 @@ from .arguments import (
     require_dtype,
     require_size,
 )
+from .rounding import round_asymmetric, round_symmetric
 
 MOST_FAKE_BITS = 24  # float32 holds no wider integers
 Feedback = tuple[Tensor, float]  # `error_feedback` and `err_beta`

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_quant.nn.module import PackedModule
-from hf_quant.restore import dequantize_model
+from hf_quant.nn.restore import dequantize_model
 
 from ._patching import wrap
 

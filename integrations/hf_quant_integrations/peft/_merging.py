@@ -10,8 +10,8 @@ from peft.tuners.mixed import MixedModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
-from hf_quant.nn.convert import Site, find_sites
-from hf_quant.restore import check_restorable, dequantize_weights, refresh_marks
+from hf_quant.nn.restore import check_restorable, dequantize_weights, refresh_marks
+from hf_quant.nn.sites import Site, find_sites
 
 from ._patching import wrap
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..checks import require_choice
 from .elements import FP4, FP6_E2M3, FP6_E3M2, FP8_E4M3, Element, integer
 from .microscaling import BLOCK_SIZE
 from .packing import block_size
@@ -155,9 +156,3 @@ class Format:
         if self.activations:
             words.append(f"act-{self.activations}")
         return " ".join(words)
-
-
-def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    """Raise unless `value` is one of `choices`, and of its type: 1 is not True."""
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, choices))}.")

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,10 +13,8 @@ from torch import Tensor
 from .elements import decode_float, encode_float
 from .microscaling import decode_e8m0
 from .packing import pack, unpack
+from .parts import PARTS
 from .table import PER_ROW, SCALE_DTYPES, Format
-
-PARTS = ("qweight", "scales", "zeros", "column_scale")
-PART_DTYPES = (torch.int32, torch.uint8, torch.uint8, torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,11 @@ class Layout:
             "group_size": padded // groups,
             "groups": groups,
             "words": words,
-            "shapes": (
-                (*stack, self.rows, words),
-                (*stack, self.rows, groups * SCALE_DTYPES[fmt.scale_dtype].itemsize),
-                None if fmt.symmetric else (*stack, self.rows, groups * 2),
-                (*stack, self.columns * 2) if fmt.column_scale else None,
-            ),
             "key": json.dumps([astuple(fmt), self.rows, self.columns, self.experts]),
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "shapes", tuple(part.shape(self) for part in PARTS))
 
     @staticmethod
     @functools.cache
@@ -73,8 +67,16 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        parts = zip(self.shapes, PART_DTYPES, strict=True)
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts if shape)
+        parts = zip(PARTS, self.shapes, strict=True)
+        return sum(math.prod(shape) * part.dtype.itemsize for part, shape in parts if shape)
+
+    def mismatch(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
+        """Why a tensor cannot be part number `index`, as words to follow its name; or None."""
+        wanted_shape, wanted_dtype = self.shapes[index], PARTS[index].dtype
+        if shape == wanted_shape and dtype is wanted_dtype:
+            return None
+        needs = f"needs {wanted_dtype} {wanted_shape}" if wanted_shape else "has no such tensor"
+        return f"is {dtype} {tuple(shape)}, but {self.format} at {self.shape} {needs}"
 
 
 class PackedWeight(NamedTuple):
@@ -93,26 +95,49 @@ class PackedWeight(NamedTuple):
 
     def check(self, device: torch.device) -> None:
         """Raise unless the tensors are as the layout says: kernels index them unchecked."""
-        for name, tensor, shape, dtype in zip(
-            PARTS, self[1:], self.layout.shapes, PART_DTYPES, strict=True
-        ):
+        layout = self.layout
+        for index, tensor in enumerate(self.tensors):
+            name = PARTS[index].name
             if tensor is None:
-                if shape is None:
+                if layout.shapes[index] is None:
                     continue
-                raise ValueError(f"{name} is missing from a weight stored as {self.layout.format}.")
-            if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_contiguous():
-                raise ValueError(
-                    f"{name} is {tensor.dtype} {tuple(tensor.shape)} with strides "
-                    f"{tensor.stride()}, but {self.layout.format} at {self.layout.shape} needs "
-                    + (f"contiguous {dtype} {shape}." if shape else "none.")
-                )
+                raise ValueError(f"{name} is missing from a weight stored as {layout.format}.")
+            if mismatch := layout.mismatch(index, tensor.shape, tensor.dtype):
+                raise ValueError(f"{name} {mismatch}.")
+            if not tensor.is_contiguous():
+                raise ValueError(f"{name} has strides {tensor.stride()}, but must be contiguous.")
             if tensor.device != device:
                 raise RuntimeError(f"The input is on {device}, but {name} is on {tensor.device}.")
 
+    @classmethod
+    def of(cls, layout: Layout, tensors: Iterable[Tensor | None]) -> "PackedWeight":
+        """A weight from one tensor or None for each row of `PARTS`."""
+        return cls._make([layout, *tensors])
+
+    @classmethod
+    def empty(cls, layout: Layout, device: torch.device | str) -> "PackedWeight":
+        """A weight whose tensors are allocated and not initialised."""
+        tensors = (
+            None if shape is None else torch.empty(shape, dtype=part.dtype, device=device)
+            for part, shape in zip(PARTS, layout.shapes, strict=True)
+        )
+        return cls.of(layout, tensors)
+
+    def map(
+        self, change: Callable[[Tensor], Tensor], layout: Layout | None = None
+    ) -> "PackedWeight":
+        """This weight with `change` applied to each tensor, and with a new layout if given."""
+        tensors = (None if tensor is None else change(tensor) for tensor in self.tensors)
+        return self.of(layout or self.layout, tensors)
+
+    def named(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors that the format has, given one name for each row of `PARTS`."""
+        pairs = zip(names, self.tensors, strict=True)
+        return {name: tensor for name, tensor in pairs if tensor is not None}
+
     def expert(self, index: int) -> "PackedWeight":
         """One matrix of a stack, sharing its memory."""
-        parts = [None if tensor is None else tensor[index] for tensor in self.tensors]
-        return PackedWeight(replace(self.layout, experts=None), *parts)  # type: ignore[arg-type]
+        return self.map(lambda tensor: tensor[index], replace(self.layout, experts=None))
 
     def select_rows(self, rows: slice | Tensor) -> "PackedWeight":
         """Some rows of a single matrix."""

@@ -11,8 +11,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..formats import Layout, PackedWeight
-from ..formats.weight import PART_DTYPES
+from ..formats import PARTS, Layout, PackedWeight
 from ..implementation import Kernel
 from .bindings import pack_experts_block, pack_product
 from .calls import FLOAT_TYPES, GATES, check, describe, threads
@@ -20,9 +19,11 @@ from .calls import FLOAT_TYPES, GATES, check, describe, threads
 
 def _address_reader(layout: Layout) -> Callable[[PackedWeight], list[int] | None]:
     described = describe(layout)
-    parts = zip(layout.shapes, PART_DTYPES, strict=True)
+    parts = zip(layout.shapes, PARTS, strict=True)
     sizes = [
-        (i, math.prod(shape) * dtype.itemsize) for i, (shape, dtype) in enumerate(parts, 1) if shape
+        (i, math.prod(shape) * part.dtype.itemsize)
+        for i, (shape, part) in enumerate(parts, 1)
+        if shape
     ]
 
     def read(weight: PackedWeight) -> list[int] | None:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.table import require_choice
-from .checks import require_one_device, require_tensors
+from ..checks import require_choice, require_one_device, require_tensors
 
 CODE_DTYPES = (
     torch.int8,

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..choose import find_kernel
-from ..formats.table import require_choice
+from ..checks import require_choice, require_one_device, require_shape, require_tensors
+from ..choose import find_kernel, require_backend
 from ..reference.grouped_matmul import ACTIVATIONS, group_ends
-from .checks import require_backend, require_one_device, require_shape, require_tensors
 from .tracing import require_no_forward_mode
 
 OUTPUT_DTYPES = (None, torch.bfloat16, torch.float16, torch.int8)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..choose import find_kernel
+from ..checks import require_choice, require_one_device, require_shape, require_tensors
+from ..choose import find_kernel, require_backend
 from ..formats.elements import FP4, FP6_E2M3, FP6_E3M2, Element
 from ..formats.microscaling import BLOCK_SIZE, SCALE_MODES
-from ..formats.table import require_choice
-from .checks import require_backend, require_one_device, require_shape, require_tensors
 from .tracing import require_no_forward_mode
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,7 +1,7 @@
 """Plain PyTorch on any device: the definition that the other backends are tested against."""
 
 from ..implementation import Implementation, Kernel, Request
-from . import fit, grouped_matmul, groups, matmul, microscaling
+from . import fit, gradient_codec, grouped_matmul, matmul, microscaling
 
 KERNELS: dict[str, Kernel] = {
     "linear": matmul.linear,
@@ -14,9 +14,9 @@ KERNELS: dict[str, Kernel] = {
     "quant_gmm": grouped_matmul.quant_gmm,
     "mx_quant_dequant": microscaling.quant_dequant,
     "mx_dequant": microscaling.dequant,
-    "group_quantize": groups.quantize,
-    "group_dequantize": groups.dequantize,
-    "group_reduce": groups.reduce,
+    "group_quantize": gradient_codec.quantize,
+    "group_dequantize": gradient_codec.dequantize,
+    "group_reduce": gradient_codec.reduce,
     "fit_grids": fit.fit_grids,
 }
 

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from ..formats import PackedWeight
 from ..formats.activations import quantize_rows
+from ..tiling import row_slices, rows_by_expert
 from .integer import integer_product
-
-CPU_TILE_WEIGHTS = 1 << 19  # 2 MiB as float32: the passes over a tile stay in cache
-DEVICE_TILE_WEIGHTS = 1 << 24  # elsewhere, launches cost more than cache misses
 
 GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -21,24 +19,10 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def row_slices(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
-    step = max(1, (CPU_TILE_WEIGHTS if device.type == "cpu" else DEVICE_TILE_WEIGHTS) // columns)
-    return (slice(start, start + step) for start in range(0, rows, step))
-
-
 def row_tiles(weight: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
     layout = weight.layout
     for rows in row_slices(layout.rows, layout.padded_columns, weight.qweight.device):
         yield rows, weight.select_rows(rows)
-
-
-def rows_by_expert(expert_ids: Tensor, experts: int) -> Iterator[tuple[int, Tensor]]:
-    """Each expert that has work, with its rows. Ids out of range belong to none."""
-    ordered, order = expert_ids.sort(stable=True)
-    ids, counts = ordered.unique_consecutive(return_counts=True)
-    for expert, rows in zip(ids.tolist(), order.split(counts.tolist()), strict=True):
-        if 0 <= expert < experts:
-            yield expert, rows
 
 
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import importlib
 import torch
 
 from ..implementation import Fault, Implementation, Kernel, Request
-from .group_variants import READ_GROUP_SETTINGS
+from .gradient_codec_variants import READ_GROUP_SETTINGS
 from .tiles import card_of
 from .variants import READ_SETTINGS, usual_settings
 

@@ -13,8 +13,8 @@ from ..formats.microscaling import BLOCK_SIZE
 from ..implementation import Kernel, Request
 from .code import Code
 from .device import floats, integer, microscaling
-from .group_variants import CodecSettings
-from .groups import build_groups
+from .gradient_codec import build_groups
+from .gradient_codec_variants import CodecSettings
 from .launch import Launcher, ceil_div
 from .products import PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
 from .tiles import Plan, card_of, plan_for

@@ -13,7 +13,7 @@ from ..formats.elements import FP6_E3M2, Element
 from ..implementation import Request
 from ..selfcheck import random_weight, sample_arguments
 from .code import group_slots
-from .group_variants import READ_GROUP_SETTINGS, CodecSettings, small_group_arguments
+from .gradient_codec_variants import READ_GROUP_SETTINGS, CodecSettings, small_group_arguments
 from .tiles import Plan
 
 

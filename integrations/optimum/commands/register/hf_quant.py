@@ -6,7 +6,7 @@ from typing import Any
 
 from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 
-from hf_quant_integrations._command_line import SUMMARY, add_commands, run
+from hf_quant_cli import SUMMARY, add_commands, run
 
 
 class HfQuantCommand(BaseOptimumCLICommand):

@@ -1,0 +1,279 @@
+"""`HfQuantConfig`: the settings, checked when they are written."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_quant_kernels.checks import require_choice
+from hf_quant_kernels.choose import backend_names
+
+from .. import host
+from .dataset import take_items
+from .manifest import Manifest, read_manifest, write_manifest
+from .recipe import SETTINGS, Recipe, inherit, make_recipe, require_names, tidy, tidy_settings
+
+QUANT_METHOD = "hf_quant"
+SAVED = (
+    *SETTINGS,
+    *("embeddings", "lm_head", "modules_to_not_convert", "overrides", "target_bits", "portable"),
+)
+LOAD_ONLY = ("backend", "dequantize")
+DATA = ("dataset", "tokenizer")  # may be large or private, so they are neither copied nor saved
+ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
+
+Settings = str | Mapping[str, Any]
+
+
+@register_quantization_config(QUANT_METHOD)
+class HfQuantConfig(QuantizationConfigMixin):
+    """How to quantize a model. docs/configuration.md has the details.
+
+    Args:
+        weights: The format: "int2" to "int6", "int8", "fp6_e3m2", "fp6_e2m3", "fp8_e4m3", "mxfp4",
+            "mxfp6_e2m3", "mxfp6_e3m2", or the preset "wf6af16".
+        group_size: Weights to a scale: 16, a multiple of 32, or -1 for a whole row.
+        symmetric: Whether integers go without a zero point.
+        activations: "int8" for integer products, or an MX format, which is emulated.
+        method: "search", the best without data; "calibrated", the best; or "nearest", plain
+            min-max rounding.
+        dataset: Texts or batches, for "calibrated" and `target_bits`. Without it a generative
+            model writes its own. Not saved.
+        tokenizer: For the texts, as an object or a name. By default the model's own. Not saved.
+        embeddings: A format, or a dict of the settings above, for the token embedding.
+        lm_head: The same for the output head. For a tied pair, either sets both.
+        modules_to_not_convert: Names or globs of further modules to leave float.
+        overrides: Patterns, each with the settings that it changes for the layers it matches.
+        target_bits: Choose each layer's format, to meet this average with the scales included.
+        portable: Use whole zero points and no column scale, so that an export is lossless.
+        backend: "auto", or "triton", "native" or "torch" to use that one or raise. Not saved.
+        dequantize: Load a quantized checkpoint as a float model. Not saved.
+    """
+
+    def __init__(
+        self,
+        weights: str = "int4",
+        *,
+        group_size: int | None = None,
+        symmetric: bool | None = None,
+        activations: str | None = None,
+        method: str = "search",
+        dataset: str | Iterable[Any] | None = None,
+        tokenizer: Any = None,
+        embeddings: Settings | None = None,
+        lm_head: Settings | None = None,
+        modules_to_not_convert: str | Iterable[str] | None = (),
+        overrides: Mapping[str, Settings] | None = None,
+        target_bits: float | None = None,
+        portable: bool = False,
+        backend: str = "auto",
+        dequantize: bool = False,
+        **unknown: Any,
+    ) -> None:
+        require_names("HfQuantConfig", unknown, ARGUMENTS)
+        self.quant_method = QUANT_METHOD  # type: ignore[assignment]
+        self.weights = tidy(weights)
+        self.group_size = tidy(group_size)
+        self.symmetric = tidy(symmetric)
+        self.activations = tidy(activations)
+        self.method = tidy(method)
+        self.dataset = None if dataset is None else take_items(dataset)
+        self.tokenizer = tokenizer
+        self.embeddings = _tidy_optional("embeddings", embeddings)
+        self.lm_head = _tidy_optional("lm_head", lm_head)
+        self.modules_to_not_convert = _patterns("modules_to_not_convert", modules_to_not_convert)
+        self.overrides = {
+            _patterns("overrides", [pattern])[0]: tidy_settings(f"overrides[{pattern!r}]", settings)
+            for pattern, settings in _pairs(overrides)
+        }
+        self.target_bits = _tidy_bits(target_bits)
+        self.portable = tidy(portable)
+        self.backend = backend if backend in backend_names() else tidy(backend)
+        self.dequantize = tidy(dequantize)
+        self._manifest: Manifest | None = None  # what a checkpoint holds; set on load and on save
+        self._check()
+
+    def _check(self) -> None:
+        require_choice("backend", self.backend, backend_names())
+        require_choice("dequantize", self.dequantize, (True, False))
+        require_choice("portable", self.portable, (True, False))
+        base = {name: getattr(self, name) for name in SETTINGS}
+        make_recipe(**base)
+        variants = {
+            f"overrides[{key!r}]": inherit(base, each) for key, each in self.overrides.items()
+        }
+        variants |= {role: self._role_settings(role) for role in ("embeddings", "lm_head")}
+        for where, settings in variants.items():
+            try:
+                if settings:
+                    make_recipe(**settings)
+            except ValueError as error:
+                raise ValueError(f"In {where}: {error}") from None
+        if self._role_settings("embeddings").get("activations"):
+            raise ValueError("An embedding lookup has no activations; set them in lm_head.")
+        if self.target_bits is not None and self.weights != "int4":
+            raise ValueError(
+                f"target_bits chooses the formats, so leave out weights={self.weights!r}. To fix "
+                "some layers' formats, use overrides."
+            )
+        methods = {each.get("method") for each in (base, *variants.values())}
+        if self.dataset is not None and "calibrated" not in methods and self.target_bits is None:
+            raise ValueError("dataset is read only by method='calibrated' and by target_bits.")
+
+    def _role_settings(self, role: str) -> dict[str, Any]:
+        given = getattr(self, role)
+        if given is None:
+            return {}
+        return {"weights": self.weights, "method": self.method, **tidy_settings(role, given)}
+
+    def _role_recipe(self, role: str) -> Recipe | None:
+        """The recipe for "embeddings" or "lm_head"; None if it stays float."""
+        settings = self._role_settings(role)
+        return make_recipe(**settings, portable=self.portable) if settings else None
+
+    def _override(self, name: str) -> dict[str, Any]:
+        """The last one that matches."""
+        found = [changes for pattern, changes in self.overrides.items() if matches(pattern, name)]
+        return found[-1] if found else {}
+
+    def _layer_recipe(self, name: str, **defaults: Any) -> Recipe:
+        """The recipe for an ordinary weight. `defaults` replace settings given at the top."""
+        base = {setting: getattr(self, setting) for setting in SETTINGS} | defaults
+        return make_recipe(**inherit(base, self._override(name)), portable=self.portable)
+
+    def _checked_copy(self, keep_data: bool = True) -> "HfQuantConfig":
+        """A copy that we may change. Attributes set after construction are checked here."""
+        attributes = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        del attributes["quant_method"]
+        data = {name: attributes.pop(name) for name in DATA}
+        duplicate = HfQuantConfig(**copy.deepcopy(attributes), **(data if keep_data else {}))
+        duplicate._manifest = self._manifest
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HfQuantConfig":
+        duplicate = copy.copy(self)
+        rest = {name: value for name, value in vars(self).items() if name not in DATA}
+        vars(duplicate).update(copy.deepcopy(rest, memo))
+        return duplicate
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """What Transformers takes from a config that is passed with a quantized checkpoint."""
+        return {name: getattr(self, name) for name in LOAD_ONLY}
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {name: copy.deepcopy(getattr(self, name)) for name in SAVED}
+        # The last match applies, and Transformers sorts an object's keys when it saves.
+        saved["overrides"] = [list(pair) for pair in saved["overrides"].items()]
+        manifest = {} if self._manifest is None else write_manifest(self._manifest)
+        return {"quant_method": QUANT_METHOD, **saved, **manifest}
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        settings = dict(config_dict)
+        manifest = read_manifest(settings)  # first, as a newer format may have new settings
+        require_choice(
+            "quant_method", tidy(settings.pop("quant_method", QUANT_METHOD)), (QUANT_METHOD,)
+        )
+        if manifest is not None:
+            settings = _understood(settings)
+        changes = {name: kwargs.pop(name) for name in ARGUMENTS if name in kwargs}
+        config = cls(**{**settings, **changes})
+        config._manifest = manifest
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Transformers reads a model config's entry as a dict, even where it is one of these."""
+        return getattr(self, key, default)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    def __eq__(self, other: object) -> bool:
+        # The base class is a dataclass of `quant_method` alone, which would make all configs equal.
+        return (
+            isinstance(other, HfQuantConfig)
+            and self._public() == other._public()
+            and list(self.overrides) == list(other.overrides)
+        )
+
+    def __repr__(self) -> str:
+        changed = self._public().items()
+        default = HfQuantConfig()._public()
+        rest = (
+            f", {name}={value!r}"
+            for name, value in changed
+            if name != "weights" and value != default[name]
+        )
+        return f"HfQuantConfig({self.weights!r}{''.join(rest)})"
+
+    def _public(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*SAVED, *LOAD_ONLY)}
+
+
+host.accept_loading_attributes(HfQuantConfig)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a pattern, plain or a glob, covers whole dotted parts of a name."""
+    return fnmatchcase(f"..{name}.", f"*.{pattern}.*")
+
+
+def _understood(settings: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings are only a record: its manifest says what it holds. So one that a
+    later release has added, or given a new value, must not keep it from loading."""
+    kept: dict[str, Any] = {}
+    for name in SAVED:
+        if name in settings:
+            with contextlib.suppress(TypeError, ValueError):
+                HfQuantConfig(**kept, **{name: settings[name]})
+                kept[name] = settings[name]
+    return kept
+
+
+def _pairs(overrides: Any) -> Iterable[Any]:
+    if isinstance(overrides, Mapping):
+        return overrides.items()
+    is_saved_form = isinstance(overrides, list) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in overrides
+    )
+    if overrides is not None and not is_saved_form:
+        raise TypeError(f"overrides must be a dict of patterns to settings, not {overrides!r}.")
+    return overrides or ()
+
+
+def _tidy_bits(bits: Any) -> float | None:
+    if tidy(bits) is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        if 2 <= float(bits) <= 9:
+            return float(bits)
+    raise ValueError(f"Invalid target_bits: {bits!r}. Give a number from 2 to 9.")
+
+
+def _tidy_optional(where: str, settings: Any) -> Any:
+    settings = tidy(settings)
+    return (
+        settings
+        if settings is None or isinstance(settings, str)
+        else tidy_settings(where, settings)
+    )
+
+
+def _patterns(where: str, patterns: Any) -> list[str]:
+    listed = (
+        list(patterns)
+        if isinstance(patterns, Iterable) and not isinstance(patterns, str)
+        else [patterns]
+    )
+    if patterns is None:
+        return []
+    for pattern in listed:
+        if not isinstance(pattern, str) or not pattern.strip(". \t"):
+            raise TypeError(f"{where} takes module names or globs, not {pattern!r}.")
+    return [pattern.strip().strip(".") for pattern in listed]

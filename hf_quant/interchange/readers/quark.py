@@ -1,0 +1,99 @@
+"""AMD Quark's MXFP4 and MXFP6 checkpoints.
+
+`weight` is each row's codes as one run of bits, and `weight_scale` an E8M0 byte for 32 of them.
+"""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from hf_quant_kernels.formats import FAMILIES, PackedWeight
+from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
+
+from ..codes import from_codes, groups_for, split_stream
+from ..source import Source
+from .base import Layer, Reader, check_settings, refuse
+
+# These leave their whole effect in the weights. Rotations and low-rank terms may not.
+FOLDED_ALGORITHMS = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
+BLOCKS = {
+    "dtype": ("fp4", "fp6_e2m3", "fp6_e3m2"),
+    "qscheme": ("per_group",),
+    "group_size": (BLOCK_SIZE,),
+    "ch_axis": (-1,),
+    "scale_format": ("e8m0",),
+}
+STORED = {**BLOCKS, "is_dynamic": (False, None)}
+# Activations are quantized as the model runs, so their rounding must be ours too.
+DYNAMIC = {
+    **BLOCKS,
+    "is_dynamic": (True,),
+    "scale_calculation_mode": ("even",),
+    "round_method": ("half_even",),
+}
+HISTORY = (
+    *("observer_cls", "scale_type", "symmetric", "zero_point_type", "enable_buffer_reuse"),
+    *("max_input_numel", "scale_calculation_mode", "round_method"),
+)
+
+Formats = tuple[str, str | None]  # of the weights and the activations
+
+
+class QuarkReader(Reader):
+    parts = ("weight_scale", "weight")
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        settings = source.quantization
+        read = ("global_quant_config", "layer_quant_config", "layer_type_quant_config")
+        check_settings(
+            "quantization_config",
+            settings,
+            [*read, "quant_method", "version", "exclude", "export", "algo_config"],
+            {"quant_mode": ("eager_mode", None)},
+        )
+        check_settings(
+            "export",
+            settings.get("export"),
+            ["pack_method", "kv_cache_group", "min_kv_scale"],  # idle without a quantized cache
+            {"weight_format": ("real_quantized",)},
+        )
+        algorithms = settings.get("algo_config") or []
+        for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
+            check_settings("algo_config", algorithm, algorithm, {"name": FOLDED_ALGORITHMS})
+        self.default = _formats(read[0], settings.get(read[0]))
+        self.by_name, self.by_class = (
+            {key: _formats(f"{name}[{key!r}]", each) for key, each in rules.items()}
+            for name in read[1:]
+            for rules in [settings.get(name) or {}]
+        )
+
+    def _formats_of(self, layer: Layer) -> Formats:
+        if layer.name in self.by_name:
+            return self.by_name[layer.name]
+        names = (layer.name, layer.own_name)
+        found = [key for key in self.by_name if any(fnmatchcase(name, key) for name in names)]
+        # Quark takes the first, but a config's keys may have been sorted since.
+        if len({self.by_name[key] for key in found}) > 1:
+            refuse(layer.name, f"{' and '.join(found)} in layer_quant_config give it two formats")
+        by_class = (self.by_class[name] for name in layer.classes if name in self.by_class)
+        return self.by_name[found[0]] if found else next(by_class, self.default)
+
+    def read(self, layer: Layer) -> PackedWeight:
+        weights, activations = self._formats_of(layer)
+        bits, columns = FAMILIES[weights].element.bits, layer.columns
+        packed = self.part(layer, "weight", [torch.uint8], None, -(-columns * bits // 8))
+        groups = groups_for(columns, BLOCK_SIZE)
+        scales = self.part(layer, "weight_scale", [torch.uint8], len(packed), groups)
+        codes = split_stream(packed, bits, columns)
+        return from_codes(weights, BLOCK_SIZE, codes, scales, activations=activations)
+
+
+def _formats(where: str, settings: Any) -> Formats:
+    check_settings(where, settings, ["weight", "input_tensors", "target_device"])
+    weights, inputs = settings.get("weight"), settings.get("input_tensors")
+    check_settings(f"{where}.weight", weights, HISTORY, STORED)
+    if inputs is not None:
+        check_settings(f"{where}.input_tensors", inputs, HISTORY, DYNAMIC)
+    return f"mx{weights['dtype'].lower()}", inputs and f"mx{inputs['dtype'].lower()}"

@@ -1,0 +1,85 @@
+"""Turning a quantized model back into a float one, or some of its weights."""
+
+import torch
+from torch import nn
+
+from .. import host
+from ..config import QUANT_METHOD
+from .module import frozen
+from .sites import Site, find_sites, remove_slot
+from .ties import drop_stale_ties, identity, is_part, tie_float_weights
+
+
+def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Replace each packed weight with its decoded values. With `dtype`, cast the whole model."""
+    sites = [site for site in find_sites(model).values() if site.is_packed]
+    _require_whole(model, sites)
+    if dtype is not None:
+        model.to(dtype)
+    tie_float_weights(model, sites)
+    identities = [identity(site) for site in sites]
+    decoded: dict[tuple[int, ...], nn.Parameter] = {}
+    for site, key in zip(sites, identities, strict=True):
+        if key not in decoded:
+            decoded[key] = nn.Parameter(site.module.decode(site.attribute))
+        remove_slot(site, decoded[key])
+    vars(model).pop("hf_quantizer", None)
+    for _, submodel in host.submodels(model):
+        host.mark_float(submodel)
+        if dtype is not None:
+            submodel.config.dtype = dtype
+
+
+def check_restorable(model: nn.Module, sites: list[Site]) -> None:
+    """Raise unless these packed weights can be given float values of their own."""
+    _require_whole(model, sites)
+    ties = host.declared_ties(model)
+    # One setting of the config turns all of a model's ties off, so it must have only this one.
+    is_one_pair = all(map(is_part, ties)) and len({each.rpartition(".")[0] for each in ties}) == 1
+    if any(map(is_part, ties)) and not is_one_pair and (shared := _shared(model, sites)):
+        raise ValueError(
+            f"{shared[0].name} is quantized and tied to other weights, which changing it would "
+            "change too. Keep the adapter unmerged, or call model.dequantize() first to change all."
+        )
+
+
+def dequantize_weights(model: nn.Module, sites: list[Site]) -> None:
+    """Make only these weights float and frozen. One that is tied leaves its partner as it was."""
+    if _shared(model, sites):
+        for _, submodel in host.submodels(model):
+            if any(map(is_part, host.declared_ties(submodel))):
+                submodel.config.tie_word_embeddings = False
+    for site in sites:
+        remove_slot(site, frozen(site.module.decode(site.attribute)))
+
+
+def refresh_marks(model: nn.Module) -> None:
+    """After packed modules were replaced or made float, let a model describe what it now holds."""
+    drop_stale_ties(model)
+    marked = [
+        submodel
+        for _, submodel in host.submodels(model)
+        if vars(submodel).get("quantization_method") == QUANT_METHOD
+    ]
+    if marked:
+        quantizer = vars(marked[0])["hf_quantizer"]
+        for submodel in marked:
+            host.mark_float(submodel)
+        quantizer.attach(model)
+
+
+def _require_whole(model: nn.Module, sites: list[Site]) -> None:
+    if host.is_offloaded(model) or any(site.module.is_split(site.attribute) for site in sites):
+        raise ValueError(
+            "A model that is offloaded or split across ranks cannot be dequantized, nor have an "
+            "adapter merged. Load it in one process, with every weight in memory."
+        )
+
+
+def _shared(model: nn.Module, sites: list[Site]) -> list[Site]:
+    """Those of `sites` whose packed tensors another module holds too."""
+    holders: dict[tuple[int, ...], set[nn.Module]] = {}
+    for site in find_sites(model).values():
+        if site.is_packed:
+            holders.setdefault(identity(site), set()).add(site.module)
+    return [site for site in sites if len(holders[identity(site)]) > 1]

@@ -1,0 +1,128 @@
+"""`target_bits`: the formats that each layer may take, and the share of the bytes that it gets."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hf_quant_kernels.formats import PER_ROW, Layout
+
+from ..config import HfQuantConfig
+from ..config.recipe import Recipe
+from .layers import Plan, layout_for
+from .roles import Role
+
+WIDTHS = (2, 3, 4, 5, 6, 8)
+GROUP_SIZES = (64, 128, 256, PER_ROW)
+TOLERANCE = 0.05  # bits
+
+
+class Option(NamedTuple):
+    recipe: Recipe
+    layout: Layout
+
+    @property
+    def width(self) -> int:
+        return self.layout.format.element.bits
+
+
+class Budget:
+    """The bytes that `target_bits` leaves for the layers whose format is not fixed.
+
+    Device maps are made before any weight is read. So each layer has an allowance, at much the same
+    bits for all, and the layers on a device later share out the sum of theirs.
+    """
+
+    def __init__(self, plan: Plan, config: HfQuantConfig) -> None:
+        assert config.target_bits is not None
+        layouts = _untied(plan)
+        sizes = {name: math.prod(layout.shape) for name, layout in layouts.items()}
+        self.options = {
+            name: _options(plan, name, config) for name in layouts if _is_free(plan, name, config)
+        }
+        fixed = sum(each.nbytes for name, each in layouts.items() if name not in self.options)
+        least, most = (
+            fixed + sum(each[end].layout.nbytes for each in self.options.values())
+            for end in (0, -1)
+        )
+        self.weights = sum(sizes.values())
+        self.nbytes = config.target_bits * self.weights / 8
+        if not least <= self.nbytes <= most + TOLERANCE * self.weights / 8:
+            raise ValueError(
+                f"target_bits={config.target_bits:g} is out of reach: with these settings the "
+                f"model can have {math.ceil(800 * least / self.weights) / 100} to "
+                f"{8 * most / self.weights:.2f} bits a weight."
+            )
+        share = min(1, (self.nbytes - least) / max(most - least, 1))
+        self.allowances = {
+            name: each[0].layout.nbytes + share * (each[-1].layout.nbytes - each[0].layout.nbytes)
+            for name, each in self.options.items()
+        }
+
+    def even_share(self, name: str) -> Option:
+        """The largest option within the layer's own allowance."""
+        options = self.options[name]
+        return [each for each in options if each.layout.nbytes <= self.allowances[name]][-1]
+
+    def worth_measuring(self, name: str) -> list[Option]:
+        """The estimate of a loss holds for small errors, and is too hopeful about large ones."""
+        width = self.even_share(name).width
+        return [each for each in self.options[name] if width - 1 <= each.width <= width + 4]
+
+    def allocate(self, losses: Mapping[str, Mapping[Option, float]]) -> dict[str, Option]:
+        """Spend these layers' allowances, always on the step that saves most loss for each byte."""
+        chosen = {
+            name: min(each, key=lambda one: one.layout.nbytes) for name, each in losses.items()
+        }
+        spare = sum(self.allowances[name] - each.layout.nbytes for name, each in chosen.items())
+        steps: list[tuple[float, str, int, Option]] = []
+
+        def offer(name: str) -> None:
+            now, loss = chosen[name], losses[name]
+            possible = [
+                ((loss[option] - loss[now]) / cost, name, cost, option)
+                for option in loss
+                if 0 < (cost := option.layout.nbytes - now.layout.nbytes) <= spare
+                and loss[option] <= loss[now]
+            ]
+            if possible:
+                heapq.heappush(steps, min(possible, key=lambda step: step[:3]))
+
+        for name in losses:
+            offer(name)
+        while steps:
+            _, name, cost, option = heapq.heappop(steps)
+            if cost <= spare:
+                chosen[name], spare = option, spare - cost
+            offer(name)
+        return chosen
+
+
+def planned_bytes(plan: Plan, config: HfQuantConfig) -> int:
+    """What the packed weights will take. With `target_bits`, what they may take."""
+    if config.target_bits is None or not plan.layouts:
+        return sum(layout.nbytes for layout in _untied(plan).values())
+    return int(Budget(plan, config).nbytes)
+
+
+def _untied(plan: Plan) -> dict[str, Layout]:
+    return {name: each for name, each in plan.layouts.items() if plan.ties[name][0] == name}
+
+
+def _is_free(plan: Plan, name: str, config: HfQuantConfig) -> bool:
+    is_alone = plan.roles[name] is Role.LAYER and len(plan.ties[name]) == 1
+    return is_alone and "weights" not in config._override(name)
+
+
+def _options(plan: Plan, name: str, config: HfQuantConfig) -> list[Option]:
+    """From the smallest to the largest."""
+    sizes = GROUP_SIZES if config.group_size is None else (config.group_size,)
+    recipes = (
+        config._layer_recipe(name, weights=f"int{width}", group_size=size)
+        for width in WIDTHS
+        for size in sizes
+    )
+    options = {layout_for(plan.sites[name], recipe): recipe for recipe in recipes}
+    return [
+        Option(options[layout], layout) for layout in sorted(options, key=lambda each: each.nbytes)
+    ]

@@ -1,0 +1,133 @@
+"""How far a quantized model is from its original.
+
+A window is a 1-D tensor of tokens. Each is run alone, and every token but its first is predicted.
+"""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from hf_quant import host
+from hf_quant.nn.families import PackedDbrxGlu
+from hf_quant.nn.sites import find_sites
+
+ROWS_AT_ONCE = 64  # a window's log-probabilities are large, and the sums make several copies
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tokens: int  # that were predicted
+    kl: float  # KL(original || model) over the whole vocabulary, in nats a token
+    top1_agreement: float  # the share of tokens at which both rank the same one first
+    perplexity: float
+    original_perplexity: float
+
+
+def cut_windows(tokenizer: Any, texts: list[str], length: int, tokens: int) -> list[Tensor]:
+    """The first `tokens` of the texts, joined by line ends, in windows of up to `length`."""
+    start = tokenizer.bos_token_id
+    # A model whose tokenizer adds a start token may predict nonsense without one.
+    prefix = [start] if tokenizer("a").input_ids[:1] == [start] else []
+    text, characters = "\n".join(texts), 8 * tokens
+    while True:  # a file may be far longer than what is needed of it
+        ids = tokenizer(text[:characters], add_special_tokens=False, verbose=False).input_ids
+        if characters >= len(text) or len(ids) > tokens + 64:  # the cut may have split a word
+            break
+        characters *= 2
+    ids, step = ids[:tokens], length - len(prefix)
+    windows = (prefix + ids[first : first + step] for first in range(0, len(ids), step))
+    return [torch.tensor(window) for window in windows if len(window) > 1]
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, window: Tensor) -> Tensor:
+    tokens = window[None].to(host.execution_device(model))
+    return model(input_ids=tokens, use_cache=False).logits[0]
+
+
+def log_probabilities(model: nn.Module, window: Tensor) -> Tensor:
+    """Float32 [tokens - 1, vocabulary], on the CPU."""
+    return _logits(model, window)[:-1].log_softmax(-1, dtype=torch.float32).cpu()
+
+
+def compare(
+    original: nn.Module | Iterable[Tensor], model: nn.Module, windows: Iterable[Tensor]
+) -> Comparison:
+    """`original` is a model, or its `log_probabilities` for each window, which can be reused."""
+    pairs: Iterator[tuple[Tensor, Tensor]] = (
+        ((window, log_probabilities(original, window)) for window in windows)
+        if isinstance(original, nn.Module)
+        else zip(windows, original, strict=True)
+    )
+    sums, count = torch.zeros(4, dtype=torch.float64), 0
+    for window, expected in pairs:
+        actual = log_probabilities(model, window)
+        if actual.shape != expected.shape:
+            raise ValueError(
+                f"The original's predictions have shape {tuple(expected.shape)} and the model's "
+                f"{tuple(actual.shape)}, so they are not of one model and one text."
+            )
+        pieces = (each.split(ROWS_AT_ONCE) for each in (expected, actual, window[1:, None].cpu()))
+        for piece in zip(*pieces, strict=True):
+            sums += _per_token(*piece).sum(1, dtype=torch.float64)
+        count += len(actual)
+    if not count:
+        raise ValueError("The text is too short: it needs at least two tokens.")
+    kl, agreement, *losses = sums / count
+    return Comparison(count, float(kl), float(agreement), *(float(loss.exp()) for loss in losses))
+
+
+def _per_token(expected: Tensor, actual: Tensor, targets: Tensor) -> Tensor:
+    # Some models rule tokens out with a logit of minus infinity.
+    terms = (expected.exp() * (expected - actual)).masked_fill_(expected == -math.inf, 0)
+    agrees = expected.argmax(-1) == actual.argmax(-1)
+    losses = (-each.gather(-1, targets)[:, 0] for each in (actual, expected))
+    return torch.stack([terms.sum(-1), agrees.float(), *losses])
+
+
+def layer_errors(
+    original: nn.Module, model: nn.Module, windows: Iterable[Tensor]
+) -> dict[str, float]:
+    """The relative error of each quantized module's output, in the order in which they run.
+
+    Each is given the original's input, so the error is its own and not that of earlier layers.
+    A module that the windows never call is left out.
+    """
+    errors: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+
+    def record(name: str, _: nn.Module, args: Any, kwargs: Any, expected: Any) -> None:
+        module = model.get_submodule(name)
+        args, kwargs = send_to_device((args, kwargs), host.execution_device(module))
+        expected, actual = _first(expected), _first(module(*args, **kwargs))
+        errors[name] += float((actual.to(expected) - expected).square().sum())
+        sizes[name] += float(expected.square().sum())
+
+    with contextlib.ExitStack() as hooks:
+        for name in _quantized_modules(model):
+            hook, module = partial(record, name), original.get_submodule(name)
+            hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+        for window in windows:
+            _logits(original, window)
+    return {name: math.sqrt(errors[name] / size) for name, size in sizes.items() if size}
+
+
+def _quantized_modules(model: nn.Module) -> set[str]:
+    names = set()
+    for site in find_sites(model).values():
+        if site.is_packed:
+            # DBRX's packed stacks take other arguments than its float ones; their parents agree.
+            names.add(site.name.rsplit(".", 2 if site.kind is PackedDbrxGlu else 1)[0])
+    return names
+
+
+def _first(output: Any) -> Tensor:
+    return (output if isinstance(output, Tensor) else output[0]).float()

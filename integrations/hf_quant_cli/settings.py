@@ -1,0 +1,22 @@
+"""From flags to an `HfQuantConfig`."""
+
+from argparse import Namespace
+
+from hf_quant.config import ARGUMENTS, LOAD_ONLY, HfQuantConfig
+from hf_quant.config.dataset import take_items
+
+from .texts import read_texts
+
+
+def read_config(arguments: Namespace) -> HfQuantConfig:
+    given = {name: value for name, value in vars(arguments).items() if name in ARGUMENTS}
+    if "dataset" in given:
+        # As one text, which is cut into windows: a file's lines alone would be too short.
+        given["dataset"] = "\n".join(take_items(read_texts(given["dataset"])))
+    return HfQuantConfig(**given)
+
+
+def quantizing_flags(arguments: Namespace) -> list[str]:
+    """The flags that were given which ask for a model to be quantized."""
+    names = (name for name in ARGUMENTS if name in arguments and name not in LOAD_ONLY)
+    return [f"--{name.replace('_', '-')}" for name in names]

@@ -1,0 +1,86 @@
+"""What selects the compiled code for integer groups, and small arguments that select the same."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..reference import gradient_codec as reference
+
+TILE = 2048  # values in a program: at 4 bits, each of 128 threads stores 64 bits
+UNALIGNED_TILE = 512  # there, each value takes registers for its own addresses
+
+
+class CodecSettings(NamedTuple):
+    bits: int = 4
+    mode: str = "symmetric"
+    size: int = 64  # of a group, or of a shorter one that compiles alike
+    error_dtype: torch.dtype | None = None
+    is_ordered: bool = False
+    is_regrouped: bool = False  # a sum's groups differ in size from those of its pieces
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        values = UNALIGNED_TILE if self.size % 32 else TILE
+        columns = min(max(1 << (self.size - 1).bit_length(), 16), values)
+        return values // columns, columns
+
+
+def _settings(
+    bits: int, mode: str, size: int, error: Tensor | None = None, **flags: bool
+) -> CodecSettings:
+    size = min(size, 2 * TILE + 32 + size % 32)  # with the same alignment, packed or not
+    return CodecSettings(bits, mode, size, None if error is None else error.dtype, **flags)
+
+
+def _quantize_settings(
+    x: Tensor, order: Tensor | None, error: Tensor | None, beta: float, bits: int, mode: str
+) -> CodecSettings:
+    return _settings(bits, mode, x.shape[1], error, is_ordered=order is not None)
+
+
+def _dequantize_settings(codes: Tensor, *rest: Any) -> CodecSettings:
+    bits, mode = rest[-2:]
+    return _settings(bits, mode, codes.shape[1] * 8 // bits)
+
+
+def _reduce_settings(codes: Tensor, *rest: Any) -> CodecSettings:
+    _, pieces, groups, _, error, _, bits, mode = rest
+    size = codes.numel() * 8 // (bits * pieces * groups)
+    return _settings(bits, mode, size, error, is_regrouped=len(codes) != pieces * groups)
+
+
+READ_GROUP_SETTINGS: dict[str, Callable[..., CodecSettings]] = {
+    "group_quantize": _quantize_settings,
+    "group_dequantize": _dequantize_settings,
+    "group_reduce": _reduce_settings,
+}
+
+
+def small_group_arguments(op: str, dtype: torch.dtype, settings: CodecSettings) -> tuple[Any, ...]:
+    """Seeded CPU arguments for more than one program."""
+    generator = torch.Generator().manual_seed(0)
+    bits, mode, size = settings[:3]
+    groups, pieces = settings.tile[0] // 2 * 2 + 2, 3
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    error = None
+    if settings.error_dtype is not None:
+        error = (normal(groups, size) / 16).to(settings.error_dtype)
+    if op == "group_quantize":
+        order = torch.randperm(groups, generator=generator, device="cpu")
+        x = normal(groups, size).to(dtype)
+        return x, order if settings.is_ordered else None, error, 0.8, bits, mode
+    if op == "group_dequantize":
+        return (
+            *reference.quantize(normal(groups, size), None, None, 0, bits, mode),
+            dtype,
+            bits,
+            mode,
+        )
+    x = normal(pieces * groups, size).view(-1, 2 * size if settings.is_regrouped else size)
+    codes, params = reference.quantize(x, None, None, 0, bits, mode)
+    return codes, params, pieces, groups, dtype, error, 0.8, bits, mode

@@ -1,0 +1,171 @@
+"""Paths that only this backend has. The suite over all backends covers formats and shapes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hf_quant_kernels import Format, Layout, reference
+from hf_quant_kernels.formats.weight import as_bytes
+from hf_quant_kernels.selfcheck import sample_arguments
+from hf_quant_kernels.triton import operations, products, tiles
+from support.backends import on, relative_error, tolerance
+from support.triton_calls import (
+    DEVICE,
+    INT4,
+    W4A8,
+    W8A8,
+    assert_matches,
+    names,
+    request_for,
+    run,
+)
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+@pytest.mark.parametrize("group_size", [16, 32, 64, 96, 128, 256, -1])
+@pytest.mark.parametrize(
+    ("weights", "rows", "activations"),
+    [("int4", 1, None), ("int4", 5, None), ("int3", 5, None), ("int5", 5, "int8")],
+)
+def test_group_sizes(group_size, weights, rows, activations):
+    fmt = Format.of(weights, group_size, column_scale=True, activations=activations)
+    layout = Layout(fmt, 7, 500)
+    arguments = sample_arguments("linear", layout, F32, rows)
+    assert_matches("linear", run("linear", layout, F32, rows, arguments), arguments)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "gfx942"])
+@pytest.mark.parametrize(
+    ("fmt", "rows"),
+    [(INT4, 3), (Format.of("mxfp4"), 40), (replace(W4A8, group_size=16), 3), (W8A8, 130)],
+    ids=str,
+)
+def test_the_plans_of_other_cards(architecture, fmt, rows):
+    request = request_for("linear", Layout(fmt, 7, 200), F16, rows)
+    plan = tiles.plan_for(request, tiles.Card(architecture, 2))
+    arguments = sample_arguments("linear", request.layout, F16, rows)
+    actual = operations.build(request, plan)(*(on("triton", each) for each in arguments))
+    assert_matches("linear", actual, arguments)
+
+
+@pytest.mark.parametrize("held", [1, 2])
+@pytest.mark.parametrize("weights", ["int2", "int6", "int8"])
+def test_either_operand_order_gives_the_product(weights, held):
+    request = request_for("linear", Layout(Format.of(weights, 16), 7, 100), F16, 3)
+    plan = replace(tiles.plan_for(request, tiles.card_of(DEVICE)), held=held)
+    arguments = sample_arguments("linear", request.layout, F16, 3)
+    actual = operations.build(request, plan)(*(on("triton", each) for each in arguments))
+    assert_matches("linear", actual, arguments)
+
+
+def test_one_row_takes_several_steps_and_one_launch(launches):
+    layout = Layout(INT4, 9, 9001)
+    arguments = sample_arguments("linear", layout, BF16, 1)
+    run("linear", layout, BF16, 1, arguments)
+    launches.clear()
+    assert_matches("linear", run("linear", layout, BF16, 1, arguments), arguments)
+    assert names(launches) == ["one_row"]
+
+
+def test_split_sums_do_not_depend_on_other_rows(launches):
+    layout = Layout(INT4, 9, 2100)
+    x, weight, bias = sample_arguments("linear", layout, F32, 9)
+    whole = run("linear", layout, F32, 9, (x, weight, bias))
+    assert names(launches)[-3:] == ["prepare", "many_rows", "add_parts"]
+    assert_matches("linear", whole, (x, weight, bias))
+    assert torch.equal(run("linear", layout, F32, 2, (x[:2], weight, bias)), whole[:2])
+
+
+@pytest.mark.parametrize("op", ["linear", "input_gradient"])
+def test_large_batches_decode_in_slabs(op, launches, monkeypatch):
+    monkeypatch.setattr(operations, "SLAB_WEIGHTS", 1)
+    layout = Layout(INT4, 270, 40)
+    arguments = sample_arguments(op, layout, F32, 300)
+    assert_matches(op, run(op, layout, F32, 300, arguments), arguments)
+    assert names(launches)[-2:] == ["expand", "expand"]
+
+
+@pytest.mark.parametrize("op", ["linear", "input_gradient"])
+@pytest.mark.parametrize("rows", [1, 5, 260])
+def test_float16_with_weights_below_its_range(op, rows):
+    layout = Layout(replace(INT4, scale_dtype="float32"), 7, 64)
+    x, weight, _ = sample_arguments(op, layout, F16, rows)
+    arguments = x * 8000, weight._replace(scales=as_bytes(weight.float_scales() * 1e-7)), None
+    assert_matches(op, run(op, layout, F16, rows, arguments), arguments)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_float16_inputs_that_overflow_with_their_column_scale(rows):
+    layout = Layout(INT4, 7, 64)
+    x, weight, _ = sample_arguments("linear", layout, F16, rows)
+    weight = weight._replace(
+        scales=as_bytes((weight.float_scales() / 256).half()),
+        column_scale=as_bytes(torch.full((64,), 8.0, dtype=F16)),
+    )
+    arguments = x.sign() * 6e4, weight, None
+    assert_matches("linear", run("linear", layout, F16, rows, arguments), arguments)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("fmt", [INT4, W4A8, W8A8], ids=str)
+def test_each_row_has_its_own_range(fmt, dtype):
+    layout = Layout(fmt, 7, 70)
+    x, weight, _ = sample_arguments("linear", layout, dtype, 7)
+    x *= torch.tensor([1e-30, 1, 1e5, 1e30, 0, 1, 1], dtype=dtype)[:, None]
+    x[5, 3], x[6, 69] = torch.nan, torch.inf
+    actual = run("linear", layout, dtype, 7, (x, weight, None))
+    expected = reference.KERNELS["linear"](x, weight, None)
+    assert max(map(relative_error, actual[:5], expected[:5])) < tolerance(dtype)
+    assert not actual[5:].isfinite().any()
+
+
+@pytest.mark.parametrize("slots", [6, 48])
+@pytest.mark.parametrize("fmt", [INT4, Format.of("mxfp4"), W4A8, W8A8], ids=str)
+def test_empty_and_unknown_experts(fmt, slots, launches):
+    layout = Layout(fmt, 7, 70, 4)
+    x, weight, _, bias = sample_arguments("experts", layout, F32, slots // 2)
+    ids = torch.tensor([3, -1, 3, 1 << 40, 0, 3]).repeat(slots // 6)
+    actual = run("experts", layout, F32, slots, (x, weight, ids, bias))
+    assert_matches("experts", actual, (x, weight, ids, bias))
+    assert not actual[(ids < 0) | (ids > 3)].any()
+    assert ("sort_rows" in names(launches)) == (slots == 48)
+    assert (names(launches)[-1] == "grouped_matmul") == fmt.is_w8a8
+    arguments = torch.randn(slots, 7), weight, ids
+    assert_matches(
+        "input_gradient", run("input_gradient", layout, F32, slots, arguments), arguments
+    )
+
+
+def test_the_sort_is_stable_across_its_blocks():
+    ids = torch.randint(-1, 7, (2500,))
+    route = products.Router(
+        DEVICE, tiles.Plan("many_rows", 16, route="counts"), Layout(INT4, 1, 1, 5)
+    )
+    counts, order, _ = route(ids.to(DEVICE), len(ids), 5)
+    keys = torch.where((ids >= 0) & (ids < 5), ids, 5)
+    assert torch.equal(order.cpu().long(), keys.argsort(stable=True))
+    assert torch.equal(counts.cpu(), keys.bincount())
+
+
+@pytest.mark.parametrize(("tokens", "sorts"), [(1, 0), (6, 1)])
+def test_a_block_sorts_once_and_ignores_the_routing_of_unknown_ids(tokens, sorts, launches):
+    layout = Layout(INT4, 6, 7, 2)
+    x, up, down, ids, routing, _ = sample_arguments("experts_block", layout, F32, 2 * tokens)
+    ids[0, 1], routing[0, 1] = 2, 0
+    arguments = x, up, down, ids, routing, "gelu_tanh"
+    actual = run("experts_block", layout, F32, 2 * tokens, arguments)
+    assert_matches("experts_block", actual, arguments)
+    launches.clear()
+    routing[0, 1] = torch.nan
+    assert torch.equal(run("experts_block", layout, F32, 2 * tokens, arguments), actual)
+    assert names(launches).count("sort_rows") == sorts
+
+
+def test_the_lookup_masks_unknown_ids():
+    layout = Layout(INT4, 7, 300)
+    _, weight, _ = sample_arguments("embedding", layout, F32, 1)
+    actual = run("embedding", layout, F32, 4, (torch.tensor([6, 7, -1, 1 << 40]), weight, F32))
+    assert torch.equal(actual[0], weight.decode()[6])
+    assert not actual[1:].any()
