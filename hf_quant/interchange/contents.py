@@ -13,7 +13,8 @@ from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
 from ..checkpoint.checks import CheckpointFiles
-from ..checkpoint.output import Location, copy_companions, read_json, write_json
+from ..checkpoint.files import Location, read_json, write_json
+from ..checkpoint.output import copy_companions
 from ..checkpoint.save import describe
 from ..config import QUANT_METHOD
 from ..config.manifest import Manifest, read_manifest

@@ -11,8 +11,11 @@ from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
 from ..checkpoint.checks import NOTICE, check_part
-from ..checkpoint.output import Location, copy_companions, new_folder, write_json, write_tensors
+from ..checkpoint.files import Location, write_json
+from ..checkpoint.folder import new_folder
+from ..checkpoint.output import copy_companions
 from ..checkpoint.save import with_markers
+from ..checkpoint.shards import write_tensors
 from ..config import QUANT_METHOD
 from ..config.manifest import CheckpointError, Manifest, write_manifest
 from ..nn.module import part_names

@@ -11,7 +11,9 @@ from transformers import PreTrainedModel
 from hf_quant_kernels.checks import require_choice
 from hf_quant_kernels.ops.decode import dequantize
 
-from ..checkpoint.output import Location, new_folder, write_tensors
+from ..checkpoint.files import Location
+from ..checkpoint.folder import new_folder
+from ..checkpoint.shards import write_tensors
 from .contents import Contents, LoadedContents, SavedContents
 from .source import grouped
 from .writers.compressed_tensors import CompressedWriter

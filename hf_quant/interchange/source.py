@@ -14,7 +14,8 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
 
 from .. import host
-from ..checkpoint.output import INDEX, WEIGHTS, Location, local_folder, read_json, write_json
+from ..checkpoint.files import INDEX, WEIGHTS, Location, read_json, write_json
+from ..checkpoint.output import local_folder
 from ..config.manifest import CheckpointError
 from ..nn.ties import tie_groups
 

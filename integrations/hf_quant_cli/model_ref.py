@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedModel
 
 from hf_quant.calibration.tokenizing import load_tokenizer
-from hf_quant.checkpoint.output import local_folder, read_json
+from hf_quant.checkpoint.files import read_json
+from hf_quant.checkpoint.output import local_folder
 from hf_quant.config import QUANT_METHOD, HfQuantConfig
 
 from .settings import quantizing_flags

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from hf_quant import CheckpointError, convert
-from hf_quant.checkpoint.output import write_tensors
+from hf_quant.checkpoint.shards import write_tensors
 from support.converted import assert_holds, converted, read_checkpoint, same_bytes, write_checkpoint
 from support.tiny import packed_entries
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hf_quant.checkpoint.output import copy_companions, new_folder, write_tensors
+from hf_quant.checkpoint.folder import new_folder
+from hf_quant.checkpoint.output import copy_companions
+from hf_quant.checkpoint.shards import write_tensors
 
 
 def tree(root):
@@ -79,12 +81,14 @@ def test_nothing_is_overwritten(tmp_path, out, message):
     assert tree(tmp_path) == ["mine"] and (tmp_path / "mine").read_text() == "kept"
 
 
-def test_a_folder_that_fills_meanwhile_is_kept(tmp_path):
-    with pytest.raises(FileExistsError), new_folder(tmp_path / "out") as folder:
+def test_a_folder_that_fills_meanwhile_is_kept_and_so_is_the_result(tmp_path):
+    with pytest.raises(FileExistsError) as caught, new_folder(tmp_path / "out") as folder:
         (folder / "config.json").write_text("late")
         fill(tmp_path / "out")
     assert (tmp_path / "out/config.json").read_text() == "{}"
-    assert os.listdir(tmp_path) == ["out"]
+    (kept,) = tmp_path.glob("out-*")
+    assert (kept / "config.json").read_text() == "late"
+    assert f"The result is in {kept}" in str(caught.value)
 
 
 def test_what_the_system_leaves_in_a_folder_does_not_fill_it(tmp_path):

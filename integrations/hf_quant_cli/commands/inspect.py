@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import get_safetensors_metadata
 from safetensors import SafetensorError, safe_open
 
-from hf_quant.checkpoint.output import INDEX, WEIGHTS, read_json
+from hf_quant.checkpoint.files import INDEX, WEIGHTS, read_json
 from hf_quant.config.manifest import CheckpointError
 from hf_quant.nn.module import part_names
 from hf_quant.plan import Plan

@@ -10,7 +10,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from hf_quant.checkpoint.output import copy_companions, new_folder
+from hf_quant.checkpoint.folder import new_folder
+from hf_quant.checkpoint.output import copy_companions
 from hf_quant.config import HfQuantConfig
 from hf_quant.plan import Plan, make_plan, warn_of_surprises
 from hf_quant.plan.budget import Budget
