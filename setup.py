@@ -55,9 +55,9 @@ setup(
             f"hf_quant_kernels.native._{isa}",
             sources=sorted(path.as_posix() for path in NATIVE.glob("src/*.cpp")),
             depends=sorted(path.as_posix() for path in NATIVE.glob("src/*.h")),
-            extra_compile_args=[*BUILDS["COMMON_FLAGS"], *flags],
+            extra_compile_args=[*BUILDS["COMMON_FLAGS"], *build.flags],
             optional=True,
         )
-        for isa, flags in BUILDS["builds_for_this_machine"]().items()
+        for isa, build in BUILDS["builds_for_this_machine"]().items()
     ],
 )

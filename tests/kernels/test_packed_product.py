@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hf_quant_kernels import Request
 from hf_quant_kernels.choose import forget_choices
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.formats.weight import as_bytes
@@ -13,6 +14,7 @@ from hf_quant_kernels.ops.microscaling import quant_dequant_mxfp6
 from hf_quant_kernels.ops.product import experts, linear
 from hf_quant_kernels.reference.matmul import GATES
 from hf_quant_kernels.selfcheck import random_weight
+from hf_quant_kernels.triton import tiles
 from support.backends import BACKENDS, DTYPES, on, relative_error, tolerance
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -107,6 +109,20 @@ def test_extreme_integer_products_do_not_saturate(weights, symmetric, backend):
     weight.qweight[:2], weight.qweight[2:] = -1, -0x7F7F7F80  # every bit; each byte's top bit
     x = torch.tensor([[1.0], [-1.0], [1.0]]).expand(3, 512)
     assert relative_error(run(linear, backend, x, weight), exact_linear(x, weight)) < 1e-5
+
+
+@pytest.mark.parametrize(("symmetric", "columns"), [(True, 140_000), (False, 70_000)])
+def test_int8_rows_whose_sums_exceed_int32(symmetric, columns, backend):
+    weight = make(Format.of("int8", symmetric=symmetric, activations="int8"), 2, columns)
+    if backend == "triton" and not torch.cuda.is_available():
+        # The interpreter needs half a minute for these rows, so check only the choice of kernel.
+        request = Request("linear", torch.device("cpu"), torch.float32, 1, weight.layout)
+        assert tiles.plan_for(request, tiles.INTERPRETER).kernel == "many_rows"
+        return
+    weight.qweight.fill_(0x7F7F7F7F if symmetric else -1)  # the largest code
+    x = torch.ones(1, columns)
+    # Thousands of equal terms are added in float32, and their rounding errors do not cancel.
+    assert relative_error(run(linear, backend, x, weight), exact_linear(x, weight)) < 1e-3
 
 
 def test_mx_activations_are_rounded_first(backend):

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# The most int8 products that an int32 sum is sure to hold: one more -128 * -128 would overflow it.
+LONGEST_INT32_SUM = (2**31 - 1) // 128**2
+
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """float32 [M, K] to int8 [M, K] and float32 scales [M]: absmax / 127, then rne(x / scale).

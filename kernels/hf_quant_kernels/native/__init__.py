@@ -1,6 +1,7 @@
 """The CPU backend: a small C++ library, built at install time for each instruction set."""
 
 import functools
+import warnings
 
 import torch
 
@@ -38,7 +39,15 @@ class NativeImplementation(Implementation):
     def kernel(self, request: Request) -> Kernel:
         library = bindings.load()
         assert not isinstance(library, str)
+        if not library.has_openmp and torch.get_num_threads() > 1:
+            _warn_of_one_thread()
         return getattr(NativeKernels(library.functions), request.op)
+
+
+@functools.cache
+def _warn_of_one_thread() -> None:
+    """Warn once. pip hides the warning that setup.py gave when it built the library this way."""
+    warnings.warn(bindings.NO_OPENMP, stacklevel=2)
 
 
 @functools.cache

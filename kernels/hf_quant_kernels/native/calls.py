@@ -2,11 +2,12 @@
 
 import ctypes
 import os
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ..formats import Layout
-from .bindings import CLayout
+from .bindings import CExpertsBlock, CLayout, CProduct, packer
 
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 TYPES = {**FLOAT_TYPES, torch.int8: 4}
@@ -16,6 +17,7 @@ OUT_OF_MEMORY = 1
 
 _layouts: dict[str, CLayout] = {}
 _forked = False
+_pack_product, _pack_experts_block = packer(CProduct), packer(CExpertsBlock)
 
 
 def _note_fork() -> None:
@@ -33,11 +35,11 @@ def threads() -> int:
 
 
 def describe(layout: Layout) -> int:
-    """The address of the layout as C reads it."""
+    """The address of the layout's C struct, which lives as long as the process."""
     described = _layouts.get(layout.key)
     if described is None:
         fmt = layout.format
-        # setdefault: the one that another thread has handed to C must stay alive.
+        # Never replace an entry: another thread may already have passed its address to C.
         described = _layouts.setdefault(
             layout.key,
             CLayout(
@@ -59,7 +61,44 @@ def describe(layout: Layout) -> int:
 
 
 def check(status: int) -> None:
+    """Raise the error that a native function's status stands for, if any."""
     if status == OUT_OF_MEMORY:
         raise MemoryError("A native kernel could not allocate its scratch memory.")
     if status:
         raise RuntimeError("A native kernel was given a tensor without data or a bad index.")
+
+
+def product_call(
+    library: ctypes.CDLL, dtype: torch.dtype, bias_dtype: torch.dtype, assignments: int, repeat: int
+) -> Callable[[Sequence[int], int, int, int, int], None]:
+    """`hfq_project` for these dtypes and sizes, as a function of the tensors' addresses.
+
+    A weight is given as the fields of `CWeight`, and a missing tensor as 0.
+    """
+    project, fixed = library.hfq_project, (TYPES[dtype], TYPES[bias_dtype], assignments, repeat)
+
+    def call(weight: Sequence[int], x: int, bias: int, ids: int, out: int) -> None:
+        if status := project(_pack_product(*weight, x, bias, ids, out, *fixed, threads())):
+            check(status)
+
+    return call
+
+
+def experts_block_call(
+    library: ctypes.CDLL,
+    dtype: torch.dtype,
+    routing_dtype: torch.dtype,
+    tokens: int,
+    top_k: int,
+    gate: str,
+) -> Callable[[Sequence[int], Sequence[int], int, int, int, int], None]:
+    """`hfq_experts_block` for these dtypes and sizes, as a function of the tensors' addresses."""
+    block = library.hfq_experts_block
+    fixed = TYPES[dtype], TYPES[routing_dtype], tokens, top_k, GATES[gate]
+
+    def call(
+        up: Sequence[int], down: Sequence[int], x: int, routing: int, ids: int, out: int
+    ) -> None:
+        check(block(_pack_experts_block(*up, *down, x, routing, ids, out, *fixed, threads())))
+
+    return call

@@ -10,8 +10,8 @@ from ..formats import Format, PackedWeight
 from ..implementation import Kernel
 from ..reference import matmul
 from . import repeats
-from .bindings import CGridSearch, CGroupedMatmul, CWeight, pack_experts_block, pack_product
-from .calls import FLOAT_TYPES, GATES, TYPES, check, describe, threads
+from .bindings import CGridSearch, CGroupedMatmul, CWeight
+from .calls import FLOAT_TYPES, TYPES, check, describe, experts_block_call, product_call, threads
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -40,19 +40,12 @@ class NativeKernels:
     def experts(
         self, x: Tensor, weight: PackedWeight, expert_ids: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        slots = len(x if expert_ids is None else expert_ids)
+        assignments = len(x if expert_ids is None else expert_ids)
         bias = None if bias is None else _readable(bias)
-        out = x.new_empty((slots, weight.layout.rows))
-        arguments = pack_product(
-            *_weight(weight),
-            *map(_address, (x, bias, expert_ids, out)),
-            TYPES[x.dtype],
-            0 if bias is None else TYPES[bias.dtype],
-            slots,
-            slots // len(x),
-            threads(),
-        )
-        check(self._library.hfq_project(arguments))
+        out = x.new_empty((assignments, weight.layout.rows))
+        bias_dtype = x.dtype if bias is None else bias.dtype
+        call = product_call(self._library, x.dtype, bias_dtype, assignments, assignments // len(x))
+        call(_weight(weight), *map(_address, (x, bias, expert_ids, out)))
         return out
 
     def experts_block(
@@ -66,17 +59,9 @@ class NativeKernels:
     ) -> Tensor:
         routing = _readable(routing)
         out = x.new_empty((len(x), down.layout.rows))
-        arguments = pack_experts_block(
-            *_weight(up),
-            *_weight(down),
-            *map(_address, (x, routing, expert_ids, out)),
-            TYPES[x.dtype],
-            TYPES[routing.dtype],
-            *expert_ids.shape,
-            GATES[gate],
-            threads(),
-        )
-        check(self._library.hfq_experts_block(arguments))
+        tokens, top_k = expert_ids.shape
+        call = experts_block_call(self._library, x.dtype, routing.dtype, tokens, top_k, gate)
+        call(_weight(up), _weight(down), *map(_address, (x, routing, expert_ids, out)))
         return out
 
     def repeat(self, op: str, *arguments: Any) -> Kernel | None:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..formats import PARTS, Layout, PackedWeight
 from ..implementation import Kernel
-from .bindings import pack_experts_block, pack_product
-from .calls import FLOAT_TYPES, GATES, check, describe, threads
+from .calls import FLOAT_TYPES, describe, experts_block_call, product_call
 
 
 def _address_reader(layout: Layout) -> Callable[[PackedWeight], list[int] | None]:
@@ -41,7 +40,7 @@ def _address_reader(layout: Layout) -> Callable[[PackedWeight], list[int] | None
 def linear(library: ctypes.CDLL, first_x: Tensor, first_weight: PackedWeight, *_: object) -> Kernel:
     layout, dtype = first_weight.layout, first_x.dtype
     shape, rows = (*first_x.shape[:-1], layout.rows), first_x.shape[:-1].numel()
-    project, read, code = library.hfq_project, _address_reader(layout), FLOAT_TYPES[dtype]
+    call, read = product_call(library, dtype, dtype, rows, 1), _address_reader(layout)
 
     def run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
         addresses = read(weight)
@@ -59,20 +58,7 @@ def linear(library: ctypes.CDLL, first_x: Tensor, first_weight: PackedWeight, *_
         else:
             return None
         out = x.new_empty(shape)
-        arguments = pack_product(
-            *addresses,
-            x.data_ptr(),
-            bias_address,
-            0,
-            out.data_ptr(),
-            code,
-            code,
-            rows,
-            1,
-            threads(),
-        )
-        if status := project(arguments):
-            check(status)
+        call(addresses, x.data_ptr(), bias_address, 0, out.data_ptr())
         return out
 
     return run
@@ -90,13 +76,8 @@ def experts_block(
     if first_ids.element_size() != 8 or first_routing.dtype not in FLOAT_TYPES:
         return None
     read_up, read_down = _address_reader(first_up.layout), _address_reader(first_down.layout)
-    shape, block = (len(first_x), first_down.layout.rows), library.hfq_experts_block
-    sizes = (
-        FLOAT_TYPES[first_x.dtype],
-        FLOAT_TYPES[first_routing.dtype],
-        *first_ids.shape,
-        GATES[gate],
-    )
+    shape, (tokens, top_k) = (len(first_x), first_down.layout.rows), first_ids.shape
+    call = experts_block_call(library, first_x.dtype, first_routing.dtype, tokens, top_k, gate)
 
     def run(
         x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor
@@ -106,8 +87,7 @@ def experts_block(
             return None
         x, ids, routing = x.contiguous(), ids.contiguous(), routing.contiguous()
         out = x.new_empty(shape)
-        tensors = x.data_ptr(), routing.data_ptr(), ids.data_ptr(), out.data_ptr()
-        check(block(pack_experts_block(*ups, *downs, *tensors, *sizes, threads())))
+        call(ups, downs, x.data_ptr(), routing.data_ptr(), ids.data_ptr(), out.data_ptr())
         return out
 
     return run

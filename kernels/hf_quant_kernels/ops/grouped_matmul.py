@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..checks import require_choice, require_one_device, require_shape, require_tensors
 from ..choose import find_kernel, require_backend
+from ..formats.activations import LONGEST_INT32_SUM
 from ..reference.grouped_matmul import ACTIVATIONS, group_ends
 from .tracing import require_no_forward_mode
 
 OUTPUT_DTYPES = (None, torch.bfloat16, torch.float16, torch.int8)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-LONGEST_SUM = (2**31 - 1) // 128**2  # any more products of -128 and -128 overflow int32
 
 
 class Operands(NamedTuple):
@@ -55,8 +55,10 @@ def _check(
             f"{tuple(weight.shape)}."
         )
     groups, depth, columns = weight.shape
-    if depth > LONGEST_SUM:
-        raise ValueError(f"K can be {LONGEST_SUM} at most for sums to fit int32, got {depth}.")
+    if depth > LONGEST_INT32_SUM:
+        raise ValueError(
+            f"K can be {LONGEST_INT32_SUM} at most for sums to fit int32, got {depth}."
+        )
     if group_list is None and groups != 1:
         raise ValueError(f"group_list is required for a weight of shape {tuple(weight.shape)}.")
     expected = {

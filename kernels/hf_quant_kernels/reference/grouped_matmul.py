@@ -48,9 +48,7 @@ def quant_gmm(
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         if start == end:
             continue
-        # Autocast would round the sums to 16 bits.
-        with torch.autocast(x.device.type, enabled=False):
-            sums = integer_product(x[start:end], weight[group])
+        sums = integer_product(x[start:end], weight[group]).int()
         if bias is not None:
             sums += bias[group]
         y = sums.float() * scale[group].float()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats import Layout
+from ..formats.activations import LONGEST_INT32_SUM
 from ..implementation import Request
 from .code import Code, rounds_safely
 
@@ -116,7 +117,8 @@ def _choose(request: Request, card: Card) -> Plan:
         is_wide = request.dtype == torch.float32 or not is_safe or is_turing
         plan = _from_table("gradient", PLAIN_GRADIENT if is_wide else GRADIENT, share)
         return replace(plan, route=route, in_float32=is_wide)
-    if fmt.is_w8a8:
+    # The integer kernel sums a whole row in int32. Longer rows take `many_rows`, which does not.
+    if fmt.is_w8a8 and layout.columns <= LONGEST_INT32_SUM:
         plan = _from_table("integer", INTEGER[family], share)
         return replace(plan, route=route, in_float32=is_turing)
     if not is_integer and (rows == 1 or route == "ids" or is_turing):

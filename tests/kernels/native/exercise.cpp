@@ -189,6 +189,24 @@ void check_many_tokens(const Layout& format, bool has_zeros, Type type) {
   expect("many tokens", status, actual, exact, type == kBfloat16 ? 0x1p-7 : 2e-5);
 }
 
+// A W8A8 row whose sum of products exceeds int32.
+void check_long_row(int64_t tokens) {
+  Layout format{};
+  format.group_size = -1, format.bits = 8, format.scale_type = kFloat16;
+  format.twos_complement = format.int8_activations = true;
+  const int64_t columns = 140000;
+  Packed packed(format, 1, columns, false);
+  packed.words.assign(packed.words.size(), 0x7F7F7F7F);
+  packed.column_scale.clear();
+  const std::vector<float> x(tokens * columns, 1);
+  std::vector<float> out(tokens);
+  const Product product{packed.weight(), x.data(), nullptr, nullptr, out.data(),
+                        kFloat32,        kFloat32, tokens,  1,       1};
+  const Status status = hfq_project(&product);
+  // Thousands of equal terms are added in float32, and their rounding errors do not cancel.
+  expect("long row", status, out, std::vector<double>(tokens, packed.times(x.data(), 0)[0]), 1e-3);
+}
+
 void check_grouped_matmul(int64_t most_tokens, int64_t most_columns) {
   const int64_t m = pick(1, most_tokens), k = pick(1, most_columns), n = pick(1, 70),
                 transposed = pick(0, 1);
@@ -284,5 +302,6 @@ int main() {
   }
   for (int i = 0; i < 60; ++i) check_grouped_matmul(30, 150), check_fit();
   for (int i = 0; hfq::kHasWideKernels && i < 10; ++i) check_grouped_matmul(400, 4500);
-  std::printf("%d checks passed\n", checks);
+  for (int64_t tokens : {1, 24}) check_long_row(tokens);
+  std::printf("%d checks passed on %d lanes\n", checks, hfq::kLanes);
 }

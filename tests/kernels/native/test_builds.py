@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,7 @@ def needs(*programs):
 
 
 def exercise(folder, flags, compiler="g++", launcher=()):
-    """Build exercise.cpp with the library's sources, and run it."""
+    """Build exercise.cpp with the library's sources, run it, and return its vector width."""
 
     def build(source):
         target = folder / f"{source.stem}.o"
@@ -50,28 +51,30 @@ def exercise(folder, flags, compiler="g++", launcher=()):
             )
         )
     subprocess.run([compiler, *flags, *objects, "-o", folder / "exercise"], check=True)
-    checks = 1534 if {"-mavx512f", "-DHFQ_LANES=16"} & set(flags) else 1076
     result = subprocess.run([*launcher, folder / "exercise"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, f"{checks} checks passed\n"), result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    summary = re.fullmatch(r"[1-9]\d* checks passed on (\d+) lanes\n", result.stdout)
+    assert summary, result.stdout
+    return int(summary[1])
 
 
 def test_the_fastest_build_under_the_address_sanitizer(tmp_path):
-    flags = builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))]
-    exercise(
+    flags = builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))].flags
+    lanes = exercise(
         tmp_path,
         [*flags, "-O1", "-fopenmp", "-fsanitize=address", "-fno-sanitize-address-use-after-scope"],
     )
+    assert (lanes == 16) == ("-mavx512f" in flags)
 
 
 @needs("clang++")
 def test_sixteen_lanes_on_any_processor(tmp_path):
     """AVX-512's width in portable code, for machines without it; and Clang, as macOS has it."""
-    exercise(tmp_path, ["-O1", "-DHFQ_LANES=16"], "clang++")
+    assert exercise(tmp_path, ["-O1", "-DHFQ_LANES=16"], "clang++") == 16
 
 
 @needs(ARM_COMPILER, ARM_EMULATOR)
 @pytest.mark.parametrize("isa", builds.BUILDS["aarch64"])
 def test_neon_under_an_emulator(isa, tmp_path):
-    exercise(
-        tmp_path, [*builds.BUILDS["aarch64"][isa], "-O1", "-static"], ARM_COMPILER, [ARM_EMULATOR]
-    )
+    flags = [*builds.BUILDS["aarch64"][isa].flags, "-O1", "-static"]
+    assert exercise(tmp_path, flags, ARM_COMPILER, [ARM_EMULATOR]) == 4

@@ -20,13 +20,6 @@ FORMATS = [
 ]
 
 
-def test_every_build_that_the_processor_supports_is_installed():
-    supports = bindings.load().functions.hfq_supports
-    assert list(BUILDS) == [
-        isa for isa in bindings.builds_for_this_machine() if supports(isa.encode())
-    ]
-
-
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
 @pytest.mark.parametrize("isa", BUILDS)
 def test_results_are_right_and_do_not_depend_on_the_thread_count(isa, fmt, threads):
@@ -102,14 +95,3 @@ def test_a_long_experts_block_does_not_depend_on_the_order_of_its_tokens(isa):
         kernels.experts_block(x, up, down, ids, routing, gate)[order],
         kernels.experts_block(x[order], up, down, ids[order], routing[order], gate),
     )
-
-
-def test_the_environment_forces_a_build(monkeypatch):
-    for isa in BUILDS:
-        monkeypatch.setenv("HF_QUANT_ISA", f" {isa.upper()}")
-        assert bindings.load.__wrapped__().isa == isa
-    monkeypatch.setenv("HF_QUANT_ISA", "sse9")
-    with pytest.raises(
-        ValueError, match=r"HF_QUANT_ISA is 'sse9', but this machine runs: .*baseline"
-    ):
-        bindings.load.__wrapped__()

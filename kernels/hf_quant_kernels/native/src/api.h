@@ -1,12 +1,12 @@
-// The library's C interface. ../bindings.py mirrors these structs; change both together.
-// Sizes come from a checked Layout, never from a file. Functions return a Status.
+// The library's C interface. ../bindings.py mirrors these structs, so change both together, and
+// raise hfq_interface_version. The library trusts every size: Python has checked the tensors.
 #pragma once
 
 #include <cstdint>
 
 enum Status : int32_t { kOk, kOutOfMemory, kBadArgument };
 enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8 };
-// The numbers are quant_gmm's act_type.
+// Activation functions, numbered as in ../../gates.py. The number is also quant_gmm's act_type.
 enum Gate : int32_t { kNoGate, kRelu, kGeluTanh, kGeluErf, kGeluFast, kSilu };
 
 struct Layout {
@@ -23,15 +23,17 @@ struct Weight {
 // The two calls that are made for every token take one struct of 64-bit fields, which Python
 // builds much faster than it converts a list of arguments.
 
-// out[s] = x[s / repeat] * weight[ids[s]]^T + bias[ids[s]]. Null `ids` means a single matrix.
+// An assignment is one token sent to one expert, and gives one row of the result:
+// out[a] = x[a / repeat] * weight[ids[a]]^T + bias[ids[a]]. Null `ids` means a single matrix.
 struct Product {
   Weight weight;
   const void *x, *bias;
   const int64_t* ids;
   void* out;
-  int64_t type, bias_type, slots, repeat, threads;
+  int64_t type, bias_type, assignments, repeat, threads;
 };
 
+// Both projections of gated experts, and each token's sum over its experts, weighted by `routing`.
 struct ExpertsBlock {
   Weight up, down;
   const void *x, *routing;
@@ -40,6 +42,7 @@ struct ExpertsBlock {
   int64_t type, routing_type, tokens, top_k, gate, threads;
 };
 
+// The arguments of quant_gmm, which ../../reference/grouped_matmul.py defines.
 struct GroupedMatmul {
   const int8_t *x, *weight;
   const float *scale, *offset, *token_scale;  // the last two may be null
@@ -52,7 +55,7 @@ struct GroupedMatmul {
   Gate gate;
 };
 
-// See reference/fit.py.
+// The arguments of fit_grids, which ../../reference/fit.py defines.
 struct GridSearch {
   const float *x, *importance, *starts;  // `starts` holds pairs
   float *scales, *offsets;
@@ -65,10 +68,15 @@ struct GridSearch {
 #define HFQ_EXPORT extern "C" __attribute__((visibility("default")))
 
 HFQ_EXPORT int32_t hfq_interface_version();
-// Whether the processor and the operating system can run the build of this name.
-HFQ_EXPORT int32_t hfq_supports(const char* build);
+// The size of one of the structs above, or -1 for another name. Python checks its mirrors by this.
+HFQ_EXPORT int64_t hfq_size_of(const char* name);
+// Whether this build can use more than one thread.
+HFQ_EXPORT int32_t hfq_has_openmp();
+// 1 or 0 for a feature that ../builds.py names, and -1 for one that this library cannot detect.
+// Ask the baseline build: another build may itself use instructions that the processor lacks.
+HFQ_EXPORT int32_t hfq_processor_has(const char* feature);
 
-// `arguments` is a Product, and an ExpertsBlock, at any alignment.
+// `arguments` points to a Product or to an ExpertsBlock, respectively. It need not be aligned.
 HFQ_EXPORT Status hfq_project(const void* arguments);
 HFQ_EXPORT Status hfq_experts_block(const void* arguments);
 

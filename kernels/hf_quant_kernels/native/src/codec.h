@@ -1,7 +1,9 @@
 // The one place that knows how codes lie in words and what they mean.
 //
-// A chunk is one vector of low-plane words, so lane l holds kSteps consecutive codes. Step j
-// yields code j of every lane. Kernels put the activations in that order and leave the weights be.
+// A code of 3, 5 or 6 bits is split between a low and a high *plane*; ../../formats/packing.py has
+// the layout. A *chunk* is the codes whose low planes fill one vector, so each lane holds kSteps
+// consecutive codes. *Step* j decodes code j of every lane. Kernels rearrange the activations into
+// this *step order* once, so that they never have to shuffle the weights.
 #pragma once
 
 #include <array>
@@ -38,7 +40,7 @@ struct Codec {
     }
   }
 
-  // Four whole codes a lane: byte b holds the code of step Part + kParts * b.
+  // Returns four whole codes in each lane: byte b holds the code of step Part + kParts * b.
   template <int Part>
   HFQ_INLINE Words bytes() const {
     constexpr int shift = kLow * Part;
@@ -51,8 +53,8 @@ struct Codec {
       return codes | ((high >> (shift - kLow)) & every_byte(kHighMask));
   }
 
-  // The step's values, each too large by 1 / unit(Step). Masking a field where it lies saves a
-  // shift, and the unit, a power of two, is folded exactly into something else.
+  // Returns the step's values divided by unit(Step), a power of two. Masking a field where it lies
+  // saves a shift. The caller multiplies the activations or the values by the unit, which is exact.
   template <int Step>
   HFQ_INLINE Floats values() const {
     if constexpr (kInTable) {
@@ -154,7 +156,7 @@ struct Codec {
 #endif
   }
 
-  // One signed byte of each lane, times 2^24.
+  // Returns one signed byte of each lane, times 2^24.
   template <int Byte>
   HFQ_INLINE static Words top_byte(Words words) {
     if constexpr (Byte == 0) return words << 24;
@@ -203,7 +205,7 @@ struct Codec {
 #endif
   }
 
-  // The low 16 bits of every lane, then the high 16 bits of every lane.
+  // Returns the low 16 bits of every lane, then the high 16 bits of every lane.
   HFQ_INLINE static Shorts split_halves(Words words) {
 #if defined(HFQ_AVX2)
     const __m256i order = _mm256_broadcastsi128_si256(
@@ -220,14 +222,14 @@ struct Codec {
 
 using Int8Codec = Codec<8, 0, true>;
 
-// A chunk of floats, one for each column, in step order.
+// Loads a chunk's worth of floats, one for each column, and puts them in step order.
 template <int Steps>
 HFQ_INLINE void load_steps(const float* from, Floats (&steps)[Steps]) {
   unroll<Steps>([&](auto j) HFQ_LAMBDA { steps[j] = load<Floats>(from + j * kLanes); });
   deinterleave(steps);
 }
 
-// Calls f with a value of the layout's codec type. False if there is none.
+// Calls f with a value of the layout's codec type. Returns false if no codec fits the layout.
 template <class F>
 bool with_codec(const Layout& layout, F&& f) {
   auto is = [&](int bits, int exponent_bits) {

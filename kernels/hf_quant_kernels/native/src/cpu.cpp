@@ -1,32 +1,65 @@
-// Which builds this machine can run. Only the baseline build's answer is ever asked for.
+// What the library tells Python about itself and about the processor.
 #include <cstring>
 
 #include "api.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
-int32_t hfq_interface_version() { return 2; }
+int32_t hfq_interface_version() { return 3; }
 
-int32_t hfq_supports(const char* build) {
-  auto is = [&](const char* name) { return std::strcmp(build, name) == 0; };
-#if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about.
-  if (is("avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  // Intel's processors have this instruction too, but it has been timed on AMD's alone.
-  if (is("avx512_bf16"))
-    return hfq_supports("avx512") && __builtin_cpu_supports("avx512bf16") &&
-           __builtin_cpu_is("amd");
-  if (is("avx512")) {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
-  }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (is("neon_dot")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  if (is("neon_dot")) return true;
+int64_t hfq_size_of(const char* name) {
+#define HFQ_STRUCT(type) \
+  if (std::strcmp(name, #type) == 0) return sizeof(type)
+  HFQ_STRUCT(Layout);
+  HFQ_STRUCT(Weight);
+  HFQ_STRUCT(Product);
+  HFQ_STRUCT(ExpertsBlock);
+  HFQ_STRUCT(GroupedMatmul);
+  HFQ_STRUCT(GridSearch);
+#undef HFQ_STRUCT
+  return -1;
+}
+
+int32_t hfq_has_openmp() {
+#if defined(_OPENMP)
+  return true;
+#else
+  return false;
 #endif
-  return is("baseline");
+}
+
+int32_t hfq_processor_has(const char* feature) {
+  [[maybe_unused]] auto is = [&](const char* name) { return std::strcmp(feature, name) == 0; };
+#if defined(__x86_64__)
+  // The builtin also checks that the operating system saves the feature's registers.
+#define HFQ_FEATURE(name) \
+  if (is(name)) return __builtin_cpu_supports(name) != 0
+  HFQ_FEATURE("avx2");
+  HFQ_FEATURE("fma");
+  HFQ_FEATURE("avx512f");
+  HFQ_FEATURE("avx512bw");
+  HFQ_FEATURE("avx512dq");
+  HFQ_FEATURE("avx512vl");
+  HFQ_FEATURE("avx512vnni");
+#undef HFQ_FEATURE
+  // Older compilers, such as GCC 9, reject these two names in the builtin, so ask CPUID.
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  if (is("f16c"))
+    return __builtin_cpu_supports("avx") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx >> 29 & 1;
+  if (is("avx512bf16")) {
+    // Leaf 7 gives the number of its last subleaf in EAX, and subleaf 1 has the flag.
+    return __builtin_cpu_supports("avx512f") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+  }
+  if (is("amd")) return __builtin_cpu_is("amd") != 0;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (is("dotprod")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (is("dotprod")) return true;
+#endif
+  return -1;
 }

@@ -10,7 +10,7 @@ void decode_row(const Weight& weight, RowReader& reader, int64_t row, void* out,
   const int64_t columns = weight.layout->columns, expert = row / weight.layout->rows;
   const float largest = largest_of(type);
   reader.seek(row, 1);
-  decode_chunks<C>(reader, 0, 0, reader.slots.chunks, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
+  decode_chunks<C>(reader, 0, 0, reader.spans.chunks, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
     interleave(values);
     for (int64_t j = 0, k = chunk * C::kChunkCodes; j < C::kSteps && k < columns;
          ++j, k += kLanes) {

@@ -7,7 +7,7 @@
 
 namespace hfq {
 
-// A word holds four codes or activations, or on AVX2 two of 16 bits.
+// Multiplies 32-bit words that each hold four 8-bit operands, or on AVX2 two 16-bit ones.
 struct ByteOperands {
   HFQ_INLINE static Words add(Words sum, Words codes, Words x) {
 #if defined(HFQ_AVX512)
@@ -39,7 +39,8 @@ struct IntegerDot {
 #else
   static constexpr bool kWide = false, kSigned = false;
 #endif
-  // What the product's view of a code exceeds it by, where the instruction wants the other sign.
+  // If the instruction takes unsigned bytes and the codes are signed, or the reverse, each code's
+  // top bit is flipped. That adds kExcess to its value, which the caller must correct for.
   static constexpr int kExcess = C::kBits < 8 || kSigned == C::kTwosComplement ? 0
                                  : kSigned                                     ? -128
                                                                                : 128;
@@ -97,7 +98,7 @@ struct IntegerDot {
 };
 
 // Rounds `length` activations in place to whole numbers of at most 127, and returns their scale.
-// This is formats/activations.py.
+// It must agree with quantize_rows in ../../formats/activations.py.
 inline float quantize_row(float* x, int64_t length) {
   Ints largest{};  // as integers, magnitudes keep their order and NaN is above them all
   for (int64_t k = 0; k < length; k += kLanes) {

@@ -22,7 +22,7 @@ struct Grid {
   }
 };
 
-// The same columns of kLanes rows.
+// One group from each of kLanes rows. They cover the same columns, and so share `importance`.
 struct Groups {
   Floats* x;
   const float* importance;
@@ -34,7 +34,8 @@ struct Fit {
   Floats scale, offset, error;
 };
 
-// Rounds to the grid of `fit`, then refits it. Sums are of the residuals, which lose no precision.
+// Rounds the groups to the grid of `fit`, then refits that grid by least squares. It sums the
+// rounding residuals rather than the values, because sums of values would cancel in float32.
 template <bool IsFloat>
 HFQ_INLINE Fit improve(const Fit& fit, const Groups groups, const Grid grid) {
   const Floats inverse = fit.scale > 0 ? 1 / fit.scale : Floats{}, shift = -fit.offset * inverse;

@@ -1,5 +1,6 @@
-// Products with float activations. One or two tokens multiply the codes as they are decoded. More
-// share a panel of decoded weights that stays in the first-level cache.
+// Products with float activations. For one or two tokens, codes are multiplied as they are decoded.
+// For more, a few rows are decoded once into a *panel*, which stays in the first-level cache while
+// every token is multiplied by it.
 #pragma once
 
 #include "projection.h"
@@ -8,7 +9,8 @@ namespace hfq {
 
 constexpr int kMostDirectTokens = 2;
 constexpr int kPanelColumns = 1024;
-constexpr int kPanelTokens = kRegisters == 32 ? 6 : 3;  // with kTileRows, all the registers
+// The sums of this many tokens with kTileRows rows, and their operands, just fill the registers.
+constexpr int kPanelTokens = kRegisters == 32 ? 6 : 3;
 
 // Adds to `out` the dot products of Tokens rows of `x` with the panel's kTileRows rows. Both
 // operands hold one vector of each row in turn.
@@ -38,16 +40,16 @@ class FloatKernel {
   FloatKernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
         reader_(projection.weight, C::kChunkCodes),
-        length_(reader_.slots.chunks * C::kChunkCodes),
+        length_(reader_.spans.chunks * C::kChunkCodes),
         row_(length_),
         inputs_(longest_batch * length_),
-        sums_(kMostDirectTokens * reader_.slots.stride) {}
+        sums_(kMostDirectTokens * reader_.spans.stride) {}
 
   void prepare(const Batch& batch) {
     for (int64_t token = 0; token < batch.count; ++token) {
       p_.read_input(batch, token, row_.data(), length_);
       if (is_direct(batch)) {
-        sum_slots(reader_.slots, row_.data(), &sums_[token * reader_.slots.stride]);
+        sum_spans(reader_.spans, row_.data(), &sums_[token * reader_.spans.stride]);
         arrange<true>(&inputs_[token * length_], kLanes);
       } else {
         const int64_t first = token / kPanelTokens * kPanelTokens;
@@ -92,13 +94,13 @@ class FloatKernel {
   }
 
   void multiply_directly(int64_t token, float* out) const {
-    const Slots slots = reader_.slots;
+    const ScaleSpans spans = reader_.spans;
     const uint8_t* codes = reader_.codes;
     const int64_t stride = reader_.stride();
     const float *x = &inputs_[token * length_], *scales = reader_.scales(0);
     Floats totals[kTileRows];
-    reader_.start_totals(0, &sums_[token * slots.stride], totals);
-    slots.for_chunks(0, slots.chunks, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
+    reader_.start_totals(0, &sums_[token * spans.stride], totals);
+    spans.for_chunks(0, spans.chunks, [&](int64_t chunk, int64_t span, auto one) HFQ_LAMBDA {
       prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
       const float* inputs = x + chunk * C::kChunkCodes;
       C words[kTileRows];
@@ -115,7 +117,7 @@ class FloatKernel {
       });
       unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
         totals[r] +=
-            sums[r] * slots.template spread<decltype(one)::value>(scales + r * slots.count + slot);
+            sums[r] * spans.template spread<decltype(one)::value>(scales + r * spans.count + span);
       });
     });
     store_four(out, sum_lanes(totals[0], totals[1], totals[2], totals[3]));
@@ -123,7 +125,7 @@ class FloatKernel {
 
   void multiply_by_panels(int64_t tokens, int64_t first_row, int64_t rows, Tile<float>& tile) {
     alignas(64) float panel[kTileRows * kPanelColumns];
-    const int64_t chunks = reader_.slots.chunks;
+    const int64_t chunks = reader_.spans.chunks;
     const int64_t step = ceil_div(chunks, ceil_div(chunks, kPanelColumns / C::kChunkCodes));
     for (int64_t first = 0; first < chunks; first += step) {
       const int64_t end = std::min(first + step, chunks), vectors = (end - first) * C::kSteps;

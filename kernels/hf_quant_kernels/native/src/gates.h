@@ -8,7 +8,7 @@
 
 namespace hfq {
 
-// e^x within two float32 steps, for x in [-87, 88]; held at those ends beyond.
+// Returns e^x to within two float32 steps. An x outside [-87, 88] is clamped to that range.
 HFQ_INLINE Floats exponential(Floats x) {
   x = clamp(x, -87.f, 88.f);
   const Floats n = round_small(x * 1.44269504f);

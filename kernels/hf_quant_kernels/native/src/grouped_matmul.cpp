@@ -42,7 +42,8 @@ class GroupedKernel {
     static constexpr int lane(int i) { return First + i / 2 + i % 2 * 16; }
   };
 
-  // Copies `rows` outputs' weights so that each one's are consecutive, as the dot products need.
+  // Copies the weights of `rows` outputs so that each output's are consecutive in memory, as the
+  // dot products need.
   SafeRows transpose(const uint8_t* weight, int64_t rows) {
     const int64_t stride = matmul_.length() + 64, step = p_.column_stride;
     slice_.resize((kTaskRows + kTileRows) * stride);
@@ -61,7 +62,7 @@ class GroupedKernel {
     return SafeRows(to, kTaskRows + kTileRows, stride, p_.columns);
   }
 
-  // 16 by 16 bytes: four rounds of zipping row i with row i + 8.
+  // Transposes 16 by 16 bytes, in four rounds of interleaving row i with row i + 8.
   static void transpose_square(const uint8_t* from, int64_t from_stride, uint8_t* to,
                                int64_t to_stride) {
     Sixteen v[16], next[16];

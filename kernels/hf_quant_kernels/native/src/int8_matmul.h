@@ -9,7 +9,8 @@ namespace hfq {
 
 using Int8Dot = IntegerDot<Int8Codec>;
 
-// Arranges a token's activations. Returns what its sums will exceed the true ones by.
+// Puts a token's activations in the dot product's order. That product may see each weight shifted
+// by kExcess, so this returns the amount to subtract from each of the token's sums.
 template <class T>
 uint32_t arrange_int8(const T* x, int64_t length, Int8Dot::Input* to) {
   Int8Dot::arrange(x, length, to);
@@ -80,7 +81,7 @@ class Int8Matmul {
   uint32_t excess_[kBatchTokens];
 };
 
-// The same for many tokens on 16 lanes.
+// Int8Matmul's counterpart for many tokens, in builds with 16 lanes; see wide.h.
 class WideInt8Matmul {
  public:
   static constexpr int kLeastTokens = 24;

@@ -11,22 +11,28 @@ namespace {
 // Bounds the memory for an experts block's intermediate results.
 constexpr int64_t kBlockFloats = 1 << 23;
 
+// W8A8Kernel sums a whole row in int32, which more products of -128 and -128 would overflow.
+// Longer rows go to IntegerKernel, which adds up short integer sums as floats.
+constexpr int64_t kLongestInt32Sum = INT32_MAX / (128 * 128);
+
 bool in_stack(int64_t id, const Layout& layout) { return id >= 0 && id < layout.experts; }
 
-// Slots sorted by expert. Experts without tokens cost nothing.
+// The assignments (pairs of a token and an expert), sorted by expert and cut into batches. An
+// expert without tokens gets no batch, and so costs nothing.
 struct Routes {
   std::vector<int64_t> order;
   std::vector<Batch> batches;
 
-  Routes(const int64_t* ids, int64_t slots, const Layout& layout) {
+  Routes(const int64_t* ids, int64_t assignments, const Layout& layout) {
     if (!ids) {
-      add_batches(batches, 0, 0, slots);
+      add_batches(batches, 0, 0, assignments);
       return;
     }
     // Each id is read once: another thread may be writing to the caller's tensor.
     std::vector<std::pair<int64_t, int64_t>> routed;
-    for (int64_t slot = 0; slot < slots; ++slot) {
-      if (const int64_t id = ids[slot]; in_stack(id, layout)) routed.emplace_back(id, slot);
+    for (int64_t assignment = 0; assignment < assignments; ++assignment) {
+      if (const int64_t id = ids[assignment]; in_stack(id, layout))
+        routed.emplace_back(id, assignment);
     }
     std::sort(routed.begin(), routed.end());
     for (size_t first = 0, end = 0; first < routed.size(); first = end) {
@@ -38,11 +44,11 @@ struct Routes {
   }
 };
 
-// Each expert's tokens in a whole block.
+// Counts the tokens that each expert receives in the whole call.
 std::vector<int64_t> count_tokens(const ExpertsBlock& block) {
   std::vector<int64_t> counts(block.up.layout->experts);
-  for (int64_t slot = 0; slot < block.tokens * block.top_k; ++slot) {
-    if (const int64_t id = block.ids[slot]; in_stack(id, *block.up.layout)) ++counts[id];
+  for (int64_t assignment = 0; assignment < block.tokens * block.top_k; ++assignment) {
+    if (const int64_t id = block.ids[assignment]; in_stack(id, *block.up.layout)) ++counts[id];
   }
   return counts;
 }
@@ -55,7 +61,8 @@ void run(const Projection& p, const Routes& routes, int threads) {
 bool project(const Projection& p, const Routes& routes, int threads) {
   const Layout& layout = *p.weight.layout;
   if (!p.weight.codes || !p.weight.scales || !p.x || !p.out) return false;
-  if (layout.int8_activations && layout.twos_complement && layout.groups == 1) {
+  if (layout.int8_activations && layout.twos_complement && layout.groups == 1 &&
+      layout.columns <= kLongestInt32Sum) {
     run<W8A8Kernel<Int8Matmul>, W8A8Kernel<WideInt8Matmul>>(p, routes, threads);
     return true;
   }
@@ -73,14 +80,14 @@ bool project(const Projection& p, const Routes& routes, int threads) {
   });
 }
 
-// One token's result: its experts' rows, weighted and summed in their given order.
+// Writes one token's result: its experts' rows, weighted and summed in the order of `ids`.
 void combine(const ExpertsBlock& block, const float* rows, int64_t token) {
   const Layout& layout = *block.down.layout;
   for (int64_t n = 0; n < layout.rows; n += kLanes) {
     Floats total{};
-    for (int64_t k = 0, slot = token * block.top_k; k < block.top_k; ++k, ++slot) {
-      if (!in_stack(block.ids[slot], layout)) continue;
-      total += read_one(block.routing, Type(block.routing_type), slot) *
+    for (int64_t k = 0, assignment = token * block.top_k; k < block.top_k; ++k, ++assignment) {
+      if (!in_stack(block.ids[assignment], layout)) continue;
+      total += read_one(block.routing, Type(block.routing_type), assignment) *
                read(rows, kFloat32, k * layout.rows + n, layout.rows - n);
     }
     write(block.out, Type(block.type), token * layout.rows + n, layout.rows - n, total);
@@ -97,10 +104,10 @@ Status hfq_project(const void* arguments) {
   return guarded([&] {
     const Layout& layout = *p.weight.layout;
     const Type type = Type(p.type);
-    const Routes routes(p.ids, p.slots, layout);
+    const Routes routes(p.ids, p.assignments, layout);
     const int64_t* order = p.ids ? routes.order.data() : nullptr;
-    if (p.ids && int64_t(routes.order.size()) < p.slots)
-      std::memset(p.out, 0, p.slots * layout.rows * size_of(type));
+    if (p.ids && int64_t(routes.order.size()) < p.assignments)
+      std::memset(p.out, 0, p.assignments * layout.rows * size_of(type));
     return project({p.weight, type, p.x, type, kNoGate, p.bias, Type(p.bias_type), p.out, type,
                     order, p.repeat},
                    routes, p.threads);
@@ -120,7 +127,8 @@ Status hfq_experts_block(const void* arguments) {
     for (int64_t start = 0; start < b.tokens; start += step) {
       const int64_t count = std::min(step, b.tokens - start);
       Routes routes(b.ids + start * b.top_k, count * b.top_k, up);
-      if (!totals.empty()) {  // every step picks the same kernel for an expert
+      // Kernels round differently, so every step must pick the same one for an expert.
+      if (!totals.empty()) {
         for (Batch& batch : routes.batches)
           batch.expert_tokens = std::max(batch.expert_tokens, totals[batch.expert]);
       }

@@ -16,18 +16,18 @@ struct Projection {
   Type bias_type;
   void* out;
   Type out_type;
-  const int64_t* order;  // position in the batches to row of `out`; null if they are the same
-  int64_t repeat;        // rows of `out` to each row of `x`
+  const int64_t* order;  // maps a position in the batches to a row of `out`; null if they are equal
+  int64_t repeat;        // how many rows of `out` each row of `x` gives
 
-  int64_t slot(const Batch& batch, int64_t token) const {
+  int64_t assignment(const Batch& batch, int64_t token) const {
     return order ? order[batch.first + token] : batch.first + token;
   }
 
-  // A token's activations times the column scale, followed by zeros up to `length`.
+  // Writes a token's activations times the column scale to `to`, then zeros up to `length`.
   void read_input(const Batch& batch, int64_t token, float* to, int64_t length,
                   bool with_column_scale = true) const {
     const int64_t columns = weight.layout->columns;
-    const int64_t start = slot(batch, token) / repeat * columns * (gate ? 2 : 1);
+    const int64_t start = assignment(batch, token) / repeat * columns * (gate ? 2 : 1);
     int64_t k = 0;
     for (; k < columns; k += kLanes) {
       Floats values = read(x, x_type, start + k, columns - k);
@@ -44,7 +44,7 @@ struct Projection {
   // Adds the bias to a token's results for `count` rows from `first_row`, and stores them.
   HFQ_INLINE void write_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count,
                                const float* results) const {
-    const int64_t rows = weight.layout->rows, start = slot(batch, token) * rows + first_row;
+    const int64_t rows = weight.layout->rows, start = assignment(batch, token) * rows + first_row;
     for (int64_t n = 0; n < count; n += kLanes) {
       Floats values = load<Floats>(results + n);
       if (bias) values += read(bias, bias_type, batch.expert * rows + first_row + n, count - n);
@@ -53,15 +53,15 @@ struct Projection {
   }
 };
 
-// The sum of `values` over each slot, with zeros up to the table's stride.
-inline void sum_slots(const Slots& slots, const float* values, float* sums) {
-  for (int64_t slot = 0; slot < slots.count; ++slot) {
+// Writes the sum of `values` over each scale span to `sums`, then zeros up to `spans.stride`.
+inline void sum_spans(const ScaleSpans& spans, const float* values, float* sums) {
+  for (int64_t span = 0; span < spans.count; ++span) {
     Floats total{};
-    for (int64_t k = 0; k < slots.size; k += kLanes)
-      total += load<Floats>(values + slot * slots.size + k);
-    sums[slot] = sum_lanes(total);
+    for (int64_t k = 0; k < spans.size; k += kLanes)
+      total += load<Floats>(values + span * spans.size + k);
+    sums[span] = sum_lanes(total);
   }
-  std::fill(sums + slots.count, sums + slots.stride, 0.f);
+  std::fill(sums + spans.count, sums + spans.stride, 0.f);
 }
 
 template <class V, class T>

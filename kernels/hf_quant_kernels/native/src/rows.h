@@ -10,7 +10,8 @@ namespace hfq {
 
 constexpr int kTileRows = 4;
 
-// Rows of bytes whose every read stays in bounds. Near the end of the tensor they are copies.
+// Hands out tiles of rows that a kernel may read past the end of. Near the end of the tensor, where
+// that would leave its memory, the tile is a padded copy.
 class SafeRows {
  public:
   SafeRows(const uint8_t* data, int64_t rows, int64_t stride, int64_t row_bytes)
@@ -22,7 +23,8 @@ class SafeRows {
   const uint8_t* data() const { return data_; }
   int64_t stride() const { return stride_; }
 
-  // kTileRows rows from `first`, followed by kOverreadBytes. Rows past the last are zero.
+  // Returns kTileRows rows from `first`, followed by kOverreadBytes of readable memory. Rows past
+  // the tensor's last are zero.
   const uint8_t* tile(int64_t first) {
     const int64_t start = first * stride_,
                   reach = (kTileRows - 1) * stride_ + row_bytes_ + kOverreadBytes;
@@ -47,36 +49,40 @@ HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chun
       [&](auto line) HFQ_LAMBDA { prefetch(tile, ahead + 64 * line); });
 }
 
-// How a row's scales line up with its chunks. They are held per slot: a group, or, where groups and
-// chunks do not nest, a piece that lies within one of each.
-struct Slots {
-  int64_t chunks, size, count, per_group;
-  int64_t span;       // chunks that share a slot
-  int64_t per_chunk;  // slots in a chunk
-  int64_t stride;     // `count`, with room for a vector's overread
-  Ints of_lane;
+// How a row's scales line up with its chunks (see codec.h). Kernels hold one scale for each *span*
+// of columns. A span is normally a group. Where groups and chunks do not nest, as with groups of 96
+// and chunks of 64, it is a smaller piece that lies within one group and one chunk.
+struct ScaleSpans {
+  int64_t chunks;           // in a row
+  int64_t size;             // columns in a span
+  int64_t count;            // spans in a row
+  int64_t per_group;        // spans in a group
+  int64_t chunks_per_span;  // chunks that share a span
+  int64_t per_chunk;        // spans in a chunk
+  int64_t stride;           // `count`, with room for a vector's overread
+  Ints of_lane;             // which of a chunk's spans each lane lies in
 
-  Slots(const Layout& layout, int chunk_codes) {
+  ScaleSpans(const Layout& layout, int chunk_codes) {
     const int64_t padded = layout.groups * layout.group_size;
     chunks = ceil_div(padded, chunk_codes);
     const int64_t group = layout.groups == 1 ? chunks * chunk_codes : layout.group_size;
     size = group % chunk_codes == 0 ? group : std::gcd<int64_t>(group, chunk_codes);
     per_group = group / size;
     count = layout.groups * per_group;
-    span = std::max<int64_t>(size / chunk_codes, 1);
+    chunks_per_span = std::max<int64_t>(size / chunk_codes, 1);
     per_chunk = std::max<int64_t>(chunk_codes / size, 1);
     stride = round_up(count, kLanes) + 2 * kLanes;
     of_lane = lane_numbers() * int32_t(per_chunk) / kLanes;
   }
 
-  // Each lane's entry of a table, for the chunk whose first slot is at `entries`.
+  // Gives each lane its span's entry of a table. `entries` points at the chunk's first span.
   template <bool OnePerChunk>
   HFQ_INLINE Floats spread(const float* entries) const {
     if constexpr (OnePerChunk) return splat(*entries);
     return permute(load<Floats>(entries), of_lane);
   }
 
-  // Calls f(chunk, its first slot, whether that is its only one) for chunks first .. end - 1.
+  // Calls f(chunk, its first span, whether that is its only one) for chunks first .. end - 1.
   template <class F>
   HFQ_INLINE void for_chunks(int64_t first, int64_t end, F&& f) const {
     if (per_chunk > 1) {
@@ -84,65 +90,69 @@ struct Slots {
         f(chunk, chunk * per_chunk, std::false_type{});
       return;
     }
-    int64_t slot = first ? first / span : 0, left = span - (first - slot * span);
+    int64_t span = first ? first / chunks_per_span : 0,
+            left = chunks_per_span - (first - span * chunks_per_span);
     for (int64_t chunk = first; chunk < end; ++chunk) {
-      f(chunk, slot, std::true_type{});
-      if (--left == 0) ++slot, left = span;
+      f(chunk, span, std::true_type{});
+      if (--left == 0) ++span, left = chunks_per_span;
     }
   }
 };
 
-// Reads kTileRows rows at a time: their codes, and their scales and zeros as floats per slot.
+// Reads kTileRows rows at a time: their codes, and their scales and zeros as floats per span.
 class RowReader {
  public:
-  const Slots slots;
+  const ScaleSpans spans;
   const uint8_t* codes = nullptr;
 
-  // `extra_zero` is what the kernel's view of a code exceeds the code by.
+  // A kernel that sees each code shifted by a constant passes that as `extra_zero`. It is added to
+  // the zero points, which cancels the shift.
   RowReader(const Weight& weight, int chunk_codes, int extra_zero = 0)
-      : slots(*weight.layout, chunk_codes),
+      : spans(*weight.layout, chunk_codes),
         weight_(weight),
         layout_(*weight.layout),
         constant_zero_(float(layout_.code_offset + extra_zero)),
         rows_(weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
-        scales_(kTileRows * slots.stride),
-        zeros_(kTileRows * slots.stride, constant_zero_) {}
+        scales_(kTileRows * spans.stride),
+        zeros_(kTileRows * spans.stride, constant_zero_) {}
 
   int64_t stride() const { return rows_.stride(); }
 
-  // Lanes past a row's end hold the next row's numbers, and only ever meet activations of zero.
-  const float* scales(int row) const { return &scales_[row * slots.count]; }
-  const float* zeros(int row) const { return &zeros_[row * slots.count]; }
+  // A load past a row's end gets the next row's numbers. That is harmless, because those lanes are
+  // multiplied by the zeros that pad the activations.
+  const float* scales(int row) const { return &scales_[row * spans.count]; }
+  const float* zeros(int row) const { return &zeros_[row * spans.count]; }
 
-  // Moves to `count` rows from `first`, which counts through the whole stack.
+  // Loads `count` rows from row `first`. Rows are numbered through the whole stack of experts.
   void seek(int64_t first, int64_t count = kTileRows) {
     codes = rows_.tile(first);
     count = std::min(count, stack_rows() - first);
     read_groups(first, 0, count * layout_.groups);
-    if (slots.per_group == 1) return;
-    for (int64_t slot = count * slots.count - 1; slot > 0; --slot) {
-      scales_[slot] = scales_[slot / slots.per_group];
-      zeros_[slot] = zeros_[slot / slots.per_group];
+    if (spans.per_group == 1) return;
+    for (int64_t span = count * spans.count - 1; span > 0; --span) {
+      scales_[span] = scales_[span / spans.per_group];
+      zeros_[span] = zeros_[span / spans.per_group];
     }
   }
 
-  // The same, for a kernel that will read these chunks alone.
+  // Like `seek`, but may load only the scales and zeros of chunks first_chunk .. end_chunk - 1.
   void seek_chunks(int64_t first, int64_t first_chunk, int64_t end_chunk) {
-    if (slots.per_group > 1 || end_chunk - first_chunk == slots.chunks) return seek(first);
+    if (spans.per_group > 1 || end_chunk - first_chunk == spans.chunks) return seek(first);
     codes = rows_.tile(first);
-    const int64_t begin = first_chunk * slots.per_chunk / slots.span;
-    const int64_t end = std::min(ceil_div(end_chunk * slots.per_chunk, slots.span), slots.count);
+    const int64_t begin = first_chunk * spans.per_chunk / spans.chunks_per_span;
+    const int64_t end =
+        std::min(ceil_div(end_chunk * spans.per_chunk, spans.chunks_per_span), spans.count);
     for (int64_t row = 0; row < kTileRows && first + row < stack_rows(); ++row)
-      read_groups(first, row * slots.count + begin, row * slots.count + end);
+      read_groups(first, row * spans.count + begin, row * spans.count + end);
   }
 
-  // Starts the totals of some rows at what their zeros contribute, given each slot's sum of
+  // Starts the totals of some rows at what their zeros contribute, given each span's sum of
   // activations. The kernels can then multiply the codes as they are.
   template <int Rows>
   HFQ_INLINE void start_totals(int first_row, const float* sums, Floats (&totals)[Rows]) const {
     unroll<Rows>([&](auto r) HFQ_LAMBDA { totals[r] = Floats{}; });
     if (!weight_.zeros && constant_zero_ == 0) return;
-    for (int64_t i = 0; i < slots.count; i += kLanes) {
+    for (int64_t i = 0; i < spans.count; i += kLanes) {
       const Floats sum = load<Floats>(sums + i);
       unroll<Rows>([&](auto r) HFQ_LAMBDA {
         totals[r] -=
@@ -199,13 +209,13 @@ class RowReader {
 // without the column scale.
 template <class C, class F>
 HFQ_INLINE void decode_chunks(const RowReader& reader, int row, int64_t first, int64_t end, F&& f) {
-  const Slots slots = reader.slots;
+  const ScaleSpans spans = reader.spans;
   const uint8_t* codes = reader.codes + row * reader.stride();
   const float *scales = reader.scales(row), *zeros = reader.zeros(row);
-  slots.for_chunks(first, end, [&](int64_t chunk, int64_t slot, auto one) HFQ_LAMBDA {
+  spans.for_chunks(first, end, [&](int64_t chunk, int64_t span, auto one) HFQ_LAMBDA {
     const C words = C::at(codes, chunk);
-    const Floats scale = slots.spread<one.value>(scales + slot),
-                 zero = slots.spread<one.value>(zeros + slot);
+    const Floats scale = spans.spread<one.value>(scales + span),
+                 zero = spans.spread<one.value>(zeros + span);
     Floats values[C::kSteps];
     unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
       values[j] = (words.template values<j.value>() * C::unit(j) - zero) * scale;

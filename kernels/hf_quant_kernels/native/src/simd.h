@@ -82,7 +82,7 @@ HFQ_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
 }
 
-// The first `count` lanes; the rest are zero.
+// Loads the first `count` lanes. The rest are zero.
 template <class V>
 HFQ_INLINE V load_some(const void* from, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return load<V>(from);
@@ -107,7 +107,7 @@ HFQ_INLINE V in_register(V v) {
   return v;
 }
 
-// The same, and the compiler keeps such values in the order in which they are written.
+// Like in_register, and the compiler must also compute such values in the order of the source.
 template <class V>
 HFQ_INLINE V in_order(V v) {
 #if defined(HFQ_AVX2) || defined(HFQ_AVX512)
@@ -116,7 +116,7 @@ HFQ_INLINE V in_order(V v) {
   return v;
 }
 
-// The opposite: what is read through the result is loaded afresh, and takes up no register.
+// Makes the compiler load through this pointer again at each use, which frees scarce registers.
 template <class T>
 HFQ_INLINE const T* reloaded(const T* pointer) {
   if constexpr (kRegisters < 32) asm volatile("" : "+r"(pointer));
@@ -130,7 +130,7 @@ HFQ_INLINE Floats to_floats(V v) {
   return __builtin_convertvector((Ints)v, Floats);
 }
 
-// Both keep a NaN in `x`.
+// at_least and at_most both return NaN where `x` is NaN.
 HFQ_INLINE Floats at_least(Floats x, Floats low) { return low > x ? low : x; }
 HFQ_INLINE Floats at_most(Floats x, Floats high) { return high < x ? high : x; }
 HFQ_INLINE Floats clamp(Floats x, float low, float high) {
@@ -138,7 +138,7 @@ HFQ_INLINE Floats clamp(Floats x, float low, float high) {
 }
 HFQ_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 
-// To the nearest integer, ties to even, for |x| < 2^22.
+// Rounds to the nearest integer, ties to even, for |x| < 2^22.
 HFQ_INLINE Floats round_small(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 template <class Pick, class V, int... I>

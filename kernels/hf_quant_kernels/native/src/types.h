@@ -16,7 +16,7 @@ constexpr float largest_of(Type type) {
   return type == kFloat16 ? 65504.f : type == kBfloat16 ? 0x1.FEp127f : FLT_MAX;
 }
 
-// GCC widens half a vector at a time, or even lane by lane.
+// These use intrinsics because GCC's own conversion widens half a vector, or one lane, at a time.
 HFQ_INLINE Words widen(Halves h) {
 #if defined(HFQ_AVX512)
   return (Words)_mm512_cvtepu16_epi32((__m256i)h);
@@ -77,19 +77,20 @@ HFQ_INLINE Halves to_bfloat16(Floats x) {
   return __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, Halves);
 }
 
-// Nearest and saturating; NaN gives 0.
+// Rounds to the nearest integer in lowest .. 127. NaN gives 0.
 HFQ_INLINE Ints to_int8(Floats x, float lowest) {
   return __builtin_convertvector(round_small(clamp(x == x ? x : Floats{}, lowest, 127)), Ints);
 }
 
-// Elements from `index` on, `count` of them at most; further lanes are zero (or, for E8M0, tiny).
+// Reads at most `count` elements from `index` on. The other lanes are zero (or, for E8M0, tiny).
 HFQ_INLINE Floats read(const void* base, Type type, int64_t index, int64_t count) {
   const uint8_t* bytes = static_cast<const uint8_t*>(base);
   if (type == kFloat16) return from_float16(load_some<Halves>(bytes + 2 * index, count));
   if (type == kBfloat16) return (Floats)(widen(load_some<Halves>(bytes + 2 * index, count)) << 16);
   if (type == kFloat32) return load_some<Floats>(bytes + 4 * index, count);
   const Words e8m0 = widen(load_some<Bytes>(bytes + index, count));
-  return (Floats)(((e8m0 + 1) & 254) == 0 ? e8m0 << 23 | 1 << 22 : e8m0 << 23);  // 0 and 255
+  // Byte 0 is the subnormal 2^-127 and byte 255 is NaN. Both need the top mantissa bit.
+  return (Floats)(((e8m0 + 1) & 254) == 0 ? e8m0 << 23 | 1 << 22 : e8m0 << 23);
 }
 
 HFQ_INLINE float read_one(const void* base, Type type, int64_t index) {

@@ -1,6 +1,7 @@
-// The core of the kernels for many tokens on 16 lanes. Each lane is a token, and each 32-bit word
-// of weights is broadcast to all of them. That halves the loads of a dot product along the row,
-// which at this width the second-level cache cannot feed, and no sum crosses lanes.
+// The core of the *wide* kernels, which multiply many tokens in builds with 16 lanes. Each lane is
+// a token, and each 32-bit word of weights is broadcast to all lanes, so no sum crosses lanes. A
+// dot product along the row would need twice the loads, more than the second-level cache can
+// deliver at this width.
 #pragma once
 
 #include "rows.h"
@@ -28,14 +29,14 @@ struct PackedRows {
 struct Panel {
   const PanelRow* rows;
   int64_t first, end;
-  PackedRows next;  // fetched bit by bit during the products, so that decoding never waits
+  PackedRows next;  // the next panel's codes, which are prefetched while this one is multiplied
 };
 
 // One row's results for a batch, a vector of tokens at a time.
 template <class V>
 using WideRow = V[kBatchTokens / kLanes];
 
-// kLanes by kLanes words. Strides count words.
+// Transposes kLanes by kLanes words. Strides count words.
 inline void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride) {
   Words square[kLanes];
   unroll<kLanes>([&](auto i) HFQ_LAMBDA {
@@ -114,7 +115,7 @@ HFQ_INLINE void for_vector_runs(int64_t tokens, F&& f) {
   const int64_t vectors = ceil_div(tokens, kLanes);
   for (int64_t first = 0, count; first < vectors; first += count) {
     const int64_t left = vectors - first;
-    count = ceil_div(left, ceil_div(left, kWideVectors));  // two and two beat three and one
+    count = ceil_div(left, ceil_div(left, kWideVectors));  // even runs are faster
     with_count<kWideVectors>(count, [&](auto constant) HFQ_LAMBDA { f(first, constant); });
   }
 }

@@ -8,7 +8,9 @@ namespace hfq {
 
 struct Float32Operands {
   static constexpr int kPerWord = 1;
-  static constexpr int kLeastTokens = 128;  // it gains a tenth, which idle lanes soon use up
+  // This kernel is only a tenth faster than FloatKernel. With fewer tokens, the unused lanes of
+  // the last vector cost more than that.
+  static constexpr int kLeastTokens = 128;
 
   HFQ_INLINE static Words pack(const Floats* values) { return (Words)values[0]; }
 
@@ -17,12 +19,12 @@ struct Float32Operands {
   }
 };
 
-// For bfloat16 models alone. Their activations stay exact, and their weights are rounded as
+// Used only for bfloat16 models. Their activations stay exact, and their weights are rounded as
 // `dequantize` rounds them. Sums are float32. The instructions take subnormals as zero.
 struct Bfloat16Operands {
   static constexpr int kPerWord = 2, kLeastTokens = 14;
 
-  // Two vectors in one, in an order that is the same for weights and activations.
+  // Packs two vectors into one. The order does not matter, as weights and activations share it.
   HFQ_INLINE static Words pack(const Floats* values) {
 #if defined(__AVX512BF16__)
     return (Words)_mm512_cvtne2ps_pbh((__m512)values[1], (__m512)values[0]);
@@ -49,7 +51,7 @@ class WideFloatKernel {
   WideFloatKernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
         reader_(projection.weight, C::kChunkCodes),
-        length_(reader_.slots.chunks * C::kChunkCodes),
+        length_(reader_.spans.chunks * C::kChunkCodes),
         row_(length_),
         column_scale_(length_ / kLanes),
         inputs_(length_ / kPerWord, longest_batch) {}
@@ -58,7 +60,7 @@ class WideFloatKernel {
     if (kScalesWeights) read_column_scale(batch.expert);
     inputs_.set(batch.count, [&](int64_t token, uint32_t* to) {
       p_.read_input(batch, token, row_.data(), length_, !kScalesWeights);
-      for (int64_t chunk = 0; chunk < reader_.slots.chunks; ++chunk) {
+      for (int64_t chunk = 0; chunk < reader_.spans.chunks; ++chunk) {
         Floats steps[C::kSteps];
         load_steps(&row_[chunk * C::kChunkCodes], steps);
         store_chunk(steps, to + chunk * kChunkWords);
@@ -85,7 +87,8 @@ class WideFloatKernel {
 
  private:
   static constexpr int kPerWord = Operands::kPerWord, kChunkWords = C::kChunkCodes / kPerWord;
-  // Times the column scale, an activation would no longer fit in 16 bits.
+  // In bfloat16 the column scale multiplies the weights, because a scaled activation would have to
+  // be rounded.
   static constexpr bool kScalesWeights = kPerWord == 2;
 
   HFQ_INLINE static void store_chunk(const Floats* steps, uint32_t* to) {
@@ -93,7 +96,7 @@ class WideFloatKernel {
         [&](auto j) HFQ_LAMBDA { store(to + j * kLanes, Operands::pack(steps + j * kPerWord)); });
   }
 
-  // In step order, and zero past the last column.
+  // Fills column_scale_ in step order (see codec.h), with zeros past the last column.
   void read_column_scale(int64_t expert) {
     const int64_t columns = p_.weight.layout->columns;
     const uint8_t* stored = p_.weight.column_scale;
@@ -101,7 +104,7 @@ class WideFloatKernel {
       store(&row_[k],
             stored ? read(stored, kFloat16, expert * columns + k, columns - k) : splat(1));
     std::fill(&row_[columns], &row_[length_], 0.f);
-    for (int64_t chunk = 0; chunk < reader_.slots.chunks; ++chunk) {
+    for (int64_t chunk = 0; chunk < reader_.spans.chunks; ++chunk) {
       Floats steps[C::kSteps];
       load_steps(&row_[chunk * C::kChunkCodes], steps);
       std::copy_n(steps, C::kSteps, &column_scale_[chunk * C::kSteps]);

@@ -25,8 +25,9 @@ class Buffer {
   std::unique_ptr<char[]> memory_;
 };
 
-// Each thread calls `make_worker()` once and its result on runs of consecutive tasks. Runs start
-// long, so that a worker can reuse what it prepared, and shrink, so that threads finish together.
+// Each thread calls `make_worker()` once, then calls that worker on runs of consecutive tasks. The
+// first runs are long, so that a worker can reuse the input that it prepared. Later ones shrink, so
+// that the threads finish together.
 template <class MakeWorker>
 void run_tasks(int64_t tasks, int threads, MakeWorker&& make_worker) {
   threads = int(std::min<int64_t>(threads, tasks));
@@ -63,14 +64,17 @@ Status guarded(F&& f) {
   }
 }
 
-// Tokens that meet one expert: positions first .. first + count - 1 of some order of the tokens.
+// Some of the tokens that go to one expert: positions first .. first + count - 1 of the caller's
+// order of the tokens.
 struct Batch {
   int64_t expert, first, count;
-  int64_t
-      expert_tokens;  // in all of this expert's batches; they pick one kernel, and so round alike
+  // The number of tokens in all of this expert's batches. The kernel is picked by this number, so
+  // that the rounding of a token's result does not depend on which batch it fell into.
+  int64_t expert_tokens;
 };
 
-// Their activations stay in cache while the weights pass by.
+// The most tokens in a batch: few enough that their activations stay in cache while the weights
+// are streamed.
 constexpr int kBatchTokens = kHasWideKernels ? 192 : 96;
 constexpr int kTaskRows = 48;  // a multiple of every kernel's tile
 

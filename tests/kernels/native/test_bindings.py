@@ -1,0 +1,100 @@
+"""Which build of the library is loaded, and what is checked or reported when it is."""
+
+import ctypes
+import platform
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_quant_kernels import Format, Layout, choose, native
+from hf_quant_kernels.native import bindings, builds
+from hf_quant_kernels.ops.product import linear
+from hf_quant_kernels.selfcheck import sample_arguments
+
+BUILDS = bindings.runnable_builds()
+
+
+def test_every_build_that_the_processor_can_run_is_installed():
+    listed = builds.builds_for_this_machine().items()
+    assert set(BUILDS) == {isa for isa, build in listed if bindings.processor_has(build.needs)}
+
+
+def test_the_library_can_detect_every_feature_that_a_build_names():
+    has = bindings.open_library(BUILDS["baseline"]).hfq_processor_has
+    for build in builds.builds_for_this_machine().values():
+        assert {has(name.encode()) for name in build.needs + build.preferred_with} <= {0, 1}
+    assert has(b"sse9") == -1
+
+
+@pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86's cpuinfo"
+)
+def test_the_detected_features_are_those_that_linux_reports():
+    words = Path("/proc/cpuinfo").read_text().replace("_", "").split()
+    for feature in builds.BUILDS["x86_64"]["avx512_bf16"].needs:
+        assert bindings.processor_has((feature,)) == (feature in words), feature
+    assert bindings.processor_has(("amd",)) == ("AuthenticAMD" in words)
+
+
+@pytest.mark.parametrize(("vendor", "default"), [("amd", "avx512_bf16"), ("intel", "avx512")])
+def test_a_build_that_is_not_preferred_can_still_be_asked_for(vendor, default, monkeypatch):
+    x86 = builds.BUILDS["x86_64"]
+    features = {vendor, *x86["avx512_bf16"].needs}
+    monkeypatch.setattr(bindings, "builds_for_this_machine", lambda: x86)
+    monkeypatch.setattr(bindings, "processor_has", features.issuperset)
+    monkeypatch.setattr(bindings, "_path", lambda isa: BUILDS["baseline"])
+    monkeypatch.delenv("HF_QUANT_ISA", raising=False)
+    assert bindings.load.__wrapped__().isa == default
+    monkeypatch.setenv("HF_QUANT_ISA", "avx512_bf16")
+    assert bindings.load.__wrapped__().isa == "avx512_bf16"
+
+
+def test_the_environment_forces_a_build(monkeypatch):
+    for isa in BUILDS:
+        monkeypatch.setenv("HF_QUANT_ISA", f" {isa.upper()}")
+        assert bindings.load.__wrapped__().isa == isa
+    monkeypatch.setenv("HF_QUANT_ISA", "sse9")
+    with pytest.raises(
+        ValueError, match=r"HF_QUANT_ISA is 'sse9', but this machine runs: .*baseline"
+    ):
+        bindings.load.__wrapped__()
+
+
+def test_a_struct_that_differs_from_its_mirror_refuses_the_library(monkeypatch):
+    class CProduct(ctypes.Structure):
+        _fields_ = (*bindings.CProduct._fields_, ("forgotten_in_c", ctypes.c_int64))
+
+    monkeypatch.setattr(bindings, "STRUCTS", (CProduct,))
+    size = ctypes.sizeof(bindings.CProduct)
+    assert f"struct Product has {size} bytes" in bindings.load.__wrapped__()
+
+
+def test_a_packer_gives_the_bytes_of_its_struct():
+    expected = bindings.CProduct(bindings.CWeight(*range(1, 6)), *range(6, 15))
+    assert bindings.packer(bindings.CProduct)(*range(1, 15)) == bytes(expected)
+    with pytest.raises(TypeError, match="CGroupedMatmul has padding"):
+        bindings.packer(bindings.CGroupedMatmul)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="other systems' compilers may lack it")
+@pytest.mark.parametrize("isa", BUILDS)
+def test_the_installed_builds_have_openmp(isa):
+    assert bindings.Library(isa, bindings.open_library(BUILDS[isa])).has_openmp
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, []), (2, [bindings.NO_OPENMP])])
+def test_a_library_without_openmp_warns_once_if_threads_are_wanted(
+    count, expected, threads, monkeypatch
+):
+    monkeypatch.setattr(bindings.Library, "has_openmp", False)
+    native._warn_of_one_thread.cache_clear()
+    choose.forget_choices()
+    threads(count)
+    x, weight, _ = sample_arguments("linear", Layout(Format.of("int4"), 8, 64), torch.float32, 9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (1, 9):
+            linear(x[:rows], weight, None, "native")
+    assert [str(each.message) for each in caught] == expected
