@@ -7,6 +7,7 @@ from .config import HfQuantConfig
 from .config.manifest import CheckpointError
 from .in_memory import quantize
 from .interchange import convert, export
+from .moved import alias_moved_modules
 from .reporting import report
 
 __all__ = [
@@ -19,3 +20,5 @@ __all__ = [
     "quantize",
     "report",
 ]
+
+alias_moved_modules()
