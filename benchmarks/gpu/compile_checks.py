@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 
 os.environ["TRITON_INTERPRET"] = "0"  # Triton reads this on import
 
+import checkout  # noqa: F401
 import torch
 import triton
-from group_checks import GROUP_CASES, describe
 from machine_code import TARGETS, Compiled, compile_request
 from offsets import narrow_products
-from steps import searched
 
+from gpu.group_checks import GROUP_CASES, describe
+from gpu.steps import searched
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
 from hf_quant_kernels.triton.gradient_codec_variants import CodecSettings

@@ -3,6 +3,7 @@ or interprets."""
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,11 +31,23 @@ def command(name, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def launched_kernels():
+    """The device functions that a launch can start. They are the ones that read their own index."""
+    device = FOLDER.parents[1] / "kernels" / "hf_quant_kernels" / "triton" / "device"
+    sources = [path.read_text() for path in device.glob("*.py")]
+    functions = [each for source in sources for each in source.split("\ndef ")[1:]]
+    return {
+        each.split("(")[0]
+        for each in functions
+        if "-> None:" in each and re.search(r"program_id|tile_position", each) and each[0] != "_"
+    }
+
+
 def test_machine_code_for_every_architecture(tmp_path):
     command("compile_checks.py", "--only", "|".join(SPREAD), "--json", tmp_path / "out.json")
     kernels = json.loads((tmp_path / "out.json").read_text())["kernels"]
     assert len({each["target"] for each in kernels}) == 7
-    assert len({each["kernel"] for each in kernels}) == 12
+    assert {each["kernel"] for each in kernels} == launched_kernels()
     assert not any(each["problems"] for each in kernels)
     # A decoded weight cannot cost less than this, so a lower count means a misread loop.
     assert all(
@@ -65,6 +78,6 @@ def test_the_gpu_command_in_its_tiny_mode(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["device"] == "interpreter") != torch.cuda.is_available()
     passed = [name for name, step in report["steps"].items() if step["status"] == "passed"]
-    assert {name.split()[0] for name in passed} >= {"kernel", "model", "time", "offsets"}
+    assert {name.split()[0] for name in passed} >= {"kernel", "model", "time", "generate"}
     timings = [step for step in report["steps"].values() if "microseconds" in step]
-    assert not any(step["missing"] or any(step["microseconds"].values()) for step in timings)
+    assert timings and not any(step["microseconds"] for step in timings)

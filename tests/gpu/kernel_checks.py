@@ -1,21 +1,22 @@
 """Each kernel against the reference, with what the interpreter cannot show: real bfloat16,
 inline assembly, subnormals, races, CUDA graphs and very large tensors."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from steps import (
+
+from gpu.steps import (
     Machine,
     Result,
     Skip,
-    Steps,
+    Step,
     captured,
     large_weight,
     require_close,
     searched,
     tolerance,
 )
-
 from hf_quant_kernels import Layout, Request, reference
 from hf_quant_kernels.choose import find_kernel, size_class
 from hf_quant_kernels.formats import FAMILIES
@@ -25,7 +26,7 @@ from hf_quant_kernels.triton import tiles, variants
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
-def kernel_steps(machine: Machine) -> Steps:
+def kernel_steps(machine: Machine) -> Iterator[Step]:
     shape = (6, 70) if machine.tiny else (528, 4352)
     int4, w8a8 = searched("int4", 128), searched("int8", activations="int8")
     w4a8, stack = searched("int4", activations="int8"), 2 if machine.tiny else 8
@@ -45,7 +46,8 @@ def kernel_steps(machine: Machine) -> Steps:
     cases += [("embedding", dense, BF16, 13)]
     cases += [(op, None, BF16, 300) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
     for op, layout, dtype, rows in cases:
-        name = f"kernel {op} {layout.format if layout else '-'} {dtype} rows={rows}"
+        stored = f"{layout.format} {layout.shape}" if layout else "-"
+        name = f"kernel {op} {stored} {dtype} rows={rows}"
         yield name, compare, op, layout, dtype, rows
     for rows in (1, 13):
         yield f"subnormals rows={rows}", subnormals, Layout(searched("mxfp4"), *shape), rows

@@ -1,6 +1,6 @@
-"""What the steps of `run.py` share."""
+"""What the checks in this folder and the timings in benchmarks/gpu share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,17 +11,22 @@ from hf_quant_kernels import Format, Layout, PackedWeight
 from hf_quant_kernels.selfcheck import random_weight
 
 Result = dict[str, Any]
-Step = Callable[[], Result]
-Steps = Iterator[tuple[Any, ...]]  # a name, a function of the machine, and its other arguments
+Step = tuple[Any, ...]  # a name, a function of the machine, and its other arguments
 
 
 class Skip(Exception):
     """The step cannot run on this machine."""
 
 
+def _go_ahead() -> None:
+    """A step that runs by itself has no other to wait for."""
+
+
 class Machine(NamedTuple):
     device: torch.device
     tiny: bool
+    # After this returns, no other step runs until the caller ends, so the caller can time things.
+    wait_for_turn: Callable[[], None] = _go_ahead
 
     def require_gpus(self, count: int = 1) -> None:
         if torch.cuda.device_count() < count:
@@ -29,7 +34,7 @@ class Machine(NamedTuple):
 
 
 def searched(weights: str, group_size: int | None = None, **settings: Any) -> Format:
-    """With a column scale, as the default method leaves it."""
+    """The format as the default method stores it: with a column scale, unless it is MX."""
     return Format.of(weights, group_size, column_scale=not weights.startswith("mx"), **settings)
 
 
@@ -41,7 +46,7 @@ def large_weight(layout: Layout, device: torch.device) -> PackedWeight:
         for part, shape in zip(row.tensors, layout.shapes, strict=True)
     ]
     parts[0].random_(-(1 << 31), 1 << 31)
-    return PackedWeight(layout, *parts)
+    return PackedWeight.of(layout, parts)
 
 
 def require_close(actual: Tensor, expected: Tensor, limit: float) -> float:

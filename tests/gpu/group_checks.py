@@ -1,18 +1,16 @@
 """The kernels for integer groups, and the gradient exchange on NCCL."""
 
-import functools
 import tempfile
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from steps import Machine, Result, Steps, require_close
-from timings import microseconds
 
+from gpu.steps import Machine, Result, Step, require_close
 from hf_quant_integrations.accelerate import quantize_gradients
 from hf_quant_kernels import reference
 from hf_quant_kernels.choose import find_kernel
-from hf_quant_kernels.ops.gradient_codec import Codec
 from hf_quant_kernels.selfcheck import results, to_device
 from hf_quant_kernels.triton.gradient_codec_variants import (
     READ_GROUP_SETTINGS,
@@ -39,12 +37,10 @@ def describe(op: str, dtype: torch.dtype, settings: CodecSettings) -> str:
     return f"{op} int{settings.bits} {settings.mode} {name} size={settings.size}"
 
 
-def group_steps(machine: Machine) -> Steps:
+def group_steps(machine: Machine) -> Iterator[Step]:
     for case in GROUP_CASES[:3] if machine.tiny else GROUP_CASES:
         yield f"kernel {describe(*case)}", compare, *case
     yield "exchange on NCCL", exchange_on_nccl
-    for op in READ_GROUP_SETTINGS:
-        yield f"time {op}", time_groups, op
 
 
 def compare(machine: Machine, op: str, dtype: torch.dtype, settings: CodecSettings) -> Result:
@@ -53,24 +49,6 @@ def compare(machine: Machine, op: str, dtype: torch.dtype, settings: CodecSettin
     actual = results(kernel(*(to_device(each, machine.device) for each in arguments)))
     pairs = zip(actual, results(reference.KERNELS[op](*arguments)), strict=True)
     return {"error": max(require_close(*pair, 0) for pair in pairs)}
-
-
-def time_groups(machine: Machine, op: str) -> Result:
-    """One stage of the 4-bit exchange on a bucket of 25 MiB, fused and in plain PyTorch."""
-    x = torch.randn(4 if machine.tiny else 102400, 64, device=machine.device)
-    error, half, times = torch.zeros_like(x, dtype=BF16), len(x) // 2, {}
-    for backend in ("triton", "torch"):
-        codec = Codec(4, "balanced", backend)
-        packed = codec.quantize(x)[:2]
-        call = {
-            "group_quantize": functools.partial(codec.quantize, x, None, error, 0.8),
-            "group_dequantize": functools.partial(codec.dequantize, *packed, FP32),
-            "group_reduce": functools.partial(
-                codec.reduce, *packed, 2, half, FP32, error[:half], 0.8
-            ),
-        }[op]
-        times[backend] = microseconds(machine, call)
-    return {"microseconds": times, "missing": {}}
 
 
 def exchange_on_nccl(machine: Machine) -> Result:
