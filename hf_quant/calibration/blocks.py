@@ -10,13 +10,17 @@ from torch import nn
 from ..nn.sites import Site
 from .data import Batch, run
 from .float_block import FloatBlock
-from .paused_passes import Stream, pausing_at
+from .paused_passes import PausedPass, pausing_at
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_blocks(model: nn.Module, sites: list[Site]) -> dict[nn.Module, list[Site]]:
-    """The outermost members of the model's lists of layers, and any module that is in none."""
+    """Group the sites by block.
+
+    A block is an outermost member of a list of layers, such as a decoder layer. A module that is in
+    no such list is a block by itself.
+    """
     blocks: dict[nn.Module, list[Site]] = {}
     for site in sites:
         module = model
@@ -38,22 +42,23 @@ def visit_blocks(
     """`read` each block's sites in turn, run all the batches through it, and `finish` it."""
     blocks = find_blocks(model, sites)
     calls = _count_calls(model, list(blocks), batches[0])
-    # A block that is used many times has many kinds of input, which only a whole pass shows.
+    # A block that runs several times in a pass, as in ALBERT, gets other inputs each time. Those
+    # blocks are handled last, in whole passes.
     reused = [site for module in blocks if calls[module] > 1 for site in blocks[module]]
     waiting = {module: own for module, own in blocks.items() if calls[module] <= 1}
     order = list(waiting)
-    streams = [Stream(model, batch) for batch in batches if waiting]
-    with pausing_at(order, streams):
-        for stream in streams:
-            stream.begin()
-        while waiting and (paused := [each.block for each in streams if each.block is not None]):
+    passes = [PausedPass(model, batch) for batch in batches if waiting]
+    with pausing_at(order, passes):
+        for each in passes:
+            each.begin()
+        while waiting and (paused := [each.block for each in passes if each.block is not None]):
             # A batch that is behind the others catches up first.
             module = min(paused, key=lambda each: (each in waiting, order.index(each)))
             block = read(waiting.pop(module, []))
-            for stream in [each for each in streams if each.block is module]:
-                output = block.run(module, stream.call, stream.batch.mask)
+            for waiter in [each for each in passes if each.block is module]:
+                output = block.run(module, waiter.call, waiter.batch.mask)
                 if waiting:
-                    stream.answer(output)
+                    waiter.answer(output)
             finish(block)
             del block
     if reused:

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 
 def read_dataset(model: nn.Module, dataset: list[Any], tokenizer: Any) -> list[Batch]:
-    """Batches on the CPU. This reads no weight, so it can refuse before a load begins."""
+    """Check the dataset and batch it. This reads no weight, so it can run before a load."""
     if isinstance(dataset[0], str):
         batches = batch_sequences(tokenize(model, dataset, tokenizer))
     else:
@@ -44,7 +44,7 @@ def read_dataset(model: nn.Module, dataset: list[Any], tokenizer: Any) -> list[B
 
 
 def batch_sequences(sequences: list[Tensor], tokens: int = BATCH_TOKENS) -> list[Batch]:
-    """Sequences of like length share a batch, padded on the right."""
+    """Put sequences of similar length in one batch, padded on the right."""
     batches: list[Batch] = []
     rest = sorted(sequences, key=len, reverse=True)
     while rest and len(batches) < MOST_BATCHES:
@@ -68,8 +68,8 @@ def single_examples(batch: Batch) -> list[Batch]:
     ]
 
 
-def ready(model: Any, batch: Batch, all_logits: bool = False) -> Batch:
-    """The batch on the model's device, with what else the model needs to run on it."""
+def model_inputs(model: Any, batch: Batch, all_logits: bool = False) -> Batch:
+    """Copy a batch to the model's device, and add the other arguments that the model needs."""
     device, dtype = host.execution_device(model), getattr(model, "dtype", None)
 
     def place(tensor: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def ready(model: Any, batch: Batch, all_logits: bool = False) -> Batch:
         kwargs.pop("labels", None)
         accepted = inspect.signature(model.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-        # Each paused pass would keep these for every layer.
+        # Turn off the outputs that each paused pass would otherwise keep for every layer.
         for name in ("use_cache", "output_router_logits", "output_hidden_states"):
             is_on = getattr(model.config.get_text_config(), name, False)
             if (name in accepted and (is_on or name == "use_cache")) or (takes_any and is_on):

@@ -14,32 +14,30 @@ from .. import host
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run the model for inference from a fixed seed, and leave its modes and the seed as found."""
-    gpus = sorted({each.device.index for each in model.parameters() if each.is_cuda})
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run the model in eval mode, whatever modes of torch the caller is in, and restore its own.
+
+    All of these modes belong to the calling thread. Calibration leaves the default dtype and the
+    random seed alone, because they belong to the whole process: it names the dtype of each tensor
+    that it makes, and draws from its own generators.
+    """
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-        stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
         stack.enter_context(host.weights_as_saved(model))
         for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
             stack.enter_context(torch.autocast(kind, enabled=False))
-        torch.default_generator.manual_seed(0)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(0)
         model.eval()
         yield
 
 
 @contextlib.contextmanager
 def quick_head(model: nn.Module) -> Iterator[None]:
-    """Within this, a 16-bit output head on the CPU is multiplied in float32, a tile at a time."""
+    """Multiply a 16-bit output head in float32, a tile at a time, which is far quicker on CPUs."""
 
     def forward(head: nn.Linear, input: Tensor) -> Tensor:
         tiles = row_slices(len(head.weight), head.weight.shape[1], input.device)

@@ -1,7 +1,8 @@
 """Forward passes that pause at each block, so that all can go through a model side by side.
 
-The model's own `forward` does whatever lies between its blocks, in a thread that is only there to
-hold its place. That suits any architecture. One thread runs at a time, so results are repeatable.
+Each batch runs the model's own `forward` in a thread, which waits whenever it reaches a block. So
+this needs to know nothing of what an architecture does between its blocks. Only one thread runs at
+a time, so results are repeatable.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ class _Abandoned(BaseException):
     """Unwinds a pass whose result is not needed."""
 
 
-class Stream(threading.Thread):
+class PausedPass(threading.Thread):
     """One pass. While it is paused, `block` is the module that it wants to call with `call`."""
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
@@ -74,12 +75,12 @@ class Stream(threading.Thread):
 
 
 @contextlib.contextmanager
-def pausing_at(blocks: Iterable[nn.Module], streams: Iterable[Stream]) -> Iterator[None]:
-    """Within this, streams pause at the blocks. Any other thread calls them as usual."""
+def pausing_at(blocks: Iterable[nn.Module], passes: Iterable[PausedPass]) -> Iterator[None]:
+    """Within this, passes pause at the blocks. Any other thread calls them as usual."""
 
     def forward(block: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         thread = threading.current_thread()
-        if isinstance(thread, Stream):
+        if isinstance(thread, PausedPass):
             return thread.pause(block, Batch(args, kwargs))
         return original(*args, **kwargs)
 
@@ -88,6 +89,6 @@ def pausing_at(blocks: Iterable[nn.Module], streams: Iterable[Stream]) -> Iterat
             paused = functools.partial(forward, block, block.forward)
             paused.__wrapped__ = block.forward  # type: ignore[attr-defined]
             stack.enter_context(host.replaced(block, "forward", paused))
-        for stream in streams:
-            stack.callback(stream.abandon)
+        for each in passes:
+            stack.callback(each.abandon)
         yield

@@ -35,15 +35,18 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
     sequences: list[Tensor] = []
 
     def sample(_: Tensor, scores: Tensor) -> Tensor:
-        # `generate` would draw from the caller's random state, so it is left only one choice.
+        # `generate` would sample from the global random state. So this samples from our generator,
+        # and returns scores in which the sampled token wins a greedy step.
         cumulative = scores.float().softmax(-1).cumsum_(-1)
-        draws = torch.rand(len(scores), 1, generator=generator).to(scores.device)
+        draws = torch.rand(len(scores), 1, generator=generator, dtype=torch.float32).to(
+            scores.device
+        )
         picks = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
         progress.update(len(scores))
         return torch.zeros_like(scores).scatter_(1, picks.clamp_(max=scores.shape[1] - 1), 1)
 
     own_settings = model.generation_config
-    # Blank, so that no penalty applies and the text runs on past an end-of-text token.
+    # With blank settings no penalty applies, and the text runs on past an end-of-text token.
     model.generation_config = GenerationConfig(max_length=length, do_sample=False)
     try:
         while (count := min(AT_ONCE, -(-tokens // length) - len(sequences))) > 0:
@@ -71,6 +74,7 @@ def noise(model: Any, like: list[Tensor]) -> list[Tensor]:
     """Random tokens, a third as many as in `like`, and common ones more often. They cost nothing to
     write, and stand in for the kinds of text that a model never writes by itself."""
     size = model.config.get_text_config().vocab_size
-    draws = torch.rand(len(like) // 3, len(like[0]), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(len(like) // 3, len(like[0]), generator=generator, dtype=torch.float32)
     tokens = (100 * ((1 + size / 100) ** draws - 1)).long().clamp_(max=size - 1)
     return list(tokens)

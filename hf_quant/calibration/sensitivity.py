@@ -24,19 +24,20 @@ from .probes import probing
 
 TOKENS, MOST_EXAMPLES = 3072, 64
 MOST_GRADIENT = 3  # times the 90th percentile of the tokens' squared gradients
-TRUST = 0.75  # other text will differ, so layers' sensitivities are taken to this power
+TRUST = 0.75  # sensitivities are raised to this power, since other text would give other ones
 SAMPLED_EXPERTS, SAMPLED_ROWS = 4, 128
 
 
 class Sensitivity:
     def __init__(self, shape: tuple[int, ...]) -> None:
         experts, rows, columns = (1, *shape)[-3:]
-        self.rows, self.columns = torch.zeros(experts, rows), torch.zeros(experts, columns)
+        self.rows = torch.zeros(experts, rows, dtype=torch.float32)
+        self.columns = torch.zeros(experts, columns, dtype=torch.float32)
 
     def add(self, x: Tensor, ids: Tensor | None, gradient: Tensor) -> None:
         inputs, outputs = (each.reshape(-1, each.shape[-1]).float() ** 2 for each in (x, gradient))
-        # A token on a knife's edge has a gradient that outweighs all the others, but says little
-        # about errors of real size.
+        # Clip the largest gradients. Where the model is nearly undecided, one token's gradient can
+        # outweigh all others, yet it predicts only the effect of errors far smaller than ours.
         sizes = outputs.sum(1)
         if (sizes > 0).any():
             usual = sizes[sizes > 0].kthvalue(math.ceil(0.9 * int((sizes > 0).sum()))).values
@@ -55,7 +56,7 @@ class Sensitivity:
         return 0 < self.rows.sum() < torch.inf and self.columns.sum() < torch.inf  # type: ignore[return-value]
 
     def losses(self, weight: Tensor, options: list[Option]) -> dict[Option, float]:
-        """From a sample of the rows, in which each is as likely as it is important."""
+        """Estimate each option's loss on a sample of rows, drawn in proportion to sensitivity."""
         matrices = weight if weight.dim() == 3 else weight.unsqueeze(0)
         experts = _spread_sample(self.rows.sum(1), min(SAMPLED_EXPERTS, len(matrices)))
         method, losses = method_for(options[0].recipe), dict.fromkeys(options, 0.0)
@@ -77,12 +78,15 @@ class Sensitivity:
 
 
 def _spread_sample(weights: Tensor, count: int) -> Tensor:
+    """Indices at evenly spaced quantiles of `weights`, so that heavy ones occur more often."""
     ends = weights.double().cumsum(0)
-    return torch.searchsorted(ends, (torch.arange(count) + 0.5) / count * ends[-1])
+    return torch.searchsorted(
+        ends, (torch.arange(count, dtype=torch.float32) + 0.5) / count * ends[-1]
+    )
 
 
 def few_examples(batches: list[Batch]) -> list[Batch]:
-    """One at a time, as a backward pass holds every layer's activations."""
+    """Pick single examples, because a backward pass holds every layer's activations."""
     examples = [example for batch in batches for example in single_examples(batch)]
     tokens = sum(1 if each.mask is None else int(each.mask.sum()) for each in examples)
     step = max(1, tokens // TOKENS, math.ceil(len(examples) / MOST_EXAMPLES))
@@ -94,8 +98,9 @@ def measure(
 ) -> dict[str, Sensitivity]:
     found = {site.name: Sensitivity(site.slot.layout.shape) for site in sites}
     generator = torch.Generator().manual_seed(0)
-    # Gradients are asked for only of this, so that no parameter is left with one.
-    anchor = torch.zeros((), requires_grad=True)
+    # This zero is added to each product, and only its gradient is asked for. The backward pass then
+    # visits every product, and leaves no gradient on any parameter.
+    anchor = torch.zeros((), dtype=torch.float32, requires_grad=True)
 
     def watch(
         name: str, x: Tensor, ids: Tensor | None, _: Any, product: Callable[[], Tensor]
@@ -110,9 +115,9 @@ def measure(
             with probing(sites, watch):
                 result = run(model, batch)
             outputs = _outputs(result)
-            pulls = [_pull(each, result, batch.mask, generator) for each in outputs]
+            gradients = [_random_gradient(each, result, batch.mask, generator) for each in outputs]
             if outputs:
-                torch.autograd.grad(outputs, anchor, pulls, allow_unused=True)
+                torch.autograd.grad(outputs, anchor, gradients, allow_unused=True)
     return found
 
 
@@ -123,10 +128,12 @@ def _outputs(result: Any) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _pull(output: Tensor, result: Any, mask: Tensor | None, generator: torch.Generator) -> Tensor:
+def _random_gradient(
+    output: Tensor, result: Any, mask: Tensor | None, generator: torch.Generator
+) -> Tensor:
     """A random gradient for an output. Its covariance is the curvature of the KL divergence for
     logits, and of the squared error for anything else."""
-    noise = torch.randn(output.shape, generator=generator).to(output.device)
+    noise = torch.randn(output.shape, generator=generator, dtype=torch.float32).to(output.device)
     if output is getattr(result, "logits", None) and output.shape[-1] > 1:
         probabilities = output.float().softmax(-1)
         noise *= probabilities.sqrt()

@@ -1,5 +1,8 @@
-"""What a weight's inputs were. `add` takes rows [R, columns], for experts those that each row goes
-to [R, k], and how much each row, or each of those, counts."""
+"""Statistics of a weight's inputs, for GPTQ.
+
+Both classes have `add(x [R, K], expert_ids [R, k] or None, weights)`. `weights` says how much each
+row counts, or for experts each pair of a row and an expert.
+"""
 
 import torch
 from torch import Tensor
@@ -9,21 +12,21 @@ from ..methods.calibrated import Moments
 
 class LinearStatistics:
     def __init__(self, columns: int, device: torch.device) -> None:
-        self._gram = torch.zeros(columns, columns, device=device)
-        self._marks: list[Tensor] = []
+        self._gram = _zeros(columns, columns, device=device)
+        self._fingerprints: list[Tensor] = []
 
     def add(self, x: Tensor, _: Tensor | None, weights: Tensor) -> None:
         x = x.to(self._gram) if weights.all() else x[weights > 0].to(self._gram)
         _add_gram(self._gram, x)
-        self._marks.append(_marks(x))
+        self._fingerprints.append(_fingerprints(x))
 
     def moments(self, _: slice) -> Moments:
-        tokens = self._gram.new_tensor([len(torch.cat(self._marks).unique())])
+        tokens = self._gram.new_tensor([len(torch.cat(self._fingerprints).unique())])
         return Moments(_mirrored(self._gram)[None], tokens)
 
 
 class ExpertStatistics:
-    """It keeps the rows: a square matrix for each of hundreds of experts would be larger."""
+    """Keeps the input rows, as a Gram matrix for each of hundreds of experts would be larger."""
 
     def __init__(self, experts: int, device: torch.device) -> None:
         self._experts, self._device = experts, device
@@ -37,14 +40,14 @@ class ExpertStatistics:
 
     def moments(self, experts: slice) -> Moments:
         chosen, columns = range(self._experts)[experts], self._parts[0][0].shape[1]
-        gram = torch.zeros(len(chosen), columns, columns, device=self._device)
+        gram = _zeros(len(chosen), columns, columns, device=self._device)
         tokens = gram.new_zeros(len(chosen))
         for index, expert in enumerate(chosen):
             x, weights = self._rows_of(expert)
             if len(x):
-                # Unequal weights tell as much as this many tokens of equal weight.
+                # The effective sample size: how many tokens of equal weight would tell as much.
                 worth = weights.sum() ** 2 / weights.square().sum()
-                tokens[index] = worth.clamp(max=len(_marks(x).unique()))
+                tokens[index] = worth.clamp(max=len(_fingerprints(x).unique()))
                 shares = weights * (tokens[index] / weights.sum())
                 _add_gram(gram[index], x.mul_(shares.sqrt_().unsqueeze(-1)))
         return Moments(_mirrored(gram), tokens, self._all_tokens())
@@ -52,16 +55,19 @@ class ExpertStatistics:
     def _rows_of(self, expert: int) -> tuple[Tensor, Tensor]:
         found = []
         for x, ids, weights in self._parts:
-            rows, slots = ((ids == expert) & (weights > 0)).nonzero(as_tuple=True)
-            found.append((x[rows], weights[rows, slots]))
+            rows, choices = ((ids == expert) & (weights > 0)).nonzero(as_tuple=True)
+            found.append((x[rows], weights[rows, choices]))
         x, weights = (torch.cat(each).float() for each in zip(*found, strict=True))
         return x, weights
 
     def _all_tokens(self) -> Tensor | None:
-        """Only where several experts read each row. Otherwise a column is an expert's own."""
+        """The mean of x x' over all experts' tokens, if several experts read each row.
+
+        Otherwise the input is each expert's own hidden state, and the experts' cannot be pooled.
+        """
         x, ids, _ = self._parts[0]
         if self._pooled is None and ids.shape[1] > 1:
-            gram, count = torch.zeros(x.shape[1], x.shape[1], device=x.device), 0
+            gram, count = _zeros(x.shape[1], x.shape[1], device=x.device), 0
             for x, _, weights in self._parts:
                 _add_gram(gram, x[weights.any(-1)].float())
                 count += int(weights.any(-1).sum())
@@ -69,14 +75,19 @@ class ExpertStatistics:
         return self._pooled
 
 
-def _marks(x: Tensor) -> Tensor:
+def _zeros(*shape: int, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float32, device=device)
+
+
+def _fingerprints(x: Tensor) -> Tensor:
     """A number for each row, to count the distinct ones: a repeated row tells nothing new."""
     some = x[:, :: max(1, x.shape[1] // 64)].double()
-    return (some * torch.linspace(1, 2, some.shape[1], device=x.device)).sum(-1)
+    factors = torch.linspace(1, 2, some.shape[1], dtype=torch.float32, device=x.device)
+    return (some * factors).sum(-1)
 
 
 def _add_gram(gram: Tensor, x: Tensor) -> None:
-    """Add x' x, which is symmetric, to the upper triangle and little else."""
+    """Add the upper triangle of x' x, in bands. `_mirrored` fills in the lower one later."""
     step = max(192, len(gram) // 8)
     for first in range(0, len(gram), step):
         band = slice(first, first + step)

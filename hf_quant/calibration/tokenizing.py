@@ -42,13 +42,15 @@ def tokenize(model: nn.Module, texts: list[str], tokenizer: Any) -> list[Tensor]
 
 
 def _windows(texts: list[str], tokenizer: Any, length: int) -> Iterator[list[int]]:
-    """Each text in pieces, and each piece with the special tokens that go around a text."""
+    """Cut each text into windows, and put the tokenizer's special tokens around each window."""
     bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     start = whole.index(bare[0]) if bare else 0
     before, after = whole[:start], whole[start + len(bare) :]
     step = length - len(before) - len(after)
     for text in texts:
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        # Tokenizers refuse a lone surrogate, such as half an emoji in JSON, so it becomes U+FFFD.
+        valid = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        ids = tokenizer(valid, add_special_tokens=False, verbose=False)["input_ids"]
         for first in range(0, len(ids), step):
             yield [*before, *ids[first : first + step], *after]
 

@@ -1,4 +1,4 @@
-"""The user's calibration data, as far as it will be read."""
+"""Collecting as much of the user's `dataset` as calibration will read."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -12,15 +12,18 @@ MOST_TEXTS, MOST_CHARACTERS = 100_000, 2_000_000
 
 
 def take_items(dataset: Any) -> list[Any]:
-    """A list of texts or of batches. It is made at once, as an iterator gives its items only one
-    time, and may never end."""
+    """Return the first texts or batches as a list.
+
+    The config keeps this list and not the dataset, because an iterator can be read only once and
+    may never end.
+    """
     if isinstance(dataset, str | Mapping | Tensor):
         dataset = [dataset]
     if isinstance(dataset, bytes | os.PathLike) or not (
         isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")
     ):
         raise TypeError(f"dataset takes texts or batches, not {dataset!r:.80}.")
-    with torch.random.fork_rng([]):  # a data loader draws a seed
+    with torch.random.fork_rng([]):  # iterating over a DataLoader draws a random seed
         return _first_items(dataset)
 
 
@@ -45,7 +48,7 @@ def _first_items(dataset: Any) -> list[Any]:
 
 
 def _texts_in(item: Any) -> list[str] | None:
-    """A text, a row of a table with a "text" column, or a data loader's batch of either."""
+    """The texts in a string, in a row with a "text" column, or in a batch of either; else None."""
     if isinstance(item, Mapping) and "input_ids" not in item:
         item = item.get("text")
     if isinstance(item, str):

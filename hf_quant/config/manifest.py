@@ -1,6 +1,5 @@
 """The part of a saved config that says what each packed weight holds."""
 
-from dataclasses import asdict, fields
 from typing import Any
 
 from hf_quant_kernels.formats import Format, Layout
@@ -10,7 +9,9 @@ from .recipe import require_names, tidy
 FORMAT_VERSION = 1
 MOST_WEIGHTS = 1_000_000
 LARGEST_DIMENSION = 2**31 - 1
-FORMAT_KEYS = tuple(field.name for field in fields(Format))
+# Every entry of a version-1 manifest has these keys. They are spelled out, so that a new field of
+# `Format` does not become a key that existing checkpoints lack.
+FORMAT_KEYS = ("weights", "group_size", "symmetric", "scale_dtype", "column_scale", "activations")
 
 Manifest = dict[str, Layout]  # by the name of the float weight
 
@@ -24,14 +25,18 @@ def write_manifest(manifest: Manifest) -> dict[str, Any]:
     for name, layout in manifest.items():
         names.setdefault(layout, []).append(name)
     packed = [
-        {**asdict(layout.format), "shape": list(layout.shape), "tensors": tensors}
+        {
+            **{key: getattr(layout.format, key) for key in FORMAT_KEYS},
+            "shape": list(layout.shape),
+            "tensors": tensors,
+        }
         for layout, tensors in names.items()
     ]
     return {"format_version": FORMAT_VERSION, "packed": packed}
 
 
 def read_manifest(config: dict[str, Any]) -> Manifest | None:
-    """Take the manifest out of a config's dict. None if the dict holds settings alone."""
+    """Take the manifest out of a config's dict. Return None if the dict has only settings."""
     if "format_version" not in config and "packed" not in config:
         return None
     version = tidy(config.pop("format_version", None))
@@ -66,7 +71,7 @@ def _read_entry(entry: Any, manifest: Manifest) -> None:
     if absent := [key for key in keys if key not in entry]:
         raise ValueError(f"The entry lacks {', '.join(absent)}.")
     layout = Layout(
-        Format(*(tidy(entry[key]) for key in FORMAT_KEYS)), *_read_shape(entry["shape"])
+        Format(**{key: tidy(entry[key]) for key in FORMAT_KEYS}), *_read_shape(entry["shape"])
     )
     names = [entry["tensors"]] if isinstance(entry["tensors"], str) else entry["tensors"]
     if not isinstance(names, list) or len(manifest) + len(names) > MOST_WEIGHTS:
@@ -80,7 +85,7 @@ def _read_entry(entry: Any, manifest: Manifest) -> None:
 
 
 def _read_shape(shape: Any) -> tuple[int, ...]:
-    """As Layout takes it: rows, columns, then any experts."""
+    """Check a saved shape, and put it in the order of `Layout`: rows, columns, then experts."""
     sizes = (
         [tidy(size) for size in shape] if isinstance(shape, list) and len(shape) in (2, 3) else []
     )

@@ -1,7 +1,7 @@
 """From the settings that a user writes to a recipe: a format, and the method that fills it."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +10,19 @@ import torch
 from hf_quant_kernels.checks import require_choice
 from hf_quant_kernels.formats import FAMILIES, PER_ROW, Format, Layout
 
-FP6_LLM = "wf6af16"
+FP6_LLM = "wf6af16"  # a preset: fp6_e3m2 in whole rows, rounded as FP6-LLM rounds it
+WEIGHTS = (*FAMILIES, FP6_LLM)
 METHODS = ("search", "nearest", "calibrated")
 SETTINGS = ("weights", "group_size", "symmetric", "activations", "method")
 
 
 class Recipe(NamedTuple):
+    """All that decides how one weight is quantized."""
+
     format: Format
     method: str
     portable: bool = False
+    backend: str = "auto"  # the one that runs the search
 
     def layout(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Layout:
         """The layout for a matrix [rows, columns] or a stack [experts, rows, columns]."""
@@ -39,31 +43,44 @@ def make_recipe(
     activations: str | None = None,
     method: str = "search",
     portable: bool = False,
+    backend: str = "auto",
 ) -> Recipe:
-    require_choice("weights", weights, (*FAMILIES, FP6_LLM))
+    require_choice("weights", weights, WEIGHTS)
     require_choice("method", method, METHODS)
     if weights == FP6_LLM:
         require_choice(f"group_size for {FP6_LLM}", group_size, (None, PER_ROW))
         weights, method = "fp6_e3m2", FP6_LLM
     fmt = Format.of(weights, group_size, symmetric, activations=activations)
     column_scale = method in ("search", "calibrated") and not (portable or fmt.is_mx)
-    return Recipe(replace(fmt, column_scale=column_scale), method, portable)
+    return Recipe(replace(fmt, column_scale=column_scale), method, portable, backend)
+
+
+def needs_data(methods: Collection[str], target_bits: float | None) -> bool:
+    """Whether quantizing with these methods and this target has to run the model on data."""
+    return "calibrated" in methods or target_bits is not None
 
 
 def inherit(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes`, less the settings of `base` that a new format cannot have."""
-    settings = {**base, **changes}
-    for name in ("group_size", "symmetric", "activations"):
-        if name not in changes:
-            try:
-                make_recipe(settings["weights"], **{name: settings[name]})
-            except ValueError:
-                settings[name] = None
-    return settings
+    """Apply `changes` to `base`. A setting of `base` that the new format cannot have is reset."""
+    unfit = _unfit_settings(changes.get("weights", base["weights"]), base)
+    return {**base, **dict.fromkeys(unfit), **changes}
+
+
+def _unfit_settings(weights: Any, settings: Mapping[str, Any]) -> Iterator[str]:
+    """Name the settings that are valid for some format, but not for `weights`."""
+    if weights not in WEIGHTS:
+        return  # `make_recipe` reports it
+    fmt = make_recipe(weights).format
+    if (fmt.is_mx or weights == FP6_LLM) and settings["group_size"] != fmt.group_size:
+        yield "group_size"
+    if fmt.element.is_float and settings["symmetric"] is False:
+        yield "symmetric"
+    if fmt.element.is_float and settings["activations"] == "int8":
+        yield "activations"
 
 
 def tidy(value: Any) -> Any:
-    """A value as it was meant, if it was typed by hand: " INT4 ", "64", 64.0, "True", "none"."""
+    """Normalize a value that was typed by hand: " INT4 ", "64", 64.0, "True", "none"."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if not isinstance(value, str):
@@ -75,7 +92,7 @@ def tidy(value: Any) -> Any:
 
 
 def tidy_settings(where: str, settings: Any) -> dict[str, Any]:
-    """A format's name, or a dict of settings, as a dict."""
+    """Turn a format's name, or a dict of settings, into a dict of normalized settings."""
     if isinstance(settings, str):
         return {"weights": tidy(settings)}
     if not isinstance(settings, Mapping):

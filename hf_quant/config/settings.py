@@ -15,7 +15,16 @@ from hf_quant_kernels.choose import backend_names
 from .. import host
 from .dataset import take_items
 from .manifest import Manifest, read_manifest, write_manifest
-from .recipe import SETTINGS, Recipe, inherit, make_recipe, require_names, tidy, tidy_settings
+from .recipe import (
+    SETTINGS,
+    Recipe,
+    inherit,
+    make_recipe,
+    needs_data,
+    require_names,
+    tidy,
+    tidy_settings,
+)
 
 QUANT_METHOD = "hf_quant"
 SAVED = (
@@ -94,8 +103,17 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.portable = tidy(portable)
         self.backend = backend if backend in backend_names() else tidy(backend)
         self.dequantize = tidy(dequantize)
-        self._manifest: Manifest | None = None  # what a checkpoint holds; set on load and on save
+        self._manifest: Manifest | None = None
         self._check()
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """The layout of each packed weight in a checkpoint. It is set on load and on save."""
+        return self._manifest
+
+    @manifest.setter
+    def manifest(self, manifest: Manifest | None) -> None:
+        self._manifest = manifest  # not a setting; pickled configs hold it under this name
 
     def _check(self) -> None:
         require_choice("backend", self.backend, backend_names())
@@ -120,8 +138,8 @@ class HfQuantConfig(QuantizationConfigMixin):
                 f"target_bits chooses the formats, so leave out weights={self.weights!r}. To fix "
                 "some layers' formats, use overrides."
             )
-        methods = {each.get("method") for each in (base, *variants.values())}
-        if self.dataset is not None and "calibrated" not in methods and self.target_bits is None:
+        methods = {each["method"] for each in (base, *variants.values()) if each}
+        if self.dataset is not None and not needs_data(methods, self.target_bits):
             raise ValueError("dataset is read only by method='calibrated' and by target_bits.")
 
     def _role_settings(self, role: str) -> dict[str, Any]:
@@ -130,29 +148,34 @@ class HfQuantConfig(QuantizationConfigMixin):
             return {}
         return {"weights": self.weights, "method": self.method, **tidy_settings(role, given)}
 
-    def _role_recipe(self, role: str) -> Recipe | None:
-        """The recipe for "embeddings" or "lm_head"; None if it stays float."""
+    def role_recipe(self, role: str) -> Recipe | None:
+        """The recipe for "embeddings" or "lm_head", or None if that weight stays float."""
         settings = self._role_settings(role)
-        return make_recipe(**settings, portable=self.portable) if settings else None
+        return self._recipe(settings) if settings else None
 
-    def _override(self, name: str) -> dict[str, Any]:
-        """The last one that matches."""
+    def override_for(self, name: str) -> dict[str, Any]:
+        """The changes of the last override that matches a weight's name."""
         found = [changes for pattern, changes in self.overrides.items() if matches(pattern, name)]
         return found[-1] if found else {}
 
-    def _layer_recipe(self, name: str, **defaults: Any) -> Recipe:
-        """The recipe for an ordinary weight. `defaults` replace settings given at the top."""
+    def layer_recipe(self, name: str, **defaults: Any) -> Recipe:
+        """The recipe for an ordinary weight. `defaults` replace the top-level settings."""
         base = {setting: getattr(self, setting) for setting in SETTINGS} | defaults
-        return make_recipe(**inherit(base, self._override(name)), portable=self.portable)
+        return self._recipe(inherit(base, self.override_for(name)))
 
-    def _checked_copy(self, keep_data: bool = True) -> "HfQuantConfig":
-        """A copy that we may change. Attributes set after construction are checked here."""
+    def _recipe(self, settings: Mapping[str, Any]) -> Recipe:
+        return make_recipe(**settings, portable=self.portable, backend=self.backend)
+
+    def checked_copy(self, keep_data: bool = True) -> "HfQuantConfig":
+        """A separate copy. Making it checks any attribute that was set after construction."""
         attributes = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         del attributes["quant_method"]
         data = {name: attributes.pop(name) for name in DATA}
         duplicate = HfQuantConfig(**copy.deepcopy(attributes), **(data if keep_data else {}))
-        duplicate._manifest = self._manifest
+        duplicate.manifest = self.manifest
         return duplicate
+
+    _checked_copy = checked_copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HfQuantConfig":
         duplicate = copy.copy(self)
@@ -161,12 +184,12 @@ class HfQuantConfig(QuantizationConfigMixin):
         return duplicate
 
     def get_loading_attributes(self) -> dict[str, Any]:
-        """What Transformers takes from a config that is passed with a quantized checkpoint."""
+        """The settings that Transformers takes from a config passed with a quantized checkpoint."""
         return {name: getattr(self, name) for name in LOAD_ONLY}
 
     def to_dict(self) -> dict[str, Any]:
         saved = {name: copy.deepcopy(getattr(self, name)) for name in SAVED}
-        # The last match applies, and Transformers sorts an object's keys when it saves.
+        # The order of overrides matters, and Transformers sorts a dict's keys when it saves.
         saved["overrides"] = [list(pair) for pair in saved["overrides"].items()]
         manifest = {} if self._manifest is None else write_manifest(self._manifest)
         return {"quant_method": QUANT_METHOD, **saved, **manifest}
@@ -181,14 +204,14 @@ class HfQuantConfig(QuantizationConfigMixin):
             "quant_method", tidy(settings.pop("quant_method", QUANT_METHOD)), (QUANT_METHOD,)
         )
         if manifest is not None:
-            settings = _understood(settings)
+            settings = _valid_settings(settings)
         changes = {name: kwargs.pop(name) for name in ARGUMENTS if name in kwargs}
         config = cls(**{**settings, **changes})
         config._manifest = manifest
         return (config, kwargs) if return_unused_kwargs else config
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Transformers reads a model config's entry as a dict, even where it is one of these."""
+        """Transformers calls `get` on `config.quantization_config`, as if it were always a dict."""
         return getattr(self, key, default)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -198,13 +221,13 @@ class HfQuantConfig(QuantizationConfigMixin):
         # The base class is a dataclass of `quant_method` alone, which would make all configs equal.
         return (
             isinstance(other, HfQuantConfig)
-            and self._public() == other._public()
+            and self._compared() == other._compared()
             and list(self.overrides) == list(other.overrides)
         )
 
     def __repr__(self) -> str:
-        changed = self._public().items()
-        default = HfQuantConfig()._public()
+        changed = self._compared().items()
+        default = HfQuantConfig()._compared()
         rest = (
             f", {name}={value!r}"
             for name, value in changed
@@ -212,7 +235,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         )
         return f"HfQuantConfig({self.weights!r}{''.join(rest)})"
 
-    def _public(self) -> dict[str, Any]:
+    def _compared(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*SAVED, *LOAD_ONLY)}
 
 
@@ -224,9 +247,12 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(f"..{name}.", f"*.{pattern}.*")
 
 
-def _understood(settings: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's settings are only a record: its manifest says what it holds. So one that a
-    later release has added, or given a new value, must not keep it from loading."""
+def _valid_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of a checkpoint's settings that this release accepts.
+
+    The manifest alone says what a checkpoint holds. A setting or a value that a later release has
+    added is therefore dropped, and does not keep the checkpoint from loading.
+    """
     kept: dict[str, Any] = {}
     for name in SAVED:
         if name in settings:
@@ -250,10 +276,10 @@ def _pairs(overrides: Any) -> Iterable[Any]:
 def _tidy_bits(bits: Any) -> float | None:
     if tidy(bits) is None:
         return None
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
         if 2 <= float(bits) <= 9:
             return float(bits)
-    raise ValueError(f"Invalid target_bits: {bits!r}. Give a number from 2 to 9.")
+    raise ValueError(f"Invalid target_bits: {bits!r:.80}. Give a number from 2 to 9.")
 
 
 def _tidy_optional(where: str, settings: Any) -> Any:

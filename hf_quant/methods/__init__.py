@@ -1,4 +1,4 @@
-"""How codes and scales are picked. A method knows formats, and nothing of backends or modules."""
+"""The methods that pick a weight's codes and scales. They work on tensors, not on modules."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from .grid import Grid, Method, layout_that_holds, store
 from .nearest import Fp6Llm, Nearest
 from .search import Search
 
-# What is done without data. Calibration starts from the search's model.
+# The method that runs without data. A weight that is to be calibrated is searched first.
 METHODS: dict[str, type[Method]] = {
     "nearest": Nearest,
     "search": Search,
@@ -20,12 +20,20 @@ METHODS: dict[str, type[Method]] = {
 
 
 def method_for(recipe: Recipe) -> Method:
-    return METHODS[recipe.method](recipe.portable)
+    return METHODS[recipe.method](recipe.portable, recipe.backend)
 
 
 def require_finite(name: str, weight: Tensor) -> None:
-    if not all(extreme.isfinite() for extreme in weight.detach().aminmax()):
-        raise ValueError(f"Cannot quantize {name}: it holds NaN or infinite values.")
+    extremes = torch.stack(weight.detach().aminmax())
+    if extremes.isfinite().all():
+        return
+    advice = ""
+    if weight.dtype == torch.float16 and extremes.isinf().any():
+        advice = (
+            " If it was cast to float16, whose largest value is 65504, load the model in bfloat16 "
+            "or float32 instead."
+        )
+    raise ValueError(f"Cannot quantize {name}: it holds NaN or infinite values.{advice}")
 
 
 @torch.no_grad()
@@ -34,10 +42,10 @@ def quantize_weight(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -
 
     The result's layout has float32 scales if float16 cannot hold them.
     """
-    picker = method_for(recipe)
+    method = method_for(recipe)
     matrices = weight.unsqueeze(0) if layout.experts is None else weight
     with torch.autocast(weight.device.type, enabled=False):
-        grids: list[Grid] = [picker.fit(matrix, layout) for matrix in matrices]
+        grids: list[Grid] = [method.fit(matrix, layout) for matrix in matrices]
         if not all(grid.scales.isfinite().all() for grid in grids):
             raise ValueError(f"Cannot quantize {name}: its values span more than float32's range.")
-        return store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), picker)
+        return store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), method)

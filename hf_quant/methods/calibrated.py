@@ -11,7 +11,7 @@ from hf_quant_kernels.formats import Format, Layout, PackedWeight
 
 from ..config.recipe import Recipe
 from . import gptq, quantize_weight
-from .gptq import Grids
+from .gptq import StackedGrid
 from .grid import Columns, Grid, store, stored_scales
 from .search import Search, column_hints
 
@@ -27,62 +27,73 @@ class Moments(NamedTuple):
     pooled: Tensor | None = None  # the mean of x x' for all tokens, where experts share an input
 
 
+class Calibrated(NamedTuple):
+    weight: PackedWeight
+    failures: list[int]  # the matrices whose statistics were unusable, as after an overflow
+
+
 @torch.no_grad()
 def calibrate_weight(
     name: str, weight: Tensor, layout: Layout, recipe: Recipe, moments: Callable[[slice], Moments]
-) -> PackedWeight:
-    """As `quantize_weight`, whose result stays for any matrix that the data cannot improve."""
+) -> Calibrated:
+    """Start from `quantize_weight`, and replace each matrix that the data can improve."""
     packed = quantize_weight(name, weight, layout, recipe)
     matrices = weight if layout.experts else weight.unsqueeze(0)
-    single, search = replace(packed.layout, experts=None), Search(recipe.portable, thorough=True)
+    single = replace(packed.layout, experts=None)
+    search = Search(recipe.portable, recipe.backend, thorough=True)
     chunk = CPU_CHUNK if weight.is_cpu else DEVICE_CHUNK
     step = max(1, chunk // (layout.columns * (layout.rows + layout.columns)))
+    failures = []
     for first in range(0, len(matrices), step):
-        experts = slice(first, first + step)
-        problem = _pose(matrices[experts], moments(experts))
-        if problem is None:
-            continue
-        for index, (solved, grid) in enumerate(_solve(problem, single, search, chunk)):
-            ours = store(solved.unsqueeze(0), [grid], single, search)
-            theirs = packed.expert(first + index) if layout.experts else packed
-            if problem.loss(index, ours) < problem.loss(index, theirs):
-                for old, new in zip(theirs.tensors, ours.tensors, strict=True):
+        some = slice(first, first + step)
+        problem, is_solvable = _pose(matrices[some], moments(some))
+        experts = [first + index for index, usable in enumerate(is_solvable) if usable]
+        failures += [first + index for index, usable in enumerate(is_solvable) if not usable]
+        solutions = _solve(problem, single, search, chunk) if experts else []
+        for index, (solved, grid) in enumerate(solutions):
+            calibrated = store(solved.unsqueeze(0), [grid], single, search)
+            searched = packed.expert(experts[index]) if layout.experts else packed
+            if problem.loss(index, calibrated) < problem.loss(index, searched):
+                for old, new in zip(searched.tensors, calibrated.tensors, strict=True):
                     if old is not None and new is not None:
                         old.copy_(new)
-    return packed
+    return Calibrated(packed, failures)
 
 
 class Problem(NamedTuple):
-    """Lower e' gram e, for the error e of each row of the weight."""
+    """The task of lowering e' gram e for the error e of each row, for each of some experts."""
 
     target: Tensor  # [experts, columns, rows]
     gram: Tensor
     spread: Tensor  # of the weight's columns
     order: Tensor  # in which columns are rounded
-    factor: Tensor
+    factor: Tensor  # `gptq.upper_factor` of the Gram matrix in that order
 
     def loss(self, expert: int, weight: PackedWeight) -> Tensor:
         error = weight.decode().T - self.target[expert]
         return (self.gram[expert] @ error).mul_(error).sum()
 
 
-def _pose(matrices: Tensor, moments: Moments) -> Problem | None:
-    """None if the statistics are of no use, as after an overflow."""
+def _pose(matrices: Tensor, moments: Moments) -> tuple[Problem, list[bool]]:
+    """The problem for the experts whose statistics are usable, and for each whether it is one."""
     moments = Moments._make(None if each is None else each.to(matrices.device) for each in moments)
     spread, importance = map(torch.stack, zip(*map(column_hints, matrices), strict=True))
     gram = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
-    is_finite = gram.sum().isfinite()
     order = (gram.diagonal(dim1=1, dim2=2) * spread**2).argsort(descending=True, stable=True)
-    factor = gptq.upper_factor(gptq.reorder(gram, order)) if is_finite else None
-    if factor is None:
-        return None
+    factor, usable = gptq.upper_factor(gptq.reorder(gram, order))
     weight = matrices.mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return Problem(weight, gram, spread, order, factor)
+    problem = Problem(weight, gram, spread, order, factor)
+    if not usable.all():
+        problem = Problem._make(each[usable] for each in problem)
+    return problem, usable.tolist()
 
 
 def _regularized(moments: Moments, assumed: Tensor) -> Tensor:
-    """The Gram matrix, at a size of about 1. The fewer the tokens, the more it leans on other
-    experts' tokens, and on the costs that the search assumes without any."""
+    """The Gram matrix, damped and scaled to a mean diagonal of 1.
+
+    The fewer tokens an expert had, the more weight goes to the other experts' tokens, and to
+    `assumed`, which is the search's guess at each column's cost.
+    """
     columns, count = assumed.shape[1], moments.tokens
     gram = moments.gram.clone()
     if moments.pooled is not None:
@@ -119,7 +130,7 @@ def _solve(
     step = max(1, chunk // target.shape[:2].numel())
     for rows in (slice(first, first + step) for first in range(0, layout.rows, step)):
         wanted = target[..., rows] / scale[:, :, None]
-        own = _as_stored(Grids(scales[..., rows], zeros[..., rows], layout.group_size), fmt)
+        own = _as_stored(StackedGrid(scales[..., rows], zeros[..., rows], layout.group_size), fmt)
         values = gptq.round_in_order(wanted, factor, order, own, fmt)
         for _ in range(PASSES):
             if not fmt.is_mx:
@@ -134,6 +145,6 @@ def _solve(
     ]
 
 
-def _as_stored(grids: Grids, fmt: Format) -> Grids:
-    scales = grids.scales if fmt.is_mx else stored_scales(grids.scales, fmt).float()
-    return Grids(scales, grids.zeros.half().float(), grids.group_size)
+def _as_stored(grid: StackedGrid, fmt: Format) -> StackedGrid:
+    scales = grid.scales if fmt.is_mx else stored_scales(grid.scales, fmt).float()
+    return StackedGrid(scales, grid.zeros.half().float(), grid.group_size)

@@ -16,8 +16,11 @@ from hf_quant_kernels.formats.weight import round_values
 BLOCK = 64  # columns that are corrected one at a time, between large products
 
 
-class Grids(NamedTuple):
-    """Scales and zeros [experts, groups, rows], exactly as they will be stored."""
+class StackedGrid(NamedTuple):
+    """The grids of several matrices, transposed: scales and zeros [experts, groups, rows].
+
+    They are already rounded to the precision in which they will be stored.
+    """
 
     scales: Tensor
     zeros: Tensor
@@ -29,7 +32,7 @@ class Grids(NamedTuple):
 
 
 def take(tensor: Tensor, order: Tensor) -> Tensor:
-    """Each expert's columns, in its own order [experts, columns]."""
+    """Select along the second axis, with each expert's own indices `order` [experts, columns]."""
     return tensor[torch.arange(len(order), device=order.device)[:, None], order]
 
 
@@ -37,34 +40,37 @@ def reorder(gram: Tensor, order: Tensor) -> Tensor:
     return take(take(gram, order).mT, order)
 
 
-def upper_factor(gram: Tensor) -> Tensor | None:
-    """The upper triangular R with R R' = `gram`, if any. Its diagonal, squared, is what each
-    column's error still costs once the later columns have made up for it."""
+def upper_factor(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """For each expert, the upper triangular R with R R' = `gram`, and whether there is one.
+
+    The square of R's diagonal is what each column's error still costs once the later columns have
+    made up for it.
+    """
     lower, failures = torch.linalg.cholesky_ex(gram.flip(-2, -1))
-    return None if failures.any() else lower.flip(-2, -1)
+    return lower.flip(-2, -1), (failures == 0) & lower.sum((-2, -1)).isfinite()
 
 
 def round_in_order(
-    target: Tensor, factor: Tensor, order: Tensor, grids: Grids, fmt: Format
+    target: Tensor, factor: Tensor, order: Tensor, grid: StackedGrid, fmt: Format
 ) -> Tensor:
     """GPTQ: each column is rounded after it has absorbed the errors of those before it. `factor`
     is the `upper_factor` of the reordered Gram matrix."""
     coupling = (factor / factor.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)).mT
     ordered = take(target, order)
-    return _sweep(ordered, ordered.clone(), coupling, order, grids, fmt)
+    return _sweep(ordered, ordered.clone(), coupling, order, grid, fmt)
 
 
 def round_again(
-    target: Tensor, values: Tensor, gram: Tensor, order: Tensor, grids: Grids, fmt: Format
+    target: Tensor, values: Tensor, gram: Tensor, order: Tensor, grid: StackedGrid, fmt: Format
 ) -> Tensor:
     """One pass of coordinate descent: each column takes its best codes, given all the others."""
-    weight, coupling = grids.decode(values), gram / gram.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)
+    weight, coupling = grid.decode(values), gram / gram.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)
     wanted = take(torch.baddbmm(weight, coupling, target - weight), order)
-    return _sweep(take(weight, order), wanted, reorder(coupling.mT, order), order, grids, fmt)
+    return _sweep(take(weight, order), wanted, reorder(coupling.mT, order), order, grid, fmt)
 
 
 def _sweep(
-    base: Tensor, wanted: Tensor, coupling: Tensor, order: Tensor, grids: Grids, fmt: Format
+    base: Tensor, wanted: Tensor, coupling: Tensor, order: Tensor, grid: StackedGrid, fmt: Format
 ) -> Tensor:
     """Column j rounds wanted[j] + the sum over i < j of coupling[j, i] * (base[i] - rounded[i]).
 
@@ -72,8 +78,8 @@ def _sweep(
     """
     for first in range(0, order.shape[1], BLOCK):
         block = slice(first, first + BLOCK)
-        groups = order[:, block] // grids.group_size
-        scales, zeros = take(grids.scales, groups), take(grids.zeros, groups)
+        groups = order[:, block] // grid.group_size
+        scales, zeros = take(grid.scales, groups), take(grid.zeros, groups)
         inverses = torch.where(scales > 0, 1 / scales, 0)
         values, errors = wanted[:, block], base[:, block]
         values.baddbmm_(coupling[:, block, :first], base[:, :first])
@@ -86,10 +92,12 @@ def _sweep(
     return take(wanted, order.argsort(-1))
 
 
-def refit(target: Tensor, values: Tensor, gram: Tensor, grids: Grids, free_zeros: bool) -> Grids:
+def refit(
+    target: Tensor, values: Tensor, gram: Tensor, grid: StackedGrid, free_zeros: bool
+) -> StackedGrid:
     """With the codes fixed, give each group in turn its best scale and zero."""
-    scales, zeros, size = grids.scales.clone(), grids.zeros.clone(), grids.group_size
-    errors = target - grids.decode(values)
+    scales, zeros, size = grid.scales.clone(), grid.zeros.clone(), grid.group_size
+    errors = target - grid.decode(values)
     for group, first in enumerate(range(0, values.shape[1], size)):
         columns = slice(first, first + size)
         scale, zero = scales[:, group], zeros[:, group]
@@ -104,10 +112,10 @@ def refit(target: Tensor, values: Tensor, gram: Tensor, grids: Grids, free_zeros
         growth = (centred * pull).sum(1) / (centred * (own @ centred)).sum(1)
         new_scale = scale + growth
         new_zero = zero + (growth * centre - shift) / new_scale
-        # Equal codes leave the problem singular, and its answer wild.
+        # If a group's codes are all equal the fit is singular, so refuse any large step.
         usable = (growth.abs() < scale / 2) & ((new_zero - zero).abs() < 2)
         new_scale, new_zero = new_scale.where(usable, scale), new_zero.where(usable, zero)
         errors[:, columns] += steps * scale.unsqueeze(1)
         errors[:, columns] -= (values[:, columns] - new_zero.unsqueeze(1)) * new_scale.unsqueeze(1)
         scales[:, group], zeros[:, group] = new_scale, new_zero
-    return Grids(scales, zeros, size)
+    return StackedGrid(scales, zeros, size)

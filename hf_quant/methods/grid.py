@@ -20,7 +20,10 @@ SMALLEST_FLOAT16_SCALE = 2.0**-17
 
 
 class Grid(NamedTuple):
-    """A matrix's float32 numbers: scales and zeros [rows, groups], column scale [columns]."""
+    """The values that a matrix's codes can stand for, in float32.
+
+    Scales and zeros are [rows, groups], and the column scale is [columns].
+    """
 
     scales: Tensor
     zeros: Tensor | None
@@ -30,13 +33,13 @@ class Grid(NamedTuple):
 class Columns(NamedTuple):
     """What a method knows of a matrix's columns."""
 
-    scale: Tensor | None  # float16 holds it exactly
-    importance: Tensor  # what a squared error costs in each column, once it is over its scale
+    scale: Tensor | None  # already rounded to float16, in which it is stored
+    importance: Tensor  # the cost of a squared error in each column, after division by `scale`
 
 
 class Method(ABC):
-    def __init__(self, portable: bool = False) -> None:
-        self.portable = portable
+    def __init__(self, portable: bool = False, backend: str = "auto") -> None:
+        self.portable, self.backend = portable, backend
 
     @abstractmethod
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
@@ -71,15 +74,17 @@ class Method(ABC):
 def float_tiles(
     matrix: Tensor, column_scale: Tensor | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Contiguous float32 copies of the matrix's rows, over the column scale, a few at a time."""
+    """Yield a few rows at a time, as contiguous float32 copies divided by the column scale."""
     for rows in row_slices(len(matrix), matrix.shape[1], matrix.device):
         tile = matrix[rows].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         yield rows, tile if column_scale is None else tile.div_(column_scale)
 
 
 def layout_that_holds(grids: list[Grid], layout: Layout, portable: bool) -> Layout:
-    """`layout`, with float32 scales if float16 cannot hold these. A portable layout's are of the
-    model's dtype, which holds the weights themselves."""
+    """Return `layout`, with float32 scales if these grids' scales do not fit in float16.
+
+    A portable layout never changes: its scales have the dtype that held the weights themselves.
+    """
     if layout.format.scale_dtype != "float16" or portable:
         return layout
     for scales, _, _ in grids:

@@ -1,4 +1,4 @@
-"""The best that can be had without data: a column scale, then a search over each group's range."""
+"""The default method, which needs no data: a column scale, then a search for each group's range."""
 
 import itertools
 
@@ -8,22 +8,26 @@ from torch import Tensor
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.formats import Format
 from hf_quant_kernels.formats.elements import decode_float, encode_float
+from hf_quant_kernels.implementation import BackendError, Kernel
 
 from .grid import Columns, Method, float_tiles
 from .nearest import min_max_grid, mx_scale
 
-ROUNDS = 2
+ROUNDS = 2  # of rounding to the grid and refitting it, from each starting range
+# The shares by which a starting range is cut at each end. A negative one widens it.
 CLIPS_AT_4_BITS = (-0.015, 0.03, 0.085)
-MORE_CLIPS = (-0.03, 0.005, 0.04, 0.09, 0.15)  # where time matters less, or zeros are not refitted
-# A float grid repeats every octave, so what matters is where in one the scale falls.
+MORE_CLIPS = (-0.03, 0.005, 0.04, 0.09, 0.15)  # for calibration and for whole zeros
+# A float format's grid repeats with each doubling, so these factors cover about one doubling.
 FLOAT_SCALES = (1, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8)
 MOST_IMPORTANCE = 64
 SMALLEST_COLUMN_SCALE = 2.0**-6  # a dead column must not be magnified without bound
 
 
 class Search(Method):
-    def __init__(self, portable: bool = False, thorough: bool = False) -> None:
-        super().__init__(portable)
+    def __init__(
+        self, portable: bool = False, backend: str = "auto", thorough: bool = False
+    ) -> None:
+        super().__init__(portable, backend)
         self.thorough = thorough or portable
 
     def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
@@ -35,11 +39,12 @@ class Search(Method):
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         if fmt.is_mx:
             return _best_power_of_two(groups, importance, fmt), groups.new_zeros(groups.shape[:2])
-        fit_grids = find_kernel("fit_grids", groups.device, groups.dtype, len(groups))
+        fit_grids = _search_kernel(groups, self.backend)
         starts = _starts(fmt, self.thorough)
         scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
-        # A group far from 0 can get a grid that is too, and a zero too large for float16 to place.
+        # A group whose values are far from 0 can get a zero point so large that float16 would round
+        # it by much of a step. Such a group gets the min-max grid, which includes 0.
         highest = fmt.value_range[1]
         unusable = ~((scale > 0) & (zero >= -highest) & (zero <= 2 * highest))
         if unusable.any():
@@ -47,11 +52,21 @@ class Search(Method):
         return scale, zero.round_().abs_() if self.portable else zero
 
 
+def _search_kernel(groups: Tensor, backend: str) -> Kernel:
+    """The named backend's range search, or the reference if that backend has none."""
+    request = "fit_grids", groups.device, groups.dtype, len(groups)
+    try:
+        return find_kernel(*request, backend=backend)
+    except BackendError:
+        return find_kernel(*request, backend="torch")
+
+
 def column_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's spread, and a guess at what a squared error in it costs, relative to that.
 
-    Training leaves small weights on large inputs. The few inputs that matter most by far show as
-    columns of unusual size, or with heavy tails: most rows shun them, and some lean on them.
+    Training leaves small weights on large inputs. The few inputs that matter far more than the rest
+    show as columns of unusual size, or as columns with heavy tails, in which most weights are small
+    and a few are large.
     """
     second, fourth = matrix.new_zeros(2, matrix.shape[1], dtype=torch.float32)
     for _, tile in float_tiles(matrix):

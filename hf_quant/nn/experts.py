@@ -10,9 +10,9 @@ from transformers.activations import ACT2FN
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import experts
 from hf_quant_kernels.ops.tracing import is_recording
-from hf_quant_kernels.tiling import rows_by_expert
 
 from .. import host
+from .float_product import float_product
 from .low_rank import Updates
 from .module import Orientation, PackedModule
 
@@ -23,23 +23,16 @@ class PackedStack(PackedModule):
     op = "experts"
 
     def project(self, attribute: str, x: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Each token of x [T, K] through the experts that ids [T] or [T, k] name."""
+        """Multiply each token of x [T, K] by the experts that ids [T] or [T, k] name."""
         if attribute in self.slots:
             return experts(x, self.packed(attribute), ids, bias, self.backend)
         # The user has kept this one projection float.
         orientations = self.accepts(self) or {}
         matrices = orientations[attribute].to_matrices(getattr(self, attribute))
-        out = x.new_zeros(ids.numel(), matrices.shape[1])
-        for expert, rows in rows_by_expert(ids.flatten(), len(matrices)):
-            inputs, own_bias = (
-                x[rows // ids.shape[1:].numel()],
-                None if bias is None else bias[expert],
-            )
-            out[rows] = torch.nn.functional.linear(inputs, matrices[expert], own_bias).to(x.dtype)
-        return out.unflatten(0, ids.shape)
+        return float_product(x, matrices, ids, bias)
 
     def projection(self, updates: Updates | None) -> Callable[..., Tensor]:
-        """`project`, with these updates added to the weights."""
+        """Return a function like `project` that adds these low-rank updates to the weights."""
         if not updates:
             return self.project
 

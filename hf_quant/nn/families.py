@@ -13,6 +13,7 @@ from .module import Orientation
 class PackedLlama4Experts(PackedStack):
     """Llama 4 hands every token to every expert, as zeros where it was not routed."""
 
+    rows_follow_tokens = False
     act_fn: nn.Module
     hidden_size: int
     num_experts: int
@@ -35,6 +36,7 @@ class PackedLlama4Experts(PackedStack):
 class PackedSortedExperts(PackedStack):
     """One projection of tokens that arrive sorted by expert, with each expert's count."""
 
+    rows_follow_tokens = False
     TRANSPOSED = {"JetMoeParallelExperts": False, "AriaGroupedExpertsGemm": True}  # noqa: RUF012
 
     @staticmethod
@@ -74,7 +76,7 @@ class PackedSharedExperts(PackedStack):
 
 
 class PackedStepExperts(PackedExperts):
-    """Step 3.7 in older Transformers, which has the common interface in all but its flags."""
+    """Step 3.7 in older Transformers. It follows the common interface, but lacks its flags."""
 
     has_gate, has_bias = True, False
 
@@ -115,9 +117,22 @@ class PackedLongcatExperts(PackedStack):
         return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
-class PackedDbrxGlu(PackedStack):
-    """DBRX keeps its stacks in a child of the module that routes; see `DbrxRouting`."""
+class DbrxRouting(nn.Module):
+    """Replaces DBRX's `DbrxExperts`, whose `forward` slices float weights out of its child."""
 
+    mlp: nn.Module
+    float_class: type[nn.Module]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        rows = self.mlp(hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index)
+        out = (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+        return out.view(len(hidden_states), -1, out.shape[-1])
+
+
+class PackedDbrxGlu(PackedStack):
+    """DBRX's experts. Their weights are in a child of the module that routes the tokens."""
+
+    parent_class = DbrxRouting
     activation_fn: nn.Module
 
     @staticmethod
@@ -133,18 +148,6 @@ class PackedDbrxGlu(PackedStack):
         project = self.projection(updates)
         hidden = self.activation_fn(project("w1", x, ids)) * project("v1", x, ids)
         return project("w2", hidden.flatten(0, 1), ids.flatten()).unflatten(0, ids.shape)
-
-
-class DbrxRouting(nn.Module):
-    """The class of a `PackedDbrxGlu`'s parent, whose own would slice float weights out of it."""
-
-    mlp: nn.Module
-    float_class: type[nn.Module]
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        rows = self.mlp(hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index)
-        out = (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
-        return out.view(len(hidden_states), -1, out.shape[-1])
 
 
 def _class_name(module: nn.Module) -> str:

@@ -12,7 +12,7 @@ from .. import host
 
 
 class LazyWeight(Tensor):
-    """Views of it are lazy too, or a write to a slice would vanish into a temporary."""
+    """Its views are lazy too, since a write to a slice of a decoded copy would be silently lost."""
 
     _decode: Callable[[], Tensor]
     _ignores_writes: bool
@@ -87,6 +87,13 @@ class LazyWeight(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         return _refuse_write() if mode else self
+
+    def data_ptr(self) -> NoReturn:
+        # Torch would answer 0, and another library's kernel would then read a null pointer.
+        raise RuntimeError(
+            "This weight is quantized by hf_quant, so it has no float data to point to. Use "
+            "weight.clone() for a decoded copy, or call model.dequantize() first."
+        )
 
     def tolist(self) -> Any:
         return self._decode().tolist()

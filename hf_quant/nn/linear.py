@@ -36,4 +36,4 @@ class PackedLinear(PackedModule):
         return out
 
     def __repr__(self) -> str:
-        return nn.Module.__repr__(self)  # Conv1D's own would hide the format
+        return nn.Module.__repr__(self)  # Conv1D's own __repr__ would hide the format

@@ -1,4 +1,4 @@
-"""A low-rank update to a packed weight, applied to the input so that neither is made a matrix."""
+"""A low-rank update to a packed weight, such as a LoRA. It is applied without forming a matrix."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,23 +18,24 @@ class LowRank(NamedTuple):
         return x.to(self.down.dtype) @ self.down.mT * self.scale @ self.up.mT
 
     def experts(self, x: Tensor, ids: Tensor) -> Tensor:
-        """As the packed product: x [T, K] and ids [T] or [T, k]; an id out of range gives zeros."""
+        """The update's product for x [T, K] and ids [T] or [T, k]. An unknown id gives zeros."""
         count, _, columns = self.down.shape
         flat = ids.flatten().to(x.device, torch.int64)
         is_known = (flat >= 0) & (flat < count)
         places, owners, height = _blocks(flat.clamp(0, count - 1), count)
         tokens = torch.arange(len(flat), device=x.device) // ids.shape[1:].numel()
         # Padding reads a row of zeros, so that no token reaches another expert's gradient.
-        sources = flat.new_full((len(owners) * height,), len(x))
-        sources = sources.scatter(0, places, torch.where(is_known, tokens, len(x)))
+        inputs = flat.new_full((len(owners) * height,), len(x))
+        inputs = inputs.scatter(0, places, torch.where(is_known, tokens, len(x)))
         padded = torch.nn.functional.pad(x.to(self.down.dtype), (0, 0, 0, 1))
-        blocks = padded.index_select(0, sources).view(len(owners), height, columns)
+        blocks = padded.index_select(0, inputs).view(len(owners), height, columns)
         down, up = self.down.index_select(0, owners), self.up.index_select(0, owners)
         out = blocks @ down.mT * self.scale @ up.mT
         return out.flatten(0, 1).index_select(0, places).unflatten(0, ids.shape)
 
 
-# By the name of the weight. They are an argument of `forward`, not state, so threads can share it.
+# Updates by the name of their weight. They are passed to `forward` and not kept on the module, so
+# that threads can share the module.
 Updates = Mapping[str, Sequence[LowRank]]
 
 

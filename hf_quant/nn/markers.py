@@ -1,8 +1,9 @@
-"""The tensor that a checkpoint holds under a packed weight's float name.
+"""A *marker* is the one-element tensor that a checkpoint holds under a packed weight's float name.
 
-Without the plugin, the host would ignore the packed tensors and initialise that weight at random. A
-wrong shape makes it raise. The value is NaN, so that a loader that broadcasts it gives no plausible
-result either. The NaN's payload tags the format, as several have tensors of the same shapes.
+Without the plugin, Transformers would ignore the packed tensors and initialise the weight at
+random. The marker's wrong shape makes it raise instead. The value is NaN, so that a loader that
+broadcasts it gives no plausible result either. The NaN's spare bits hold a tag for the format,
+because the tensors of several formats have the same shapes.
 """
 
 import zlib
@@ -34,7 +35,7 @@ def is_marker(value: Any) -> bool:
 
 
 def marker_tag(marker: Tensor) -> int | None:
-    """None if the marker has none, or has lost it to a cast."""
+    """The marker's format tag, or None if it has no tag or a cast has removed it."""
     if marker.dtype != torch.float32:
         return None
     bits = int(marker.clone().view(torch.int32))  # a copy, as bytes in a file need not be aligned

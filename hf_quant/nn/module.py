@@ -1,4 +1,4 @@
-"""What every quantized module shares: where its packed tensors live, and its float views."""
+"""The base class of quantized modules: how it holds packed weights and shows them as floats."""
 
 import functools
 import math
@@ -18,13 +18,14 @@ from .lazy_weight import LazyWeight
 from .low_rank import LowRank
 from .markers import format_tag, is_marker, marker_tag
 
-FORMAT_TAGS = "hf_quant_formats"  # in a state dict's metadata
+FORMAT_TAGS = "hf_quant_formats"  # the key of each weight's format in a state dict's metadata
 
 
 def part_names(name: str) -> tuple[str, ...]:
-    """The names of the four tensors that replace the float weight `name`, dotted or not.
+    """The names of the tensors that replace the float weight `name`, which may be a dotted path.
 
-    They differ from it by a prefix: the host's converters would match a name that starts like it.
+    A name is `qweight_down_proj` and not `down_proj_qweight`, because Transformers' conversion
+    patterns for `down_proj` would match the latter.
     """
     path, dot, attribute = name.rpartition(".")
     suffix = "" if attribute == "weight" else f"_{attribute}"
@@ -36,7 +37,7 @@ class Orientation:
     """How a module's float weight maps to [rows, columns] or [experts, rows, columns]."""
 
     transposed: bool = False
-    merged_experts: int | None = None  # the stack's size, where it is folded into the first axis
+    merged_experts: int | None = None  # the number of experts, if they share the first axis
 
     def to_matrices(self, weight: Tensor) -> Tensor:
         if self.merged_experts:
@@ -76,22 +77,30 @@ class Slot:
 
 
 class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
-    """Packed tensors are frozen integer Parameters, since offload and tying skip buffers."""
+    """A module with packed weights. Each subclass is a *kind*, which packs some float classes.
 
-    # Whether the module's own `forward` stays, and reaches ours through `super()`.
+    Packed tensors are frozen integer Parameters, because offloading and tying skip buffers.
+    """
+
+    # Whether the float class's `forward` still runs, and calls the kind's through `super()`.
     keeps_own_forward: ClassVar[bool] = False
-    op: str
+    # The class that the module's parent takes, if the parent's own `forward` reads these weights.
+    parent_class: ClassVar[type[nn.Module] | None] = None
+    # Whether the rows of a product's input are in the order of the batch's tokens. Only then can
+    # calibration tell from the attention mask which rows are padding.
+    rows_follow_tokens: ClassVar[bool] = True
+    op: str  # the kernel that the module asks a backend for
 
     float_class: type[nn.Module]
     slots: dict[str, Slot]
-    # The float module's parameters, in order. PEFT names an adapter's tensors by it.
+    # The order of the float module's parameters, on which PEFT's names for an adapter depend.
     float_order: tuple[str, ...]
     backend: str
     is_loading = False
 
     @staticmethod
     def accepts(module: Any) -> dict[str, Orientation] | None:
-        """The weights that this class can pack in a float module; None if it is not its kind."""
+        """The weights of `module` that this kind can pack, or None if it is of another kind."""
         raise NotImplementedError
 
     def packed(self, attribute: str = "weight") -> PackedWeight:
@@ -101,19 +110,24 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         if parts[0] is None:  # a replica of nn.DataParallel has them as plain attributes
             parts = map(vars(self).get, slot.names)
         if slot.shard is None:
-            return tuple.__new__(PackedWeight, (slot.layout, *parts))  # twice as quick as a call
+            return tuple.__new__(
+                PackedWeight, (slot.layout, *parts)
+            )  # twice as quick as PackedWeight()
         local: Any = (part.to_local() if hasattr(part, "to_local") else part for part in parts)
         return PackedWeight(slot.shard, *local)
 
     def set_packed(self, attribute: str, weight: PackedWeight) -> None:
+        """Set a slot's parameters and nothing else. To pack a weight, use `sites.install`."""
         slot = self.slots[attribute]
         slot.layout = weight.layout
         for name, part in zip(slot.names, weight.tensors, strict=True):
-            if part is not None:
+            if part is None:
+                self._parameters.pop(name, None)
+            else:
                 self._parameters[name] = part if isinstance(part, nn.Parameter) else frozen(part)
 
     def is_split(self, attribute: str) -> bool:
-        """Whether ranks share this weight out, by tensor parallelism or by FSDP."""
+        """Whether this weight is split across ranks, by tensor parallelism or by FSDP."""
         slot = self.slots[attribute]
         return slot.shard is not None or hasattr(getattr(self, slot.names[0]), "device_mesh")
 
@@ -169,8 +183,8 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
             tag = local_metadata.get(FORMAT_TAGS, {}).get(name)
             if is_marker(state_dict.get(prefix + name)):
                 tag = marker_tag(state_dict.pop(prefix + name))
-            faults += _misfits(state_dict, prefix, slot, tag)
-        if faults:  # nothing is copied: some of a weight's tensors without the rest are noise
+            faults += _mismatches(state_dict, prefix, slot, tag)
+        if faults:  # copy nothing, since new codes with old scales would decode to noise
             (named["error_msgs"] if "error_msgs" in named else rest[3]).extend(faults)
         else:
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
@@ -192,8 +206,8 @@ def _read_weight(module: nn.Module, name: str, dtype: torch.dtype, device: torch
     return getattr(module, name).detach().to(device, dtype, copy=True)
 
 
-def _misfits(state: dict[str, Any], prefix: str, slot: Slot, tag: int | None) -> list[str]:
-    """Why a state dict's tensors cannot be this weight's. Torch would cast them, or skip them."""
+def _mismatches(state: dict[str, Any], prefix: str, slot: Slot, tag: int | None) -> list[str]:
+    """List why a state dict's tensors do not fit a slot. Torch would cast or skip them silently."""
     layout, faults = slot.layout, []
     for index, name in enumerate(slot.names):
         given = state.get(prefix + name)
@@ -210,6 +224,7 @@ _classes: dict[tuple[type, type], type[PackedModule]] = {}
 
 
 def quantized_class(kind: type[PackedModule], float_class: type[nn.Module]) -> type[PackedModule]:
+    """The subclass of both `kind` and `float_class`, which is made once."""
     if (kind, float_class) in _classes:
         return _classes[kind, float_class]
     own_first = kind.keeps_own_forward and not issubclass(kind, float_class)
@@ -220,6 +235,7 @@ def quantized_class(kind: type[PackedModule], float_class: type[nn.Module]) -> t
 
 
 def _blank_module(kind: type[PackedModule], float_class: type[nn.Module]) -> PackedModule:
+    """Pickles call this by name, so it must keep its name and its module."""
     activate_integrations()  # unpickling may be how this process gets its first quantized model
     return object.__new__(quantized_class(kind, float_class))
 

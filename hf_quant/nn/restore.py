@@ -34,7 +34,8 @@ def check_restorable(model: nn.Module, sites: list[Site]) -> None:
     """Raise unless these packed weights can be given float values of their own."""
     _require_whole(model, sites)
     ties = host.declared_ties(model)
-    # One setting of the config turns all of a model's ties off, so it must have only this one.
+    # Untying sets `tie_word_embeddings=False`, which turns off all of a model's ties. That is right
+    # only if the model has a single tied pair.
     is_one_pair = all(map(is_part, ties)) and len({each.rpartition(".")[0] for each in ties}) == 1
     if any(map(is_part, ties)) and not is_one_pair and (shared := _shared(model, sites)):
         raise ValueError(
@@ -54,7 +55,7 @@ def dequantize_weights(model: nn.Module, sites: list[Site]) -> None:
 
 
 def refresh_marks(model: nn.Module) -> None:
-    """After packed modules were replaced or made float, let a model describe what it now holds."""
+    """Update a model's ties and its config after packed modules were replaced or made float."""
     drop_stale_ties(model)
     marked = [
         submodel

@@ -1,16 +1,20 @@
-"""Turning a float module into a quantized one and back, in place."""
+"""Finding a model's quantizable weights, and turning their modules into packed ones and back.
 
+A weight is packed in two steps. `add_slot` changes the module's class and gives it placeholders,
+and `install` puts the packed tensors in and drops the float parameter. `remove_slot` undoes both.
+"""
+
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hf_quant_kernels.formats import Layout
+from hf_quant_kernels.formats import Layout, PackedWeight
 
 from .. import host
 from .embedding import PackedEmbedding
 from .experts import PackedExperts
 from .families import (
-    DbrxRouting,
     PackedDbrxGlu,
     PackedLlama4Experts,
     PackedLongcatExperts,
@@ -19,7 +23,7 @@ from .families import (
     PackedStepExperts,
 )
 from .linear import PackedLinear
-from .module import Orientation, PackedModule, Slot, placeholder, quantized_class
+from .module import Orientation, PackedModule, Slot, frozen, quantized_class
 
 KINDS: tuple[type[PackedModule], ...] = (
     PackedLinear,
@@ -53,9 +57,11 @@ class Site(NamedTuple):
         return self.module.slots[self.attribute]
 
     @property
-    def source(self) -> nn.Parameter | None:
-        """The float parameter. A packed weight has one only while its model loads."""
+    def float_parameter(self) -> nn.Parameter | None:
+        """A packed weight has a float parameter only between `add_slot` and `install`."""
         return self.module._parameters.get(self.attribute)
+
+    source = float_parameter
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
@@ -93,7 +99,7 @@ def _weights_of(module: nn.Module) -> list[tuple[type[PackedModule], str, Orient
 
 
 def _is_plain(weight: Tensor | None) -> bool:
-    """Not parametrized, pruned, lazy, sharded or already quantized by another library."""
+    """Whether this is an ordinary float parameter: not pruned, lazy, sharded or quantized."""
     return (
         type(weight) is nn.Parameter
         and weight.is_floating_point()
@@ -105,28 +111,52 @@ def _is_plain(weight: Tensor | None) -> bool:
 
 def add_slot(site: Site, layout: Layout, backend: str, is_head: bool) -> None:
     """Give the module a packed weight on the meta device, beside the float one."""
-    module, source = site.module, getattr(site.module, site.attribute)
-    if site.is_packed:  # a module that is used twice
+    if site.is_packed:  # a module that is used twice has two sites
         return
+    module, weight = site.module, getattr(site.module, site.attribute)
     if not isinstance(module, PackedModule):
         host.change_class(module, quantized_class(site.kind, type(module)))
         vars(module).update(slots={}, float_order=tuple(module._parameters), backend=backend)
         if is_head:
             module.op = "head"
-        if site.kind is PackedDbrxGlu:
+        if site.kind.parent_class is not None:
             site.parent.float_class = type(site.parent)
-            host.change_class(site.parent, DbrxRouting)
-    slot = Slot(site.attribute, site.orientation, tuple(source.shape), source.dtype, layout)
+            host.change_class(site.parent, site.kind.parent_class)
+    slot = Slot(site.attribute, site.orientation, tuple(weight.shape), weight.dtype, layout)
     module.slots[site.attribute] = slot
-    module.set_packed(site.attribute, placeholder(layout))
+    module.set_packed(site.attribute, PackedWeight.empty(layout, "meta"))
 
 
-def drop_source(site: Site) -> None:
+def install(sites: Iterable[Site], weight: PackedWeight) -> None:
+    """Make `weight` the value of these sites, which have slots and are tied if there are several.
+
+    It replaces their float parameter, their placeholders or an earlier packed weight of any layout.
+    A module that already holds a packed weight keeps the new one in the same place, be that a
+    device or Accelerate's offload store.
+    """
+    sites = list(sites)
+    held = sites[0].module.packed(sites[0].attribute).qweight
+    shared = weight.map(lambda part: frozen(part if held.is_meta else part.to(held.device)))
+    for site in sites:
+        own = shared
+        if host.is_offloaded_module(site.module):
+            for name, part in weight.named(site.slot.names).items():
+                host.replace_offloaded(site.module, name, part)
+            own = PackedWeight.empty(weight.layout, "meta")
+        site.module.set_packed(site.attribute, own)
+        drop_float_parameter(site)
+
+
+def drop_float_parameter(site: Site) -> None:
+    """For a load, in which Transformers fills the placeholders itself."""
     site.module._parameters.pop(site.attribute, None)
 
 
+drop_source = drop_float_parameter
+
+
 def remove_slot(site: Site, weight: nn.Parameter) -> None:
-    """Put a float weight in place of the packed one. The last one restores the module's class."""
+    """Put a float weight in place of the packed one. With no slot left, restore the class."""
     module = site.module
     if not site.is_packed:
         return
@@ -139,5 +169,5 @@ def remove_slot(site: Site, weight: nn.Parameter) -> None:
         for name in ("slots", "float_order", "backend", "op", "is_loading"):
             vars(module).pop(name, None)
         host.change_class(module, module.float_class)
-        if site.kind is PackedDbrxGlu:
+        if site.kind.parent_class is not None:
             host.change_class(site.parent, vars(site.parent).pop("float_class"))

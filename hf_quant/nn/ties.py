@@ -18,7 +18,7 @@ def tie_groups(model: nn.Module) -> dict[str, list[str]]:
     for name, parameter in parameters.items():
         by_identity.setdefault(id(parameter), []).append(name)
     groups = {name: group for group in by_identity.values() for name in group}
-    # A model that is about to load has only declared its ties.
+    # On the meta device, tied weights do not share a tensor yet, but the model declares the ties.
     for target, source in host.declared_ties(model).items():
         both = target in groups and source in groups
         if both and parameters[source].is_meta and groups[target] is not groups[source]:
@@ -28,7 +28,7 @@ def tie_groups(model: nn.Module) -> dict[str, list[str]]:
 
 
 def tie_packed_tensors(model: nn.Module, layouts: Mapping[str, Layout]) -> None:
-    """Declare the ties of weights that are about to be packed for each of their tensors."""
+    """Replace each declared tie of weights that will be packed by one tie for each part."""
 
     def rewrite(target: str, source: str) -> Iterable[tuple[str, str]]:
         first, second = layouts.get(target), layouts.get(source)
@@ -43,7 +43,7 @@ def tie_packed_tensors(model: nn.Module, layouts: Mapping[str, Layout]) -> None:
 
 
 def tie_float_weights(model: nn.Module, packed: Iterable[Site]) -> None:
-    """The reverse, for weights that are about to be decoded."""
+    """Replace the declared ties of these weights' parts by ties of their float weights."""
     owners = {part: site for site in packed for part in part_names(site.name)}
 
     def rewrite(target: str, source: str) -> Iterable[tuple[str, str]]:
@@ -56,7 +56,7 @@ def tie_float_weights(model: nn.Module, packed: Iterable[Site]) -> None:
 
 
 def drop_stale_ties(model: nn.Module) -> None:
-    """Forget ties of packed tensors that are gone, or name the float weights that kept the tie."""
+    """Remove the declared ties of parts that are gone. Tie their float weights if still shared."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     owners = {part_names(name)[0]: name for name in parameters}
 
@@ -81,5 +81,5 @@ def is_part(name: str) -> bool:
 
 
 def identity(site: Site) -> tuple[int, ...]:
-    """Equal for packed weights that share all their tensors."""
+    """A key that is equal for packed weights that share all their tensors."""
     return tuple(id(site.module._parameters.get(name)) for name in site.slot.names)

@@ -29,13 +29,14 @@ class Option(NamedTuple):
 class Budget:
     """The bytes that `target_bits` leaves for the layers whose format is not fixed.
 
-    Device maps are made before any weight is read. So each layer has an allowance, at much the same
-    bits for all, and the layers on a device later share out the sum of theirs.
+    Device maps are made before any weight is read, so each layer is first given an allowance of
+    bytes, at about the same bits per weight for all. Later, the layers on one device pool their
+    allowances and divide them by need.
     """
 
     def __init__(self, plan: Plan, config: HfQuantConfig) -> None:
         assert config.target_bits is not None
-        layouts = _untied(plan)
+        layouts = plan.distinct_layouts
         sizes = {name: math.prod(layout.shape) for name, layout in layouts.items()}
         self.options = {
             name: _options(plan, name, config) for name in layouts if _is_free(plan, name, config)
@@ -45,6 +46,7 @@ class Budget:
             fixed + sum(each[end].layout.nbytes for each in self.options.values())
             for end in (0, -1)
         )
+        self.target_bits = config.target_bits
         self.weights = sum(sizes.values())
         self.nbytes = config.target_bits * self.weights / 8
         if not least <= self.nbytes <= most + TOLERANCE * self.weights / 8:
@@ -65,7 +67,7 @@ class Budget:
         return [each for each in options if each.layout.nbytes <= self.allowances[name]][-1]
 
     def worth_measuring(self, name: str) -> list[Option]:
-        """The estimate of a loss holds for small errors, and is too hopeful about large ones."""
+        """The options near the even share. The estimated loss of a much coarser one is too low."""
         width = self.even_share(name).width
         return [each for each in self.options[name] if width - 1 <= each.width <= width + 4]
 
@@ -98,27 +100,17 @@ class Budget:
         return chosen
 
 
-def planned_bytes(plan: Plan, config: HfQuantConfig) -> int:
-    """What the packed weights will take. With `target_bits`, what they may take."""
-    if config.target_bits is None or not plan.layouts:
-        return sum(layout.nbytes for layout in _untied(plan).values())
-    return int(Budget(plan, config).nbytes)
-
-
-def _untied(plan: Plan) -> dict[str, Layout]:
-    return {name: each for name, each in plan.layouts.items() if plan.ties[name][0] == name}
-
-
 def _is_free(plan: Plan, name: str, config: HfQuantConfig) -> bool:
+    """Whether the budget chooses this weight's format."""
     is_alone = plan.roles[name] is Role.LAYER and len(plan.ties[name]) == 1
-    return is_alone and "weights" not in config._override(name)
+    return is_alone and "weights" not in config.override_for(name)
 
 
 def _options(plan: Plan, name: str, config: HfQuantConfig) -> list[Option]:
-    """From the smallest to the largest."""
+    """The formats that a layer may take, from the smallest to the largest."""
     sizes = GROUP_SIZES if config.group_size is None else (config.group_size,)
     recipes = (
-        config._layer_recipe(name, weights=f"int{width}", group_size=size)
+        config.layer_recipe(name, weights=f"int{width}", group_size=size)
         for width in WIDTHS
         for size in sizes
     )

@@ -2,40 +2,57 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from hf_quant_kernels.choose import choose
-from hf_quant_kernels.formats import Layout
+from hf_quant_kernels.formats import Layout, PackedWeight
 from hf_quant_kernels.implementation import Request
 
 from ..config import HfQuantConfig, matches
-from ..config.recipe import Recipe
-from ..nn.sites import Site, add_slot, find_sites
+from ..config.recipe import Recipe, needs_data
+from ..nn.sites import Site, add_slot, find_sites, install
 from ..nn.ties import tie_groups, tie_packed_tensors
 from .roles import Role, find_roles
 
-# Past this share of a model's weights in matrices that we cannot pack, the user is told.
+# The user is warned if more than this share of a model is in matrices that cannot be packed.
 NOTABLE_SHARE = 0.2
 
 
 @dataclass
 class Plan:
+    """What will be done to each of a model's weights. Every dict is keyed by the weight's name."""
+
     model: nn.Module
     sites: dict[str, Site]
     roles: dict[str, Role]
-    ties: dict[str, list[str]]
+    ties: dict[str, list[str]]  # the names that share a weight's tensor, its own among them
     layouts: dict[str, Layout] = field(default_factory=dict)
     recipes: dict[str, Recipe] = field(default_factory=dict)
-    reasons: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # why a weight stays float
 
     @classmethod
     def empty(cls, model: nn.Module) -> "Plan":
         sites = find_sites(model)
         return cls(model, sites, find_roles(model, sites), tie_groups(model))
+
+    @property
+    def distinct_layouts(self) -> dict[str, Layout]:
+        """The layouts, with tied weights counted once, under their first name."""
+        return {name: each for name, each in self.layouts.items() if self.ties[name][0] == name}
+
+    def needs_data(self, config: HfQuantConfig) -> bool:
+        methods = {recipe.method for recipe in self.recipes.values()}
+        return bool(methods) and needs_data(methods, config.target_bits)
+
+    def with_options(self, options: Mapping[str, tuple[Recipe, Layout]]) -> "Plan":
+        """A copy of this plan in which some weights have another recipe and layout."""
+        recipes = {name: recipe for name, (recipe, _) in options.items()}
+        layouts = {name: layout for name, (_, layout) in options.items()}
+        return replace(self, recipes=self.recipes | recipes, layouts=self.layouts | layouts)
 
     def check_backend(self, backend: str, devices: Mapping[str, Iterable[torch.device]]) -> None:
         """Raise if a backend that was asked for by name cannot run some weight on its devices."""
@@ -55,6 +72,16 @@ class Plan:
         tie_packed_tensors(self.model, self.layouts)
         for name, layout in self.layouts.items():
             add_slot(self.sites[name], layout, backend, self.roles[name] is Role.OUTPUT_HEAD)
+
+    def pack(self, backend: str, make_weight: Callable[[str], PackedWeight]) -> None:
+        """Replace each planned weight by `make_weight(name)`, which tied weights call only once."""
+        groups: dict[str, list[Site]] = {}
+        for name in self.layouts:
+            groups.setdefault(self.ties[name][0], []).append(self.sites[name])
+        weights = [make_weight(sites[0].name) for sites in groups.values()]
+        self.convert_modules(backend)
+        for sites, weight in zip(groups.values(), weights, strict=True):
+            install(sites, weight)
 
 
 def make_plan(model: nn.Module, config: HfQuantConfig) -> Plan:
@@ -98,14 +125,14 @@ def _decide(plan: Plan, group: list[str], config: HfQuantConfig) -> Recipe | str
 
 def _recipe(group: list[str], roles: list[Role], config: HfQuantConfig) -> Recipe | str:
     if set(roles) == {Role.LAYER}:
-        recipes = {config._layer_recipe(name) for name in group}
+        recipes = {config.layer_recipe(name) for name in group}
         if len(recipes) > 1:
             raise ValueError(
                 f"{' and '.join(group)} are tied, but overrides give them different formats."
             )
         return recipes.pop()
-    embedding = config._role_recipe("embeddings") if Role.TOKEN_EMBEDDING in roles else None
-    head = config._role_recipe("lm_head") if Role.OUTPUT_HEAD in roles else None
+    embedding = config.role_recipe("embeddings") if Role.TOKEN_EMBEDDING in roles else None
+    head = config.role_recipe("lm_head") if Role.OUTPUT_HEAD in roles else None
     if (
         embedding
         and head
@@ -119,7 +146,7 @@ def _recipe(group: list[str], roles: list[Role], config: HfQuantConfig) -> Recip
 
 
 def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:
-    """Say where the result will not be what the settings suggest."""
+    """Warn of settings that have no effect, and of a model that stays largely float."""
     parameters = dict(plan.model.named_parameters(remove_duplicate=False))
     layers = [name for name, role in plan.roles.items() if role is Role.LAYER]
     notes = [

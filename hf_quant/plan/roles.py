@@ -15,9 +15,9 @@ from ..nn.sites import Site
 ROUTER_CLASS = re.compile(r"Router|(Top[Kk]|Mo[Ee])Gat(e|ing)(?![a-z])")
 GATE_NAME = re.compile(r"(\w*(experts?|moe)_)?gate")
 HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier|score|cls|predictions)|qa_outputs")
-# By the class of the parent: layers whose weights the model divides in place while it runs.
+# The model divides these layers' weights in place while it runs. The key is the parent's class.
 RESCALED_IN_PLACE = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
-# Modules whose embedding tables are their experts, a row each, and so most of the model.
+# These modules keep one expert in each row of an embedding table, which is most of the model.
 EXPERTS_AS_EMBEDDINGS = ("DogeCDMoE",)
 
 
@@ -61,7 +61,8 @@ def find_roles(model: nn.Module, sites: dict[str, Site]) -> dict[str, Role]:
                 return Role.TASK_HEAD
             if RESCALED_IN_PLACE.get(type(site.parent).__name__) == leaf:
                 return Role.RESCALED
-        # What stays float32 only under float16 needs the range, not the precision, and keeps it.
+        # A weight that stays float32 only in a float16 model needs range and not precision, and
+        # packing keeps the range. So the question is what stays float32 in a bfloat16 model.
         return (
             Role.FLOAT32
             if host.is_kept_in_float32(model, site.name, torch.bfloat16)

@@ -1,0 +1,83 @@
+"""The stage of `method="calibrated"`: gather a block's statistics, then replace its weights."""
+
+import contextlib
+
+import torch
+from transformers.utils.logging import tqdm
+
+from .. import host
+from ..host.heap import release_freed_memory
+from ..methods.calibrated import DEVICE_CHUNK, Calibrated, calibrate_weight
+from ..nn.embedding import PackedEmbedding
+from ..nn.sites import Site, install
+from ..plan import Plan
+from .blocks import find_blocks, visit_blocks
+from .data import Batch, model_inputs
+from .float_block import FloatBlock, ReadMatrices, work_device
+from .notes import some, warn
+
+
+def calibrate_blocks(
+    plan: Plan, wanted: set[str], batches: list[Batch], read: ReadMatrices
+) -> set[str]:
+    """Calibrate the `wanted` weights, and return the names of those that were replaced."""
+    replaced: set[str] = set()
+    unsolved: list[str] = []
+
+    def read_block(sites: list[Site]) -> FloatBlock:
+        weights = {site.name: read(site).to(host.execution_device(site.module)) for site in sites}
+        return FloatBlock(sites, weights, wanted)
+
+    def finish_block(block: FloatBlock) -> None:
+        for name in list(block.statistics):
+            weight, failures = _solve(plan, block, name)
+            install([plan.sites[name]], weight)
+            replaced.add(name)
+            if failures:
+                unsolved.append(f"{name} (experts {failures})" if weight.layout.experts else name)
+            progress.update()
+        release_freed_memory()
+
+    inputs = [model_inputs(plan.model, batch) for batch in batches]
+    with tqdm(total=len(wanted), desc="Calibrating", unit="weight") as progress:
+        visit_blocks(plan.model, _run_as_floats(plan, wanted), inputs, read_block, finish_block)
+    if missed := sorted(wanted - replaced):
+        warn(f"the data did not reach {some(missed)}, which keep method='search'.")
+    if unsolved:
+        warn(
+            f"the inputs of {some(unsolved)} overflowed or could not be solved for, so they keep "
+            "method='search'."
+        )
+    return replaced
+
+
+def workspace_bytes(plan: Plan, wanted: list[str]) -> int:
+    """The GPU memory for one float block, its statistics and the solver. The slots must exist."""
+    sites = [plan.sites[name] for name in wanted]
+    if not sites:
+        return 0
+    largest_block = max(
+        sum(site.slot.float_nbytes + 4 * site.slot.layout.columns**2 for site in block)
+        for block in find_blocks(plan.model, sites).values()
+    )
+    widest = max(site.slot.layout.columns for site in sites)
+    return largest_block + 8 * torch.float32.itemsize * (widest**2 + DEVICE_CHUNK)
+
+
+def _run_as_floats(plan: Plan, wanted: set[str]) -> list[Site]:
+    """The wanted weights, and the other packed ones whose errors would distort their inputs."""
+
+    def is_plain_product(site: Site) -> bool:
+        is_planned = site.name in plan.layouts and site.is_packed
+        return is_planned and site.kind is not PackedEmbedding and len(plan.ties[site.name]) == 1
+
+    return [site for name, site in plan.sites.items() if name in wanted or is_plain_product(site)]
+
+
+def _solve(plan: Plan, block: FloatBlock, name: str) -> Calibrated:
+    """Take a weight and its statistics out of the block. Solve on the CPU if the GPU is full."""
+    weight, moments = block.weights.pop(name), block.statistics.pop(name).moments
+    layout, recipe, device = plan.layouts[name], plan.recipes[name], work_device(plan.sites[name])
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return calibrate_weight(name, weight.to(device), layout, recipe, moments)
+    return calibrate_weight(name, weight.cpu(), layout, recipe, moments)
