@@ -1,4 +1,4 @@
-"""The ranked implementations, and the choice among them."""
+"""The ranked backends, and the choice among them for each kind of call."""
 
 import warnings
 from dataclasses import replace
@@ -9,27 +9,41 @@ import torch
 from .checks import require_choice
 from .formats import Layout
 from .implementation import BackendError, Fault, Implementation, Kernel, Request
-from .native import NativeImplementation, NativeKernels
-from .reference import TorchImplementation
+from .native import NativeImplementation
+from .operations import OPERATIONS
+from .torch_backend import TorchImplementation
 from .triton import TritonImplementation
 
 LARGEST_SIZE_CLASS = 4096
-MOST_REPEATED_TOKENS = 16  # beyond, Python's share is small and shapes are many
-
-_implementations: list[Implementation] = [
-    TritonImplementation(),
-    NativeImplementation(),
-    TorchImplementation(),
-]
-_kernels: dict[tuple[object, ...], Kernel] = {}
-_shortcuts: dict[tuple[object, ...], Kernel | None] = {}
-repeats: dict[tuple[object, ...], Kernel | None] = {}
-_reported_faults: set[str] = set()
+# Larger calls are not bound: Python is a small part of their time, and their shapes are many.
+MOST_REPEATED_TOKENS = 16
 
 
 class Choice(NamedTuple):
     implementation: Implementation
     passed_over: dict[str, str]  # each backend of higher rank, with its reason
+
+
+class Found(NamedTuple):
+    """A kernel, with the backend that supplied it and the request that it answers."""
+
+    kernel: Kernel
+    implementation: Implementation
+    request: Request
+
+
+_REFERENCE = TorchImplementation()
+_implementations: list[Implementation] = [
+    TritonImplementation(),
+    NativeImplementation(),
+    _REFERENCE,
+]
+_found: dict[tuple[object, ...], Found] = {}
+_helpers: dict[tuple[object, ...], Kernel] = {}
+_shortcuts: dict[tuple[object, ...], Found | None] = {}
+# What `Implementation.bind` returned, by the operator's own key. Operators read this directly.
+repeats: dict[tuple[object, ...], Kernel | None] = {}
+_reported_faults: set[str] = set()
 
 
 def register_implementation(implementation: Implementation) -> None:
@@ -43,27 +57,30 @@ def register_implementation(implementation: Implementation) -> None:
 
 
 def backend_names() -> tuple[str, ...]:
+    """The valid values of `backend=`."""
     return ("auto", *(implementation.name for implementation in _implementations))
 
 
 def require_backend(backend: str) -> None:
-    """Operators call this too, because an empty input never reaches `choose`."""
+    """Raise for an unknown name. Operators call this, as an empty input never reaches `choose`."""
     require_choice("backend", backend, backend_names())
 
 
 def size_class(rows: int) -> int:
+    """`rows` rounded up to a power of two, so that few requests cover every size."""
     return min(1 << max(rows - 1, 0).bit_length(), LARGEST_SIZE_CLASS)
 
 
 def choose(request: Request, backend: str = "auto") -> Choice:
     """The best backend for the request. Only "auto" falls back; a named one runs or raises."""
     require_backend(backend)
+    require_choice("operation", request.op, tuple(OPERATIONS))
     request = replace(request, named=backend != "auto")
     passed_over: dict[str, str] = {}
     for implementation in _implementations:
         if backend not in ("auto", implementation.name):
             continue
-        reason = implementation.refusal(request)
+        reason = _refusal(implementation, request)
         if reason is None:
             return Choice(implementation, passed_over)
         passed_over[implementation.name] = reason
@@ -74,6 +91,25 @@ def choose(request: Request, backend: str = "auto") -> Choice:
     )
 
 
+def find(
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    layout: Layout | None = None,
+    backend: str = "auto",
+) -> Found:
+    """The chosen backend's kernel. The answer is cached, as this runs for each layer and token."""
+    rows = size_class(rows)
+    key = (op, device, dtype, rows, layout and layout.key, backend)
+    found = _found.get(key)
+    if found is None:
+        request = Request(op, device, dtype, rows, layout, named=backend != "auto")
+        chosen = _choose_and_warn(request, backend)
+        found = _found[key] = Found(chosen.kernel(request), chosen, request)
+    return found
+
+
 def find_kernel(
     op: str,
     device: torch.device,
@@ -82,16 +118,28 @@ def find_kernel(
     layout: Layout | None = None,
     backend: str = "auto",
 ) -> Kernel:
-    """`choose`, cached: this runs once per layer and token."""
+    """`find`, for a caller that needs only the kernel."""
+    return find(op, device, dtype, rows, layout, backend).kernel
+
+
+def find_helper(
+    op: str, device: torch.device, dtype: torch.dtype, rows: int, backend: str
+) -> Kernel:
+    """The kernel for a step beside the main work, such as the search or rounding activations.
+
+    A backend is named for its products, and need not have these kernels. If the named one declines,
+    the reference runs, and never another backend, which the user may be trying to avoid. A fault in
+    the named backend still raises.
+    """
     rows = size_class(rows)
-    key = (op, device, dtype, rows, layout and layout.key, backend)
-    kernel = _kernels.get(key)
-    if kernel is None:
-        request = Request(op, device, dtype, rows, layout, named=backend != "auto")
-        choice = choose(request, backend)
-        _warn_of_faults(choice)
-        kernel = _kernels[key] = choice.implementation.kernel(request)
-    return kernel
+    key = (op, device, dtype, rows, backend)
+    if key not in _helpers:
+        request = Request(op, device, dtype, rows, named=True)
+        reasons = [_refusal(each, request) for each in _implementations if each.name == backend]
+        declines = any(reason is not None and not isinstance(reason, Fault) for reason in reasons)
+        name = _REFERENCE.name if declines else backend
+        _helpers[key] = find_kernel(op, device, dtype, rows, None, name)
+    return _helpers[key]
 
 
 def find_shortcut(
@@ -103,7 +151,7 @@ def find_shortcut(
     first: Layout,
     second: Layout,
     backend: str,
-) -> Kernel | None:
+) -> Found | None:
     """A kernel that fuses two calls of `op`, if the backend that would run both of them has one.
 
     A slower backend's shortcut never displaces a faster backend's plain kernels.
@@ -112,44 +160,49 @@ def find_shortcut(
     key = (shortcut, device, dtype, rows, first.key, second.key, backend)
     if key not in _shortcuts:
         request = Request(op, device, dtype, rows, first, named=backend != "auto")
-        choice = choose(request, backend)
-        _warn_of_faults(choice)
-        chosen, fused = choice.implementation, replace(request, op=shortcut)
+        chosen, fused = _choose_and_warn(request, backend), replace(request, op=shortcut)
         usable = (
-            (first.format.weights, first.format.activations)
-            == (second.format.weights, second.format.activations)
+            first.format.weights == second.format.weights
+            and first.format.activations == second.format.activations
             and choose(replace(request, layout=second), backend).implementation is chosen
-            and chosen.refusal(fused) is None
         )
-        _shortcuts[key] = chosen.kernel(fused) if usable else None
+        if usable and (reason := _refusal(chosen, fused)) is not None:
+            usable = False
+            _warn_of_fault(reason, f"the {chosen.name!r} backend's slower, unfused kernels")
+        _shortcuts[key] = Found(chosen.kernel(fused), chosen, fused) if usable else None
     return _shortcuts[key]
 
 
-def remember_repeat(
-    key: tuple[object, ...], kernel: Kernel, op: str, x: torch.Tensor, *arguments: object
-) -> None:
-    """After a checked call, keep a way to make the same again with less Python, if there is one.
+def remember_repeat(key: tuple[object, ...], found: Found, tokens: int, *example: object) -> None:
+    """Let the backend bind a call that has just been checked, and keep the result in `repeats`.
 
-    `key` holds every shape, dtype and device that was checked. Decoding repeats the same few calls,
-    and their checks cost as much as a small layer's product.
+    `key` must hold every shape, dtype and device that `Implementation.bind` lets a backend rely on.
     """
-    if key not in repeats and x.shape[:-1].numel() <= MOST_REPEATED_TOKENS:
-        owner = getattr(kernel, "__self__", None)
-        repeats[key] = owner.repeat(op, x, *arguments) if isinstance(owner, NativeKernels) else None
+    if key not in repeats and tokens <= MOST_REPEATED_TOKENS:
+        repeats[key] = found.implementation.bind(found.request, *example)
 
 
 def forget_choices() -> None:
-    repeats.clear()
-    _kernels.clear()
-    _shortcuts.clear()
+    """Empty every cache of kernels, so that the next calls choose again."""
+    for cache in (repeats, _found, _helpers, _shortcuts):
+        cache.clear()
 
 
-def _warn_of_faults(choice: Choice) -> None:
-    for name, reason in choice.passed_over.items():
-        if isinstance(reason, Fault) and reason not in _reported_faults:
-            _reported_faults.add(reason)
-            warnings.warn(
-                f"hf_quant is using the slower {choice.implementation.name!r} backend in place of "
-                f"{name!r}: {reason}.",
-                stacklevel=2,
-            )
+def _refusal(implementation: Implementation, request: Request) -> str | None:
+    listed = implementation.operations
+    is_asked = not OPERATIONS[request.op].opt_in if listed is None else request.op in listed
+    return implementation.refusal(request) if is_asked else f"it has no {request.op} kernel"
+
+
+def _choose_and_warn(request: Request, backend: str) -> Implementation:
+    chosen, passed_over = choose(request, backend)
+    for name, reason in passed_over.items():
+        _warn_of_fault(reason, f"the slower {chosen.name!r} backend in place of {name!r}")
+    return chosen
+
+
+def _warn_of_fault(reason: str, replacement: str) -> None:
+    """Warn once of each fault. An ordinary refusal needs no warning."""
+    if isinstance(reason, Fault) and reason not in _reported_faults:
+        _reported_faults.add(reason)
+        warnings.warn(f"hf_quant is using {replacement}: {reason}.", stacklevel=2)

@@ -1,7 +1,7 @@
 """What a backend is asked, and how it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,28 +16,14 @@ Kernel = Callable[..., Any]
 class Request:
     """One kind of call. The answer to it is cached, so it must depend on nothing else.
 
-    `op` names the kernel. With packed weights (`layout` is theirs; N is its rows, K its columns):
-
-    - "linear", "head": `(x [M, K], weight, bias [N] | None) -> [M, N]`
-    - "experts": `(x [T, K], weight, expert_ids int64 [S], bias [E, N] | None) -> [S, N]`.
-      S is a multiple of T, and row s multiplies `x[s // (S // T)]` by expert `expert_ids[s]`.
-      A row whose id lies outside 0..E-1 is zero.
-    - "embedding": `(ids int64 [M], weight, dtype) -> [M, K]`
-    - "dequantize": `(weight, dtype) -> layout.shape`
-    - "input_gradient": `(grad [M, N], weight, expert_ids int64 [M] | None) -> [M, K]`
-    - "experts_block": `(x [T, K], up, down, expert_ids int64 [T, k], routing [T, k], gate)
-      -> [T, down's rows]`: both projections, the gate and the weighted sum. `layout` is up's.
-
-    Tensors arrive checked, contiguous, not empty and on `device`. Products have the dtype of `x`,
-    which is `dtype`; the bias may have another. Where the format has int8 activations the kernel
-    quantizes them; MX activations arrive already rounded. Other operators have no `layout`, and
-    `reference/` holds their signatures.
+    `op` names a row of `hf_quant_kernels.operations`, which gives each kernel's signature.
+    `layout` is that of the packed weight, for the operations that take one.
     """
 
     op: str
     device: torch.device
     dtype: torch.dtype
-    rows: int  # M or S, rounded up to a power of two, and 4096 at most
+    rows: int  # of the result, rounded up to a power of two, and 4096 at most
     layout: Layout | None = None
     named: bool = False  # the caller asked for this backend, so accept even if it is slow here
 
@@ -60,6 +46,8 @@ class Implementation(ABC):
 
     name: str
     rank: int
+    # The operations that this backend is asked about. None means all but those marked `opt_in`.
+    operations: Collection[str] | None = None
 
     @abstractmethod
     def refusal(self, request: Request) -> str | None:
@@ -68,3 +56,19 @@ class Implementation(ABC):
     @abstractmethod
     def kernel(self, request: Request) -> Kernel:
         """The function for an accepted request. It must keep no tensor: offload moves them."""
+
+    def bind(self, request: Request, *example: Any) -> Kernel | None:
+        """A quicker function for calls that repeat `example`, or None to use `kernel` for them.
+
+        Decoding makes the same few small calls for every token, and checking one can cost as much
+        as running it. So after the first has been checked, the backend that accepted it may work
+        out once whatever follows from its shapes. Today "linear", "head" and "experts_block" ask.
+
+        `example` holds the kernel's arguments as the operator got them: `x` may have any leading
+        axes, which the result must then have too. The function is called with arguments like
+        these, *unchecked*. It can rely on the shape, dtype and device of `x`, the weights' layouts,
+        the gate, and the shapes and dtypes of ids and routing weights. It must verify the rest
+        (strides, the bias, the weights' tensors), and return None if it cannot run the call, which
+        then takes the checked path. Like a kernel, it must keep no tensor.
+        """
+        return None

@@ -3,101 +3,94 @@
 Compilers, drivers and processors differ, and a kernel that one of them gets wrong raises nothing.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from . import reference
-from .formats import Layout, PackedWeight
-from .formats.table import SCALE_DTYPES
-from .formats.weight import as_bytes
+from .formats import Layout
 from .implementation import Fault, Kernel, Request
+from .operations import OPERATIONS
+from .samples import Arguments, Sampler
+from .samples import random_weight as random_weight  # to be removed
 
 
-def random_weight(layout: Layout, generator: torch.Generator) -> PackedWeight:
-    """Uniform codes and plausible scales, on the CPU."""
-    fmt, stack = layout.format, layout.shape[:-2]
-    grid = (*stack, layout.rows, layout.groups)
-
-    def uniform(shape: tuple[int, ...], low: float, high: float, dtype: torch.dtype) -> Any:
-        values = torch.empty(shape, dtype=torch.float32, device="cpu")
-        return as_bytes(values.uniform_(low, high, generator=generator).to(dtype))
-
-    qweight = uniform((*stack, layout.rows, layout.words * 4), 0, 256, torch.uint8)
-    step = 1 / fmt.element.largest
-    low, high = (120, 126) if fmt.is_mx else (step / 4, step)
-    return PackedWeight(
-        layout,
-        qweight.view(torch.int32),
-        uniform(grid, low, high, SCALE_DTYPES[fmt.scale_dtype]),
-        None if fmt.symmetric else uniform(grid, 0, (1 << fmt.element.bits) - 1, torch.float16),
-        uniform((*stack, layout.columns), 0.5, 2, torch.float16) if fmt.column_scale else None,
-    )
+def sample_arguments(
+    op: str, layout: Layout | None, dtype: torch.dtype, rows: int, **settings: Any
+) -> Arguments:
+    """Seeded CPU arguments for a kernel. `settings` are the keywords of its sample function."""
+    return OPERATIONS[op].sample(Sampler(dtype, rows, layout), **settings)
 
 
-def sample_arguments(op: str, layout: Layout, dtype: torch.dtype, rows: int) -> tuple[Any, ...]:
-    """Seeded CPU arguments for a packed-weight kernel. The caller's random state is untouched."""
-    generator = torch.Generator().manual_seed(0)
-    weight = random_weight(layout, generator)
-
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
-
-    def ids(count: int) -> torch.Tensor:
-        return torch.randint(count, (rows,), generator=generator, device="cpu")
-
-    if op == "dequantize":
-        return weight, dtype
-    if op == "embedding":
-        return ids(layout.rows), weight, dtype
-    if op == "input_gradient":
-        return normal(rows, layout.rows), weight, ids(layout.experts) if layout.experts else None
-    if op == "experts_block":
-        down = random_weight(
-            replace(layout, rows=layout.columns, columns=layout.rows // 2), generator
-        )
-        top_k = min(rows, 2)
-        x, routing = normal(rows // top_k, layout.columns) / 8, normal(rows // top_k, top_k)
-        return (
-            x,
-            weight,
-            down,
-            ids(layout.shape[0])[: routing.numel()].view_as(routing),
-            routing,
-            "silu",
-        )
-    x, bias = normal(rows, layout.columns), normal(*layout.shape[:-1])
-    return (x, weight, ids(layout.shape[0]), bias) if op == "experts" else (x, weight, bias)
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `change` applied to each tensor in its tuples, named tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(map_tensors(change, each) for each in value)
+    return value
 
 
 def to_device(argument: Any, device: torch.device) -> Any:
-    if isinstance(argument, PackedWeight):
-        return PackedWeight(*(to_device(part, device) for part in argument))
-    return argument.to(device) if isinstance(argument, torch.Tensor) else argument
+    return map_tensors(lambda tensor: tensor.to(device), argument)
 
 
-def results(returned: torch.Tensor | list[torch.Tensor]) -> list[torch.Tensor]:
-    """Most kernels return one tensor, and some a list."""
-    return returned if isinstance(returned, list) else [returned]
+def results(returned: Any) -> list[Tensor]:
+    """Every tensor in what a kernel returned, or in its arguments, in order."""
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, returned)
+    return tensors
 
 
-def disagreement(request: Request, kernel: Kernel, arguments: tuple[Any, ...]) -> Fault | None:
-    """Run `kernel` on the request's device and the reference on the CPU; say how they differ."""
+def disagreement(request: Request, kernel: Kernel, arguments: Arguments) -> Fault | None:
+    """Run `kernel` on the request's device and the reference on the CPU; say how they differ.
+
+    Each gets its own copy of the CPU `arguments`, and what they write into them is compared too.
+    """
+    op = request.op
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        expected = results(reference.KERNELS[request.op](*arguments))
+        expected, expected_arguments = _run(OPERATIONS[op].reference, arguments, "cpu")
         try:
-            moved = (to_device(each, request.device) for each in arguments)
-            actual = [each.cpu().double() for each in results(kernel(*moved))]
+            actual, actual_arguments = _run(kernel, arguments, request.device)
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernel
         except Exception as error:
-            return Fault(f"its {request.op} kernel failed ({type(error).__name__}: {error})")
-    for got, wanted in zip(actual, (each.double() for each in expected), strict=True):
-        if torch.equal(got, wanted):  # all zeros, perhaps
-            continue
-        error_size = float((got - wanted).norm() / wanted.norm())
-        # A wrong kernel is wrong by far more than this. It leaves room for TF32 in the reference.
-        if not error_size <= max(2 * torch.finfo(request.dtype).eps, 1e-2):
-            return Fault(f"its {request.op} kernel differs from the reference by {error_size:.2g}")
+            return Fault(f"its {op} kernel failed ({type(error).__name__}: {error})")
+        shapes, wanted = ([tuple(each.shape) for each in side] for side in (actual, expected))
+        if shapes != wanted:
+            return Fault(f"its {op} kernel returns shapes {shapes} in place of {wanted}")
+        pairs = list(zip(actual, expected, strict=True))
+        for before, got, correct in zip(
+            results(arguments), actual_arguments, expected_arguments, strict=True
+        ):
+            if not (torch.equal(got, before) and torch.equal(correct, before)):
+                # Only changed entries count: one wrong row would vanish in the norm of a cache.
+                changed = (got != before) | (correct != before)
+                pairs.append((got[changed], correct[changed]))
+        for got, correct in pairs:
+            if not (size := _relative_error(got, correct)) <= _tolerance(request.dtype):
+                return Fault(f"its {op} kernel differs from the reference by {size:.2g}")
     return None
+
+
+def _run(
+    kernel: Kernel, arguments: Arguments, device: torch.device | str
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Call `kernel` on copies on `device`. Returns its results, and the copies, on the CPU."""
+    copies = map_tensors(lambda tensor: tensor.to(device, copy=True), arguments)
+    returned = kernel(*copies)
+    return [each.cpu() for each in results(returned)], [each.cpu() for each in results(copies)]
+
+
+def _relative_error(got: Tensor, correct: Tensor) -> float:
+    got, correct = got.double(), correct.double()
+    # Equal tensors may be all zeros, whose norm cannot be divided by.
+    return 0.0 if torch.equal(got, correct) else float((got - correct).norm() / correct.norm())
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    """A wrong kernel is wrong by far more than this. It leaves room for TF32 in the reference."""
+    return max(2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0, 1e-2)

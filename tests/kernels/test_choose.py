@@ -9,13 +9,14 @@ from hf_quant_kernels import (
     Format,
     Implementation,
     Layout,
+    PackedWeight,
     Request,
     choose,
-    reference,
     register_implementation,
 )
 from hf_quant_kernels.native import bindings
 from hf_quant_kernels.native.kernels import NativeKernels
+from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.ops.decode import embedding
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
@@ -50,7 +51,7 @@ class Recorder(Implementation):
     def kernel(self, request):
         def run(*arguments):
             self.calls.append((request.op, request.rows))
-            return reference.KERNELS[request.op](*arguments)
+            return OPERATIONS[request.op].reference(*arguments)
 
         return run
 
@@ -100,6 +101,119 @@ def test_a_slower_backends_shortcut_does_not_displace_a_faster_backend():
         *sample_arguments("experts_block", Layout(Format.of("int4"), 64, 64, 3), torch.float32, 2)
     )
     assert recorder.calls == [("experts", 2)] * 2
+
+
+class Binder(Recorder):
+    """A backend that binds products, for contiguous inputs alone."""
+
+    def bind(self, request, x, weight, bias):
+        self.calls.append(("bind", request.op, x.shape))
+
+        def run(x, weight, bias):
+            if not x.is_contiguous():
+                return None
+            self.calls.append("bound")
+            return torch.nn.functional.linear(x, weight.decode(), bias)
+
+        return run
+
+
+def test_any_backend_can_bind_a_repeated_call():
+    backend = Binder(lambda request: request.op == "head")
+    x, weight, bias = sample_arguments("linear", LAYOUT, torch.float32, 40)
+    small, strided = x[:2].view(1, 2, 64), x[:4:2].unsqueeze(0)
+    for each in (small, small * 2, strided, x, x):
+        out = linear(each, weight, bias, op="head")
+        assert relative_error(out, each @ weight.decode().T + bias) < 1e-5
+    first_call = [("bind", "head", (1, 2, 64)), ("head", 2)]
+    assert backend.calls == [*first_call, "bound", ("head", 2), ("head", 64), ("head", 64)]
+
+
+@pytest.mark.parametrize("op", ["linear", "experts_block"])
+def test_a_repeated_native_call_skips_the_checks(op, monkeypatch):
+    layout = dataclasses.replace(LAYOUT, experts=3) if op == "experts_block" else LAYOUT
+    function = {"linear": linear, "experts_block": experts_block}[op]
+    arguments = sample_arguments(op, layout, torch.float32, 2)
+    first = function(*arguments)
+    monkeypatch.delattr(PackedWeight, "check")
+    assert torch.equal(function(*arguments), first)
+
+
+def test_a_backend_that_binds_nothing_runs_every_call():
+    backend = Recorder(lambda request: True)
+    for _ in range(3):
+        linear(*sample_arguments("linear", LAYOUT, torch.float32, 1))
+    assert backend.calls == [("linear", 1)] * 3
+
+
+def test_a_backend_is_asked_about_a_new_operation_only_if_it_lists_it(monkeypatch):
+    row = OPERATIONS["linear"]._replace(name="novel", opt_in=True)
+    monkeypatch.setitem(OPERATIONS, "novel", row)
+    backend, request = Recorder(lambda request: True), dataclasses.replace(REQUEST, op="novel")
+    choice = choose.choose(request)
+    assert choice.implementation.kernel(request) is row.reference
+    assert choice.passed_over["recorder"] == "it has no novel kernel"
+    backend.operations = {"novel"}
+    assert choose.choose(request).implementation is backend
+    assert choose.choose(REQUEST).passed_over["recorder"] == "it has no linear kernel"
+
+
+def test_backends_written_for_release_1_meet_only_its_operations():
+    assert {name for name, row in OPERATIONS.items() if not row.opt_in} == {
+        *("linear", "head", "experts", "experts_block", "input_gradient", "embedding"),
+        *("dequantize", "quant_gmm", "mx_quant_dequant", "mx_dequant", "fit_grids"),
+        *("group_quantize", "group_dequantize", "group_reduce"),
+    }
+
+
+def test_an_unknown_operation_is_named():
+    with pytest.raises(ValueError, match="Invalid operation: 'lineal'"):
+        choose.choose(dataclasses.replace(REQUEST, op="lineal"))
+
+
+def test_a_request_gives_the_capability_of_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, device.index))
+    assert REQUEST.capability is None
+    assert dataclasses.replace(REQUEST, device=torch.device("cuda:6")).capability == (8, 6)
+
+
+def mx_product(backend):
+    layout = Layout(Format.of("mxfp4", activations="mxfp4"), 8, 64)
+    return linear(*sample_arguments("linear", layout, torch.float32, 2), backend)
+
+
+@pytest.mark.parametrize("named", ["torch", "native"])
+def test_a_named_backend_keeps_others_from_rounding_its_activations(named):
+    other = Recorder(lambda request: request.op == "mx_quant_dequant")
+    out = mx_product(named)
+    assert other.calls == []
+    assert relative_error(out, mx_product("auto")) < 1e-5
+    assert other.calls == [("mx_quant_dequant", 2)]
+
+
+def test_a_named_backend_runs_the_helper_kernels_that_it_has():
+    backend = Recorder(lambda request: True)
+    mx_product("recorder")
+    assert backend.calls == [("mx_quant_dequant", 2), ("linear", 2)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_native"),
+    [("auto", True), ("native", True), ("torch", False), ("triton", False), ("recorder", False)],
+)
+def test_the_search_runs_on_the_named_backend_or_else_the_reference(backend, is_native):
+    Recorder(lambda request: False)
+    kernel = choose.find_helper("fit_grids", REQUEST.device, torch.float32, 1, backend)
+    if is_native:
+        assert kernel.__func__ is NativeKernels.fit_grids
+    else:
+        assert kernel is OPERATIONS["fit_grids"].reference
+
+
+def test_a_fault_in_a_named_backends_helper_raises(monkeypatch):
+    monkeypatch.setattr(bindings, "load", lambda: "its library was not built")
+    with pytest.raises(BackendError, match=r"'native' cannot run fit_grids.*was not built"):
+        choose.find_helper("fit_grids", REQUEST.device, torch.float32, 1, "native")
 
 
 def test_a_missing_library_warns_once_and_the_reference_runs(monkeypatch):

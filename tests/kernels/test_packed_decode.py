@@ -7,7 +7,7 @@ from hf_quant_kernels.formats import FAMILIES, Format, Layout, PackedWeight
 from hf_quant_kernels.formats.weight import as_bytes, pack_codes
 from hf_quant_kernels.ops.decode import dequantize, embedding
 from hf_quant_kernels.ops.product import experts, linear
-from hf_quant_kernels.selfcheck import random_weight
+from hf_quant_kernels.samples import random_weight
 from support.backends import BACKENDS, DTYPES, on
 
 FORMATS = [Format.of(name) for name in FAMILIES] + [

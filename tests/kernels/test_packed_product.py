@@ -9,11 +9,11 @@ from hf_quant_kernels import Request
 from hf_quant_kernels.choose import forget_choices
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.formats.weight import as_bytes
+from hf_quant_kernels.gates import GATES
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.microscaling import quant_dequant_mxfp6
 from hf_quant_kernels.ops.product import experts, linear
-from hf_quant_kernels.reference.matmul import GATES
-from hf_quant_kernels.selfcheck import random_weight
+from hf_quant_kernels.samples import random_weight
 from hf_quant_kernels.triton import tiles
 from support.backends import BACKENDS, DTYPES, on, relative_error, tolerance
 
@@ -199,7 +199,9 @@ def test_an_experts_block(gate, down_format, tokens, backend):
     up, down = make(INT4, 2 * 44, 72, 5), make(down_format, 72, 44, 5)
     x, ids, routing = torch.randn(tokens, 72), torch.randint(6, (tokens, 3)), torch.rand(tokens, 3)
     gates, values = exact_experts(x, up, ids).flatten(0, 1).chunk(2, -1)
-    rows = exact_experts(GATES[gate](gates) * values, down, ids.view(-1, 1)).view(tokens, 3, 72)
+    rows = exact_experts(GATES[gate].function(gates) * values, down, ids.view(-1, 1)).view(
+        tokens, 3, 72
+    )
     out = run(experts_block, backend, x, up, down, ids, routing, gate)
     assert relative_error(out, (rows * routing.unsqueeze(-1)).sum(1)) < 1e-5
 

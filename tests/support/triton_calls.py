@@ -2,9 +2,10 @@
 
 import torch
 
-from hf_quant_kernels import Format, Layout, Request, reference
+from hf_quant_kernels import Format, Layout, Request
 from hf_quant_kernels.choose import find_kernel, size_class
 from hf_quant_kernels.formats.weight import PackedWeight
+from hf_quant_kernels.operations import OPERATIONS
 from support.backends import device_of, on, relative_error, tolerance
 
 DEVICE = device_of("triton")
@@ -23,7 +24,7 @@ def run(op, layout, dtype, rows, arguments):
 
 
 def assert_matches(op, actual, arguments):
-    expected = reference.KERNELS[op](*arguments)
+    expected = OPERATIONS[op].reference(*arguments)
     assert actual.dtype == expected.dtype
     assert relative_error(actual, expected) < tolerance(actual.dtype)
 

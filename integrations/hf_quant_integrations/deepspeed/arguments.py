@@ -8,7 +8,7 @@ from torch import Tensor
 from hf_quant_kernels.checks import require_choice, require_one_device, require_tensors
 from hf_quant_kernels.choose import require_backend
 from hf_quant_kernels.formats.gradient_codec import BITS, param_count
-from hf_quant_kernels.ops.gradient_codec import Codec
+from hf_quant_kernels.ops.gradient_codec import GradientCodec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -18,7 +18,7 @@ class QuantizationType(enum.IntEnum):
     Asymmetric = 1
 
 
-def codec_for(num_bits: int, quant_type: int, backend: str) -> Codec:
+def codec_for(num_bits: int, quant_type: int, backend: str) -> GradientCodec:
     require_choice("num_bits", num_bits, BITS)
     if not isinstance(quant_type, int) or isinstance(quant_type, bool) or quant_type not in (0, 1):
         raise ValueError(
@@ -26,7 +26,7 @@ def codec_for(num_bits: int, quant_type: int, backend: str) -> Codec:
             "Quantizer.Asymmetric (1)."
         )
     require_backend(backend)
-    return Codec(num_bits, "symmetric" if quant_type == 0 else "asymmetric", backend)
+    return GradientCodec(num_bits, "symmetric" if quant_type == 0 else "asymmetric", backend)
 
 
 def require_dtype(name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
@@ -62,7 +62,7 @@ def float_rows(name: str, tensor: Tensor, groups: int, bits: int = 8) -> Tensor:
     return tensor.reshape(groups, group_size(name, tensor.numel(), groups, bits))
 
 
-def packed_rows(codec: Codec, groups: int, **tensors: Tensor) -> tuple[Tensor, Tensor]:
+def packed_rows(codec: GradientCodec, groups: int, **tensors: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and then parameters, given under the operator's names for them."""
     (codes_name, codes), (params_name, params) = tensors.items()
     require_dtype(codes_name, codes, torch.int8)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels.checks import require_one_device
-from hf_quant_kernels.ops.gradient_codec import Codec, Quantized
+from hf_quant_kernels.ops.gradient_codec import GradientCodec, Quantized
 
 from .arguments import (
     FLOATS,
@@ -224,7 +224,7 @@ def _fake(
 
 
 def _dequantize(
-    codec: Codec, data: Tensor, params: Tensor, groups: int, dtype: torch.dtype
+    codec: GradientCodec, data: Tensor, params: Tensor, groups: int, dtype: torch.dtype
 ) -> Tensor:
     require_counts(groups=groups)
     values = codec.dequantize(
@@ -252,7 +252,7 @@ def _decode_unsigned(
 
 
 def _swizzle(
-    codec: Codec,
+    codec: GradientCodec,
     x: Tensor,
     feedback: Feedback | None,
     groups: int,
@@ -277,7 +277,7 @@ def _swizzle(
 
 
 def _reduce(
-    codec: Codec,
+    codec: GradientCodec,
     data: Tensor,
     params: Tensor,
     feedback: Feedback | None,

@@ -2,46 +2,57 @@
 
 import functools
 import warnings
+from typing import Any
 
 import torch
 
 from .. import selfcheck
-from ..formats import Format, Layout
+from ..formats import Layout
 from ..implementation import Fault, Implementation, Kernel, Request
-from . import bindings
-from .calls import TYPES
+from ..operations import OPERATIONS
+from . import bindings, repeats
+from .calls import FLOAT_TYPES
 from .kernels import NativeKernels
 
-_ONE_CALL_FOR_EACH_KERNEL = (
-    (1, torch.float32),
-    (7, torch.float32),
-    (128, torch.float32),
-    (32, torch.bfloat16),
-)
+# The library has separate code for a few tokens, for one, and for many. The first-use check runs
+# this many for each expert, to reach all three.
+CHECKED_TOKENS = (7, 1, 140)
 
 
 class NativeImplementation(Implementation):
     name = "native"
     rank = 200
+    operations = frozenset(op for op in OPERATIONS if hasattr(NativeKernels, op))
 
     def refusal(self, request: Request) -> str | None:
         if request.device.type != "cpu":
             return "it runs only on the CPU"
-        if not hasattr(NativeKernels, request.op):
-            return f"it has no {request.op} kernel"
-        if request.dtype not in TYPES:
+        is_int8_result = (request.op, request.dtype) == ("quant_gmm", torch.int8)
+        if request.dtype not in FLOAT_TYPES and not is_int8_result:
             return "it computes only in float32, bfloat16 and float16"
         library = bindings.load()
         if isinstance(library, str):
             return Fault(library)
-        return _first_use_check(library, request.layout.format) if request.layout else None
+        layout = request.layout and _small_layout(request.layout)
+        return _first_use_check(
+            library, Request(request.op, request.device, request.dtype, 1, layout)
+        )
 
     def kernel(self, request: Request) -> Kernel:
-        library = bindings.load()
-        assert not isinstance(library, str)
+        library = _loaded_library()
         if not library.has_openmp and torch.get_num_threads() > 1:
             _warn_of_one_thread()
         return getattr(NativeKernels(library.functions), request.op)
+
+    def bind(self, request: Request, *example: Any) -> Kernel | None:
+        binder = repeats.BINDERS.get(request.op)
+        return None if binder is None else binder(_loaded_library().functions, *example)
+
+
+def _loaded_library() -> bindings.Library:
+    library = bindings.load()
+    assert not isinstance(library, str), "a request is accepted only if the library has loaded"
+    return library
 
 
 @functools.cache
@@ -50,16 +61,26 @@ def _warn_of_one_thread() -> None:
     warnings.warn(bindings.NO_OPENMP, stacklevel=2)
 
 
-@functools.cache
-def _first_use_check(library: bindings.Library, fmt: Format) -> Fault | None:
-    """The library is compiled on the user's machine, by a compiler that we may never have met."""
+def _small_layout(layout: Layout) -> Layout:
+    """The layout that stands for all of this format in the check. It fills no tile or vector."""
+    fmt = layout.format
     columns = 200 if fmt.group_size > 256 else max(200, 3 * fmt.group_size)
-    layout = Layout(fmt, rows=9, columns=columns)
-    for tokens, dtype in _ONE_CALL_FOR_EACH_KERNEL:
-        request = Request("linear", torch.device("cpu"), dtype, tokens, layout)
-        arguments = selfcheck.sample_arguments("linear", layout, dtype, tokens)
-        if fault := selfcheck.disagreement(
-            request, NativeKernels(library.functions).linear, arguments
-        ):
+    return Layout(fmt, rows=18, columns=columns, experts=layout.experts and 2)
+
+
+@functools.cache
+def _first_use_check(library: bindings.Library, request: Request) -> Fault | None:
+    """Compare one kernel with the reference, once for each format and dtype.
+
+    The library is compiled on the user's machine, by a compiler that we may never have tested.
+    """
+    op, layout = request.op, request.layout
+    kernel = getattr(NativeKernels(library.functions), op)
+    cases = [(tokens, {}) for tokens in CHECKED_TOKENS]
+    cases += [(CHECKED_TOKENS[0], {**settings}) for settings in OPERATIONS[op].variants]
+    for tokens, settings in cases:
+        rows = tokens * (layout.experts or 1) if layout else tokens
+        arguments = selfcheck.sample_arguments(op, layout, request.dtype, rows, **settings)
+        if fault := selfcheck.disagreement(request, kernel, arguments):
             return fault
     return None

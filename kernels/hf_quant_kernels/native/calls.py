@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..formats import Layout
+from ..gates import GATES
 from .bindings import CExpertsBlock, CLayout, CProduct, packer
 
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 TYPES = {**FLOAT_TYPES, torch.int8: 4}
 SCALE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "e8m0": 3}
-GATES = {"relu": 1, "gelu_tanh": 2, "gelu": 3, "silu": 5}
 OUT_OF_MEMORY = 1
 
 _layouts: dict[str, CLayout] = {}
@@ -94,7 +94,7 @@ def experts_block_call(
 ) -> Callable[[Sequence[int], Sequence[int], int, int, int, int], None]:
     """`hfq_experts_block` for these dtypes and sizes, as a function of the tensors' addresses."""
     block = library.hfq_experts_block
-    fixed = TYPES[dtype], TYPES[routing_dtype], tokens, top_k, GATES[gate]
+    fixed = TYPES[dtype], TYPES[routing_dtype], tokens, top_k, GATES[gate].number
 
     def call(
         up: Sequence[int], down: Sequence[int], x: int, routing: int, ids: int, out: int

@@ -1,15 +1,12 @@
 """The kernels, as calls into the native library. The operators have checked every size."""
 
 import ctypes
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..formats import Format, PackedWeight
-from ..implementation import Kernel
 from ..reference import matmul
-from . import repeats
 from .bindings import CGridSearch, CGroupedMatmul, CWeight
 from .calls import FLOAT_TYPES, TYPES, check, describe, experts_block_call, product_call, threads
 
@@ -19,15 +16,17 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _weight(weight: PackedWeight) -> tuple[int, ...]:
+    """The fields of `CWeight`."""
     return describe(weight.layout), *map(_address, weight.tensors)
 
 
 def _readable(tensor: Tensor) -> Tensor:
+    """The tensor in a dtype that the library can read."""
     return tensor if tensor.dtype in FLOAT_TYPES else tensor.float()
 
 
 class NativeKernels:
-    """Each method is the kernel of its name, on one build of the library."""
+    """The kernels of one build of the library. Each method runs the operation of its name."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
@@ -63,11 +62,6 @@ class NativeKernels:
         call = experts_block_call(self._library, x.dtype, routing.dtype, tokens, top_k, gate)
         call(_weight(up), _weight(down), *map(_address, (x, routing, expert_ids, out)))
         return out
-
-    def repeat(self, op: str, *arguments: Any) -> Kernel | None:
-        """A quicker kernel for later calls that are like this one; see `choose.remember_repeat`."""
-        make: Any = repeats.experts_block if op == "experts_block" else repeats.linear
-        return make(self._library, *arguments)
 
     def embedding(self, ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         return self._decode(weight, ids, (len(ids), weight.layout.columns), dtype)

@@ -1,8 +1,8 @@
-"""Calls that repeat an earlier one's shapes and dtypes, as each decoded token's do.
+"""The native backend's `Implementation.bind`: quick versions of the calls that decoding repeats.
 
-All that follows from those is worked out once. What is left is to read the tensors' addresses, and
-to make sure that the memory there is what the kernel will index. If it is not, the result is None
-and the operator's general path says why.
+Whatever follows from the first call's shapes and dtypes is worked out once. A later call only reads
+the tensors' addresses, and makes sure that the memory there is what the kernel will index. If it is
+not, the function returns None, and the operator's checked path runs the call or says what is wrong.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from .calls import FLOAT_TYPES, describe, experts_block_call, product_call
 
 
 def _address_reader(layout: Layout) -> Callable[[PackedWeight], list[int] | None]:
-    described = describe(layout)
+    """A function that gives a weight's `CWeight` fields, or None if it does not fit `layout`."""
+    absent = [describe(layout), *[0] * len(PARTS)]
     parts = zip(layout.shapes, PARTS, strict=True)
     sizes = [
         (i, math.prod(shape) * part.dtype.itemsize)
@@ -26,7 +27,7 @@ def _address_reader(layout: Layout) -> Callable[[PackedWeight], list[int] | None
     ]
 
     def read(weight: PackedWeight) -> list[int] | None:
-        addresses = [described, 0, 0, 0, 0]
+        addresses = absent.copy()
         for index, size in sizes:
             part: Tensor | None = weight[index]  # type: ignore[assignment]
             if part is None or part.nbytes != size or not (part.is_cpu and part.is_contiguous()):
@@ -80,7 +81,7 @@ def experts_block(
     call = experts_block_call(library, first_x.dtype, first_routing.dtype, tokens, top_k, gate)
 
     def run(
-        x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor
+        x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor, _: str
     ) -> Tensor | None:
         ups, downs = read_up(up), read_down(down)
         if ups is None or downs is None or not (ids.is_cpu and routing.is_cpu):
@@ -91,3 +92,10 @@ def experts_block(
         return out
 
     return run
+
+
+BINDERS: dict[str, Callable[..., Kernel | None]] = {
+    "linear": linear,
+    "head": linear,
+    "experts_block": experts_block,
+}

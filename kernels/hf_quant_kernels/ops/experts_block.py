@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checks import require_choice
 from ..choose import find_shortcut, remember_repeat, repeats
 from ..formats import Layout, PackedWeight
 from ..formats.table import MX_FAMILIES
-from ..reference.matmul import GATES
+from ..gates import GATES
 from .product import as_ids, check_input, check_routing, experts
 from .tracing import autocast_dtype, is_plain_call, is_traced, op_without_gradient
 
@@ -27,8 +28,12 @@ def experts_block(
     `up(x[t])` and both weights are those of expert `expert_ids[t, k]`."""
     if is_plain_call(x, None):
         repeat = repeats.get(_repeat_key(x, up, down, expert_ids, routing, gate, backend))
-        if repeat is not None and (out := repeat(x, up, down, expert_ids, routing)) is not None:
+        if (
+            repeat is not None
+            and (out := repeat(x, up, down, expert_ids, routing, gate)) is not None
+        ):
             return out
+    require_choice("gate", gate, tuple(GATES))
     check_input(x, up.layout)
     check_routing(x, expert_ids)
     if expert_ids.dim() != 2 or routing.shape != expert_ids.shape:
@@ -68,20 +73,20 @@ def _block(
     first, second, device = up.layout, down.layout, x.device
     if first.experts != second.experts or first.rows != 2 * second.columns:
         raise ValueError(f"Weights of shapes {first.shape} and {second.shape} do not form a block.")
-    slots = ids.numel()
-    if slots and first.experts and first.format.activations not in MX_FAMILIES:
-        kernel = find_shortcut(
-            "experts_block", "experts", device, x.dtype, slots, first, second, backend
+    assignments = ids.numel()
+    if assignments and first.experts and first.format.activations not in MX_FAMILIES:
+        found = find_shortcut(
+            "experts_block", "experts", device, x.dtype, assignments, first, second, backend
         )
-        if kernel is not None:
+        if found is not None:
             up.check(device)
             down.check(device)
             key = _repeat_key(x, up, down, ids, routing, gate, backend)
-            remember_repeat(key, kernel, "experts_block", x, up, down, ids, routing, gate)
+            remember_repeat(key, found, len(x), x, up, down, ids, routing, gate)
             routing = routing.to(device).contiguous()
-            return kernel(x.contiguous(), up, down, as_ids(ids, device), routing, gate)
+            return found.kernel(x.contiguous(), up, down, as_ids(ids, device), routing, gate)
     gates, values = experts(x, up, ids, None, backend).flatten(0, 1).chunk(2, -1)
-    rows = experts(GATES[gate](gates) * values, down, ids.flatten(), None, backend)
+    rows = experts(GATES[gate].function(gates) * values, down, ids.flatten(), None, backend)
     return (rows.unflatten(0, ids.shape) * routing.unsqueeze(-1)).sum(1).to(x.dtype)
 
 
@@ -96,10 +101,10 @@ def _block_body(
     gate: str,
     backend: str,
 ) -> Tensor:
-    first = PackedWeight._make([Layout.from_key(up_layout), *up])
-    second = PackedWeight._make([Layout.from_key(down_layout), *down])
+    first = PackedWeight.of(Layout.from_key(up_layout), up)
+    second = PackedWeight.of(Layout.from_key(down_layout), down)
     repeat = repeats.get(_repeat_key(x, first, second, ids, routing, gate, backend))
-    if repeat is not None and (out := repeat(x, first, second, ids, routing)) is not None:
+    if repeat is not None and (out := repeat(x, first, second, ids, routing, gate)) is not None:
         return out
     with torch.autocast(x.device.type, enabled=False):
         return _block(x, first, second, ids, routing, gate, backend)

@@ -1,7 +1,7 @@
-"""The three primitives on integer groups, under the DeepSpeed operators and the gradient exchange.
+"""The gradient codec, on which the DeepSpeed operators and the gradient exchange are built.
 
-Callers check the arguments. Each row is one group, and `reference/groups.py` gives the meaning.
-No result has a gradient, and no argument is changed.
+It quantizes each row of a matrix as one group; `reference/gradient_codec.py` defines how. Callers
+check the arguments. No result has a gradient, and no argument is changed.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,9 @@ class Quantized(NamedTuple):
     error: Tensor | None = None  # what to feed back in the next call
 
 
-class Codec(NamedTuple):
+class GradientCodec(NamedTuple):
+    """The settings of the codec, with its three operations as methods."""
+
     bits: int
     mode: str
     backend: str = "auto"
@@ -47,6 +49,9 @@ class Codec(NamedTuple):
         error = None if error is None else error.detach()
         results = _reduce_op(codes, params.detach(), pieces, groups, dtype, error, beta, *self)
         return Quantized(*results)
+
+
+Codec = GradientCodec  # to be removed
 
 
 def _run(op: str, dtype: torch.dtype, backend: str, first: Tensor, *rest: object) -> Any:

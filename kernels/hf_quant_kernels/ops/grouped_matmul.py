@@ -9,7 +9,8 @@ from torch import Tensor
 from ..checks import require_choice, require_one_device, require_shape, require_tensors
 from ..choose import find_kernel, require_backend
 from ..formats.activations import LONGEST_INT32_SUM
-from ..reference.grouped_matmul import ACTIVATIONS, group_ends
+from ..gates import GATE_NAMES, activate
+from ..reference.grouped_matmul import group_ends
 from .tracing import require_no_forward_mode
 
 OUTPUT_DTYPES = (None, torch.bfloat16, torch.float16, torch.int8)
@@ -44,8 +45,8 @@ def _check(
     _check_types(operands, output_dtype)
     require_backend(backend)
     require_no_forward_mode()
-    if not 0 <= act_type < len(ACTIVATIONS):
-        raise ValueError(f"act_type must be 0 to {len(ACTIVATIONS) - 1}, got {act_type}.")
+    if not 0 <= act_type <= max(GATE_NAMES):
+        raise ValueError(f"act_type must be 0 to {max(GATE_NAMES)}, got {act_type}.")
     x, weight, group_list = operands.x, operands.weight, operands.group_list
     if group_list is not None and group_list.dtype != torch.int64:
         raise TypeError(f"group_list must be int64, got {group_list.dtype}.")
@@ -172,7 +173,7 @@ def _backward(ctx: Any, grad: Tensor, cumulative: bool) -> tuple[Tensor | None, 
             y = y * floats["per_token_scale"].float()[:, None]
         if "offset" in floats:
             y = y + by_row(floats["offset"])
-        return ACTIVATIONS[ctx.act_type](y)
+        return activate(y, ctx.act_type)
 
     floats = {name: each for name, each in operands.given().items() if each.is_floating_point()}
     (grads,) = torch.func.vjp(scaled, floats)[1](grad.float())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..choose import find_kernel, remember_repeat, repeats
+from ..choose import find, find_helper, find_kernel, remember_repeat, repeats
 from ..formats import FAMILIES, Layout, PackedWeight
 from ..formats.table import MX_FAMILIES
 from ..implementation import BackendError
@@ -96,16 +96,17 @@ def _multiply(
     rows = leading.numel()
     if rows == 0:
         return x.new_empty(*leading, layout.rows)
-    kernel = find_kernel(op, device, x.dtype, rows, layout, backend)
+    found = find(op, device, x.dtype, rows, layout, backend)
     flat = x.reshape(-1, layout.columns).contiguous()
     if layout.format.activations in MX_FAMILIES:
-        flat = _round_to_mx(flat, layout.format.activations)
+        flat = _round_to_mx(flat, layout.format.activations, backend)
     elif ids is None:
-        remember_repeat((op, x.shape, x.dtype, device, layout.key, backend), kernel, op, x, weight)
+        key = (op, x.shape, x.dtype, device, layout.key, backend)
+        remember_repeat(key, found, rows, x, weight, bias)
     if ids is None:
-        out = kernel(flat, weight, bias)
+        out = found.kernel(flat, weight, bias)
     else:
-        out = kernel(flat, weight, as_ids(ids, device).view(-1), bias)
+        out = found.kernel(flat, weight, as_ids(ids, device).view(-1), bias)
     return unflatten_rows(out, leading, layout.rows)
 
 
@@ -117,9 +118,9 @@ def unflatten_rows(out: Tensor, leading: torch.Size, width: int) -> Tensor:
     return out.contiguous().resize_(*leading, width)
 
 
-def _round_to_mx(x: Tensor, family: str) -> Tensor:
+def _round_to_mx(x: Tensor, family: str, backend: str) -> Tensor:
     """MX activations are emulated: rounded to the format, then multiplied as floats."""
-    kernel = find_kernel("mx_quant_dequant", x.device, x.dtype, len(x))
+    kernel = find_helper("mx_quant_dequant", x.device, x.dtype, len(x), backend)
     return kernel(x, FAMILIES[family].element, "even").contiguous()
 
 

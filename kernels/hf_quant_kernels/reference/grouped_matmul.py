@@ -1,23 +1,10 @@
 """The int8 grouped matmul: consecutive runs of rows, each against its own weight."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from ..gates import activate
 from .integer import integer_product
-
-# Indexed by `act_type`.
-ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (
-    lambda y: y,
-    F.relu,
-    partial(F.gelu, approximate="tanh"),
-    F.gelu,
-    lambda y: y * torch.sigmoid(1.702 * y),
-    F.silu,
-)
 
 
 def group_ends(group_list: Tensor, cumulative: bool, rows: int) -> Tensor:
@@ -56,7 +43,7 @@ def quant_gmm(
             y *= per_token_scale[start:end, None]
         if offset is not None:
             y += offset[group]
-        y = ACTIVATIONS[act_type](y)
+        y = activate(y, act_type)
         if output_dtype == torch.int8:
             y = y.nan_to_num_(0).round_().clamp_(-128, 127)
         out[start:end] = y

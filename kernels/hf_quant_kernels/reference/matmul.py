@@ -1,6 +1,5 @@
 """Products with packed weights, decoded a tile at a time so that no whole float copy exists."""
 
-import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,15 +7,9 @@ from torch import Tensor
 
 from ..formats import PackedWeight
 from ..formats.activations import quantize_rows
+from ..gates import GATES
 from ..tiling import row_slices, rows_by_expert
 from .integer import integer_product
-
-GATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": torch.relu,
-    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
-    "gelu": torch.nn.functional.gelu,
-    "silu": torch.nn.functional.silu,
-}
 
 
 def row_tiles(weight: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
@@ -71,7 +64,7 @@ def experts_block(
     """The first half of up's rows gates the second."""
     ids, wide = expert_ids.flatten(), x.to(torch.promote_types(x.dtype, torch.float32))
     gates, values = experts(wide, up, ids, None).chunk(2, -1)
-    rows = experts(GATES[gate](gates) * values, down, ids, None)
+    rows = experts(GATES[gate].function(gates) * values, down, ids, None)
     return (rows.view(*routing.shape, -1) * routing.unsqueeze(-1)).sum(1).to(x.dtype)
 
 

@@ -26,6 +26,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 class TritonImplementation(Implementation):
     name = "triton"
     rank = 300
+    operations = OPS
 
     def refusal(self, request: Request) -> str | None:
         reason = _unsupported(request) or _unavailable(request)
@@ -48,8 +49,6 @@ class TritonImplementation(Implementation):
 
 def _unsupported(request: Request) -> str | None:
     op, layout = request.op, request.layout
-    if op not in OPS:
-        return f"it has no {op} kernel"
     if request.device.type != "cuda" and not (request.device.type == "cpu" and request.named):
         return "it needs an NVIDIA or AMD GPU"
     if request.dtype not in DTYPES and (op, request.dtype) != ("quant_gmm", torch.int8):

@@ -95,6 +95,6 @@ def rounds_safely(fmt: Format, dtype: torch.dtype) -> bool:
     return dtype != torch.float16 or fmt.scale_dtype == "float16"
 
 
-def group_slots(experts: int) -> int:
+def group_capacity(experts: int) -> int:
     """Room for every expert and for the rows that have none, in few distinct sizes."""
     return max(32, 1 << experts.bit_length())

@@ -1,4 +1,4 @@
-"""Launching the kernels for integer groups. Signatures are those of `reference/groups.py`."""
+"""Launching the gradient codec's kernels, whose signatures are the reference's."""
 
 import struct
 

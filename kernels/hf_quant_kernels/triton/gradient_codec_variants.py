@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..reference import gradient_codec as reference
+from ..selfcheck import sample_arguments
 
 TILE = 2048  # values in a program: at 4 bits, each of 128 threads stores 64 bits
 UNALIGNED_TILE = 512  # there, each value takes registers for its own addresses
@@ -60,27 +60,9 @@ READ_GROUP_SETTINGS: dict[str, Callable[..., CodecSettings]] = {
 
 def small_group_arguments(op: str, dtype: torch.dtype, settings: CodecSettings) -> tuple[Any, ...]:
     """Seeded CPU arguments for more than one program."""
-    generator = torch.Generator().manual_seed(0)
-    bits, mode, size = settings[:3]
-    groups, pieces = settings.tile[0] // 2 * 2 + 2, 3
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-    error = None
-    if settings.error_dtype is not None:
-        error = (normal(groups, size) / 16).to(settings.error_dtype)
+    keywords: dict[str, Any] = {"bits": settings.bits, "mode": settings.mode, "size": settings.size}
     if op == "group_quantize":
-        order = torch.randperm(groups, generator=generator, device="cpu")
-        x = normal(groups, size).to(dtype)
-        return x, order if settings.is_ordered else None, error, 0.8, bits, mode
-    if op == "group_dequantize":
-        return (
-            *reference.quantize(normal(groups, size), None, None, 0, bits, mode),
-            dtype,
-            bits,
-            mode,
-        )
-    x = normal(pieces * groups, size).view(-1, 2 * size if settings.is_regrouped else size)
-    codes, params = reference.quantize(x, None, None, 0, bits, mode)
-    return codes, params, pieces, groups, dtype, error, 0.8, bits, mode
+        keywords |= {"error_dtype": settings.error_dtype, "is_ordered": settings.is_ordered}
+    elif op == "group_reduce":
+        keywords |= {"error_dtype": settings.error_dtype, "is_regrouped": settings.is_regrouped}
+    return sample_arguments(op, None, dtype, settings.tile[0] // 2 * 2 + 2, **keywords)

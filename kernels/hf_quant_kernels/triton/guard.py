@@ -2,16 +2,15 @@
 
 import warnings
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .. import reference
 from ..implementation import BackendError, Fault, Kernel, Request
+from ..operations import OPERATIONS
 from ..selfcheck import disagreement, results
 from .operations import build
-from .tiles import Plan
+from .tiles import TilePlan
 from .variants import Settings, small_arguments, variant_key
 
 _verdicts: dict[Hashable, Fault | None] = {}
@@ -28,7 +27,7 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def fault(request: Request, plan: Plan, settings: Settings) -> Fault | None:
+def fault(request: Request, plan: TilePlan, settings: Settings) -> Fault | None:
     """What is wrong with this variant. The check waits for the GPU, so a capture postpones it."""
     if not needs_check(request.device):
         return None
@@ -42,14 +41,12 @@ def fault(request: Request, plan: Plan, settings: Settings) -> Fault | None:
             return [torch.where(first == second, second, torch.nan) for first, second in pairs]
 
         arguments = small_arguments(request, plan, settings)
-        if not request.dtype.is_floating_point:  # the comparison asks for the dtype's precision
-            request = replace(request, dtype=torch.float32)
         with torch.autocast(request.device.type, enabled=False):
             _verdicts[key] = disagreement(request, twice, arguments)
     return _verdicts.get(key)
 
 
-def guarded(request: Request, plan: Plan, settings: Settings) -> Kernel:
+def guarded(request: Request, plan: TilePlan, settings: Settings) -> Kernel:
     """The variant's kernel. If it is unchecked, its first call outside a capture checks it."""
     kernel, key = build(request, plan, settings), variant_key(request, plan, settings)
     if not needs_check(request.device) or (key in _verdicts and _verdicts[key] is None):
@@ -73,4 +70,4 @@ def _replacement(request: Request, reason: Fault) -> Kernel:
         raise BackendError(f"backend='triton' cannot run on {request.device}: {reason}.")
     message = f"hf_quant is using the slower 'torch' backend in place of 'triton': {reason}."
     warnings.warn(message, stacklevel=3)
-    return reference.KERNELS[request.op]
+    return OPERATIONS[request.op].reference

@@ -1,4 +1,4 @@
-"""The kernel for each request, given its plan. Signatures are those of `Request`."""
+"""The kernel for each request, given its plan. `../operations.py` gives the signatures."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..formats import Layout, PackedWeight
 from ..formats.elements import Element
 from ..formats.microscaling import BLOCK_SIZE
+from ..gates import GATE_NAMES
 from ..implementation import Kernel, Request
 from .code import Code
 from .device import floats, integer, microscaling
@@ -17,15 +18,14 @@ from .gradient_codec import build_groups
 from .gradient_codec_variants import CodecSettings
 from .launch import Launcher, ceil_div
 from .products import PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
-from .tiles import Plan, card_of, plan_for
+from .tiles import TilePlan, card_of, plan_for
 from .variants import BlockSettings, GroupedSettings, MxSettings, Settings
 
-ACTIVATIONS = ("", "relu", "gelu_tanh", "gelu", "gelu_fast", "silu")  # by `act_type`
 SLAB_WEIGHTS = 1 << 27  # decode-then-dense holds no more than this many floats at once
 MX_BLOCKS = 64
 
 
-def build(request: Request, plan: Plan, settings: Settings = None) -> Kernel:
+def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel:
     op, device, layout = request.op, request.device, request.layout
     if isinstance(settings, GroupedSettings):
         return _quant_gmm(device, plan, settings)
@@ -50,7 +50,9 @@ def build(request: Request, plan: Plan, settings: Settings = None) -> Kernel:
     return lambda x, weight, bias: product(x, weight, None, bias, x.dtype)
 
 
-def _experts_block(request: Request, layout: Layout, plan: Plan, settings: BlockSettings) -> Kernel:
+def _experts_block(
+    request: Request, layout: Layout, plan: TilePlan, settings: BlockSettings
+) -> Kernel:
     """Float32 passes between the stages, so that nothing overflows before the routing weights."""
     device, dtype, down_layout = request.device, request.dtype, Layout.from_key(settings.down)
     down_plan = plan_for(replace(request, op="experts", layout=down_layout), card_of(device))
@@ -135,7 +137,7 @@ def _dense_gradient(device: torch.device, layout: Layout) -> Kernel:
     return run
 
 
-def _input_gradient(device: torch.device, layout: Layout, plan: Plan) -> Kernel:
+def _input_gradient(device: torch.device, layout: Layout, plan: TilePlan) -> Kernel:
     route = Router(device, plan, layout)
     launch = tile_launcher(
         floats.input_gradient, device, plan, CODE=Code.of(layout), **route.constants
@@ -155,15 +157,15 @@ def _input_gradient(device: torch.device, layout: Layout, plan: Plan) -> Kernel:
     return run
 
 
-def _quant_gmm(device: torch.device, plan: Plan, settings: GroupedSettings) -> Kernel:
+def _quant_gmm(device: torch.device, plan: TilePlan, settings: GroupedSettings) -> Kernel:
     launch = tile_launcher(
         integer.grouped_matmul,
         device,
         plan,
         fuse=False,
-        ACTIVATION=ACTIVATIONS[settings.act_type],
+        GATE=GATE_NAMES[settings.act_type],
         ROUTE="ends" if settings.cumulative else "counts",
-        GROUPS=settings.slots,
+        GROUPS=settings.capacity,
     )
 
     def run(

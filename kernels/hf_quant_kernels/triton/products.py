@@ -12,15 +12,15 @@ from torch import Tensor
 
 from ..formats import Layout, PackedWeight
 from ..formats.table import SCALE_DTYPES
-from .code import Code, Feed, group_slots
+from .code import Code, Feed, group_capacity
 from .device import integer, many_rows, one_row, outputs, prepare, routing
 from .launch import Launcher, ceil_div
-from .tiles import Plan
+from .tiles import TilePlan
 
 Routed = tuple[Tensor | None, Tensor | None, int]  # routes, order of the rows, number of tiles
 
 
-def tile_launcher(function: object, device: torch.device, plan: Plan, **more: Any) -> Launcher:
+def tile_launcher(function: object, device: torch.device, plan: TilePlan, **more: Any) -> Launcher:
     tile = {"ROWS": plan.rows, "OUTPUTS": plan.outputs, "COLUMNS": plan.columns}
     more |= {"STAGES": plan.stages, "IN_FLOAT32": plan.in_float32, **tile}
     return Launcher(function, device, plan.warps, plan.stages, plan.registers, **more)
@@ -34,11 +34,11 @@ def grouped_tiles(rows: int, experts: int, tile_rows: int) -> int:
 class Router:
     """Turns expert ids into what `routing.find_rows` reads, without waiting for the device."""
 
-    def __init__(self, device: torch.device, plan: Plan, layout: Layout) -> None:
+    def __init__(self, device: torch.device, plan: TilePlan, layout: Layout) -> None:
         self.plan = plan
         self.sort = Launcher(routing.sort_rows, device, BLOCK=1024)
-        slots = group_slots(layout.experts or 1) if plan.route == "counts" else 0
-        self.constants = {"ROUTE": plan.route, "GROUPS": slots}
+        capacity = group_capacity(layout.experts or 1) if plan.route == "counts" else 0
+        self.constants = {"ROUTE": plan.route, "GROUPS": capacity}
 
     def __call__(self, ids: Tensor | None, rows: int, experts: int) -> Routed:
         if ids is None:
@@ -53,7 +53,7 @@ class Router:
 class Preparer:
     """The pass over the activations. Its rows are `width` long, a multiple of `step`."""
 
-    def __init__(self, device: torch.device, plan: Plan, feed: Feed, step: int) -> None:
+    def __init__(self, device: torch.device, plan: TilePlan, feed: Feed, step: int) -> None:
         self.feed, self.step = feed, step
         self.columns, self.rows = plan.prepare_columns, max(1, 2048 // plan.prepare_columns)
         warps = 4 if self.columns <= 2048 else 8
@@ -113,7 +113,7 @@ class PartAdder:
 
 
 class OneRow:
-    def __init__(self, device: torch.device, layout: Layout, plan: Plan, gate: str) -> None:
+    def __init__(self, device: torch.device, layout: Layout, plan: TilePlan, gate: str) -> None:
         self.plan, self.halves = plan, 2 if gate else 1
         self.route = Router(device, plan, layout)
         self.launch = tile_launcher(one_row.one_row, device, plan, CODE=Code.of(layout), GATE=gate)
@@ -142,7 +142,7 @@ class OneRow:
 
 class ManyRows:
     def __init__(
-        self, device: torch.device, layout: Layout, plan: Plan, gate: str, dtype: torch.dtype
+        self, device: torch.device, layout: Layout, plan: TilePlan, gate: str, dtype: torch.dtype
     ) -> None:
         code = Code.of(layout)
         feed = Feed.of(code, layout.format, dtype, plan.held, plan.columns)
@@ -182,12 +182,12 @@ class ManyRows:
 class Integer:
     """W8A8: the stored words are the int8 weight as they are."""
 
-    def __init__(self, device: torch.device, layout: Layout, plan: Plan) -> None:
+    def __init__(self, device: torch.device, layout: Layout, plan: TilePlan) -> None:
         self.plan, self.scale_dtype = plan, SCALE_DTYPES[layout.format.scale_dtype]
         self.prepare = Preparer(device, plan, Feed(is_int8=True), 32)
         self.route = Router(device, plan, layout)
         self.launch = tile_launcher(
-            integer.grouped_matmul, device, plan, fuse=False, ACTIVATION="", **self.route.constants
+            integer.grouped_matmul, device, plan, fuse=False, GATE="", **self.route.constants
         )
 
     def __call__(
@@ -223,7 +223,7 @@ Product = OneRow | ManyRows | Integer
 
 
 def make_product(
-    device: torch.device, layout: Layout, dtype: torch.dtype, plan: Plan, gate: str = ""
+    device: torch.device, layout: Layout, dtype: torch.dtype, plan: TilePlan, gate: str = ""
 ) -> Product:
     if plan.kernel == "one_row":
         return OneRow(device, layout, plan, gate)

@@ -43,7 +43,7 @@ def card_of(device: torch.device) -> Card:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TilePlan:
     """One way to run a request. Requests with equal plans and formats share compiled code."""
 
     kernel: str  # "one_row", "many_rows", "integer", "gradient", "dense" or "elementwise"
@@ -83,7 +83,7 @@ LAST_TURING_ROWS = 4
 MOST_PARTS = 8
 
 
-def plan_for(request: Request, card: Card) -> Plan:
+def plan_for(request: Request, card: Card) -> TilePlan:
     plan = _choose(request, card)
     # Hopper's products spill nothing without the limit, and a fourth program then fits.
     limited = {"amd": (), "hopper": ("one_row",)}.get(card.family, ("one_row", "many_rows"))
@@ -98,21 +98,21 @@ def plan_for(request: Request, card: Card) -> Plan:
     return plan
 
 
-def _choose(request: Request, card: Card) -> Plan:
+def _choose(request: Request, card: Card) -> TilePlan:
     layout, family = request.layout, card.family
     is_turing = family == "turing"
     if request.op == "quant_gmm":
         plan = _from_table("integer", INTEGER[family], request.rows // 8)
         return replace(plan, in_float32=is_turing)
     if layout is None or request.op in ("embedding", "dequantize"):
-        return Plan("elementwise")
+        return TilePlan("elementwise")
     fmt, rows = layout.format, request.rows
     route, share = _routing(rows, layout.experts)
     is_safe = rounds_safely(fmt, request.dtype)
     is_integer = fmt.activations == "int8" and request.op != "input_gradient"
     is_large = route == "dense" and rows > (LAST_TURING_ROWS if is_turing else LAST_FUSED_ROWS)
     if is_large and not is_integer and (is_safe or is_turing or request.op == "input_gradient"):
-        return Plan("dense", in_float32=not is_safe)
+        return TilePlan("dense", in_float32=not is_safe)
     if request.op == "input_gradient":
         is_wide = request.dtype == torch.float32 or not is_safe or is_turing
         plan = _from_table("gradient", PLAIN_GRADIENT if is_wide else GRADIENT, share)
@@ -156,21 +156,21 @@ def _held(family: str, merges_planes: bool) -> int:
     return 2 if family == "amd" or (family != "hopper" and (is_old or merges_planes)) else 1
 
 
-def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: int) -> Plan:
+def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: int) -> TilePlan:
     tile = min((each for each in table if each >= rows), default=max(table))
-    return Plan(kernel, tile, *table[tile])
+    return TilePlan(kernel, tile, *table[tile])
 
 
-def _one_row(layout: Layout, route: str, card: Card) -> Plan:
+def _one_row(layout: Layout, route: str, card: Card) -> TilePlan:
     """Each thread takes one wide load from each of 8 rows. Long rows take several warps."""
     code = Code.of(layout)
     per_warp = (64 if card.family == "amd" else 32) * 32 * code.alignment // code.low
     across = 4 if layout.columns >= 4 * per_warp else 2 if layout.columns >= 2 * per_warp else 1
     outputs = 64 if card is INTERPRETER else 8  # it pays by the program, whatever the tile
-    return Plan("one_row", 1, outputs, across * per_warp, warps=across, route=route)
+    return TilePlan("one_row", 1, outputs, across * per_warp, warps=across, route=route)
 
 
-def _parts(plan: Plan, layout: Layout, rows: int, card: Card) -> int:
+def _parts(plan: TilePlan, layout: Layout, rows: int, card: Card) -> int:
     """Split K until every processor is full. From 2 to 16 rows the parts are the same, so a row's
     result does not depend on its neighbours."""
     if plan.route != "dense" or rows > 64:

@@ -17,18 +17,18 @@ import triton.testing
 
 from ..formats import PackedWeight
 from ..implementation import Request
-from ..selfcheck import random_weight
+from ..samples import random_weight
 from . import guard
 from .code import rounds_safely
 from .operations import build
-from .tiles import MOST_PARTS, Plan, card_of, plan_for
+from .tiles import MOST_PARTS, TilePlan, card_of, plan_for
 
 TUNED_OPS = ("linear", "head", "experts")
 
-_tuned: dict[Path, Plan] = {}
+_tuned: dict[Path, TilePlan] = {}
 
 
-def best_plan(request: Request) -> Plan:
+def best_plan(request: Request) -> TilePlan:
     plan = plan_for(request, card_of(request.device))
     if os.environ.get("HF_QUANT_TUNE") != "1" or request.op not in TUNED_OPS:
         return plan
@@ -44,7 +44,7 @@ def best_plan(request: Request) -> Plan:
     return _tuned[path]
 
 
-def candidates(request: Request, plan: Plan) -> list[Plan]:
+def candidates(request: Request, plan: TilePlan) -> list[TilePlan]:
     """The table's plan, then those one change away from it."""
     assert request.layout is not None
     if plan.kernel == "dense":
@@ -63,7 +63,7 @@ def candidates(request: Request, plan: Plan) -> list[Plan]:
     if plan.kernel == "many_rows" and plan.route == "dense":
         plans += [replace(plan, parts=each) for each in (1, min(2 * plan.parts, MOST_PARTS))]
         if request.rows >= 64 and fmt.activations != "int8" and rounds_safely(fmt, request.dtype):
-            plans.append(Plan("dense"))
+            plans.append(TilePlan("dense"))
     return list(dict.fromkeys(plans))
 
 
@@ -73,10 +73,10 @@ def measure(call: Callable[[], object], device: torch.device) -> float:
         return float(triton.testing.do_bench(call, warmup=5, rep=25, return_mode="median"))
 
 
-def _fastest(request: Request, plans: list[Plan]) -> Plan:
+def _fastest(request: Request, plans: list[TilePlan]) -> TilePlan:
     arguments = _full_arguments(request)
 
-    def cost(plan: Plan) -> float:
+    def cost(plan: TilePlan) -> float:
         if guard.fault(request, plan, None):  # too large for the card, or wrong
             return math.inf
         kernel = build(request, plan)
@@ -110,7 +110,7 @@ def _cache_file(request: Request) -> Path:
     return Path(home, "hf_quant", "tiles", hashlib.sha256(repr(key).encode()).hexdigest()[:32])
 
 
-def _read(path: Path, plans: list[Plan]) -> Plan | None:
+def _read(path: Path, plans: list[TilePlan]) -> TilePlan | None:
     """The stored plan, unless the file is damaged or the plan is no longer a candidate."""
     try:
         stored = json.loads(path.read_text())
@@ -119,7 +119,7 @@ def _read(path: Path, plans: list[Plan]) -> Plan | None:
     return next((plan for plan in plans if asdict(plan) == stored), None)
 
 
-def _write(path: Path, plan: Plan) -> None:
+def _write(path: Path, plan: TilePlan) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

@@ -1,4 +1,5 @@
-"""What, beside the request, selects compiled code, and small arguments that select the same."""
+"""The settings that make Triton compile a separate kernel, and small test inputs that reach that
+same kernel."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -11,10 +12,11 @@ from torch import Tensor
 from ..formats import PER_ROW, Layout, PackedWeight
 from ..formats.elements import FP6_E3M2, Element
 from ..implementation import Request
-from ..selfcheck import random_weight, sample_arguments
-from .code import group_slots
+from ..samples import Sampler
+from ..selfcheck import sample_arguments
+from .code import group_capacity
 from .gradient_codec_variants import READ_GROUP_SETTINGS, CodecSettings, small_group_arguments
-from .tiles import Plan
+from .tiles import TilePlan
 
 
 class BlockSettings(NamedTuple):
@@ -30,7 +32,7 @@ class MxSettings(NamedTuple):
 class GroupedSettings(NamedTuple):
     act_type: int = 0
     cumulative: bool = True
-    slots: int = 32
+    capacity: int = 32
     scale_dtype: torch.dtype = torch.float32
     has_row_scale: bool = True
     has_bias: bool = False
@@ -50,7 +52,7 @@ def _grouped_settings(x: Tensor, weight: Tensor, scale: Tensor, *rest: Any) -> S
     _, row_scale, bias, _, cumulative, _, act_type = rest
     experts, columns, outputs = weight.shape
     return GroupedSettings(
-        *(act_type, cumulative, group_slots(experts), scale.dtype, row_scale is not None),
+        *(act_type, cumulative, group_capacity(experts), scale.dtype, row_scale is not None),
         *(bias is not None, weight.stride(1) == 1, columns % 16 > 0, outputs % 16 > 0),
     )
 
@@ -96,55 +98,34 @@ def small_layout(layout: Layout, least_columns: int) -> Layout:
     )
 
 
-def variant_key(request: Request, plan: Plan, settings: Settings) -> Hashable:
+def variant_key(request: Request, plan: TilePlan, settings: Settings) -> Hashable:
     """Equal for requests that run the same compiled code, such as most layers of one model."""
     layout = request.layout
-    shape = layout and (small_layout(layout, 512).key, group_slots(layout.experts or 1))
+    shape = layout and (small_layout(layout, 512).key, group_capacity(layout.experts or 1))
     return request.op, request.device, request.dtype, shape, plan, settings
 
 
-def small_arguments(request: Request, plan: Plan, settings: Settings) -> tuple[Any, ...]:
+def small_arguments(request: Request, plan: TilePlan, settings: Settings) -> tuple[Any, ...]:
     """Seeded CPU arguments with several tiles along each axis, the last one partial."""
-    generator = torch.Generator().manual_seed(0)
-    rows, layout, dtype = plan.rows + 3, request.layout, request.dtype
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-    def integers(low: int, high: int, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=generator, dtype=dtype, device="cpu")
-
+    op, rows, layout, dtype = request.op, plan.rows + 3, request.layout, request.dtype
     if isinstance(settings, CodecSettings):
-        return small_group_arguments(request.op, dtype, settings)
+        return small_group_arguments(op, dtype, settings)
     if isinstance(settings, MxSettings):
-        element = settings.element
-        if request.op == "mx_quant_dequant":
-            return normal(40, 96).to(dtype), element, settings.mode
-        packed = integers(0, 256, torch.uint8, 40, 12 * element.bits)
-        return packed, integers(120, 126, torch.uint8, 40, 3), dtype, element
+        mode = {"mode": settings.mode} if op == "mx_quant_dequant" else {}
+        return sample_arguments(op, None, dtype, 40, element=settings.element, **mode)
     if isinstance(settings, GroupedSettings):
-        columns, outputs = 528 + settings.ragged_columns, 144 + settings.ragged_outputs
-        weight = integers(-128, 128, torch.int8, 3, outputs, columns).mT
-        counts = torch.tensor([rows, 0, 2], device="cpu")
-        return (
-            integers(-128, 128, torch.int8, rows + 4, columns),
-            weight if settings.is_transposed else weight.contiguous(),
-            (normal(3, outputs) / 4096).to(settings.scale_dtype),
-            normal(3, outputs),
-            normal(rows + 4) if settings.has_row_scale else None,
-            integers(-65536, 65536, torch.int32, 3, outputs) if settings.has_bias else None,
-            counts.cumsum(0) if settings.cumulative else counts,
-            *(settings.cumulative, dtype, settings.act_type),
-        )
+        keywords = settings._asdict()
+        del keywords["capacity"]
+        keywords["columns"] = 528 + keywords.pop("ragged_columns")
+        keywords["outputs"] = 144 + keywords.pop("ragged_outputs")
+        return sample_arguments(op, None, dtype, rows, **keywords)
     assert layout is not None
     if settings is None:
         small = small_layout(layout, max(512, plan.columns * plan.parts))
-        return sample_arguments(request.op, small, dtype, rows)
+        return sample_arguments(op, small, dtype, rows)
     down = small_layout(Layout.from_key(settings.down), 512)
-    up = replace(small_layout(layout, 512), rows=2 * down.columns)
+    up, make = replace(small_layout(layout, 512), rows=2 * down.columns), Sampler(dtype, rows)
     return (
-        (normal(rows, up.columns) / 16).to(dtype),
-        *(random_weight(up, generator), random_weight(down, generator)),
-        integers(0, up.shape[0], torch.int64, rows, 2),
-        *(normal(rows, 2).to(dtype), settings.gate),
+        *(make.normal(rows, up.columns) / 16, make.weight(up), make.weight(down)),
+        *(make.integers(0, up.shape[0], rows, 2), make.normal(rows, 2), settings.gate),
     )

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from hf_quant_kernels import reference
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.native import bindings
 from hf_quant_kernels.native.kernels import NativeKernels
+from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
 from support.backends import DTYPES, relative_error, tolerance
 
@@ -42,7 +42,9 @@ def test_results_are_right_and_do_not_depend_on_the_thread_count(isa, fmt, threa
                 results.append(getattr(kernels, op)(*arguments))
             threads(1)
             assert torch.equal(*results)
-            assert relative_error(results[0], reference.KERNELS[op](*arguments)) < tolerance(dtype)
+            assert relative_error(results[0], OPERATIONS[op].reference(*arguments)) < tolerance(
+                dtype
+            )
 
 
 @pytest.mark.parametrize("isa", BUILDS)
@@ -78,7 +80,7 @@ def test_many_bfloat16_tokens_meet_the_largest_weights_without_overflow(isa):
     x, weight, _ = sample_arguments("linear", layout, torch.bfloat16, 40)
     weight.tensors[1].view(torch.float32).fill_(1.999 * 2.0**124)  # times -8, it rounds to -inf
     arguments = x * 2.0**-100, weight, None
-    expected = reference.KERNELS["linear"](*arguments)
+    expected = OPERATIONS["linear"].reference(*arguments)
     assert relative_error(kernels.linear(*arguments), expected) < tolerance(torch.bfloat16)
 
 

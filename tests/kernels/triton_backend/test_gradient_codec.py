@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from hf_quant_kernels import BackendError, reference
+from hf_quant_kernels import BackendError
 from hf_quant_kernels.choose import find_kernel
+from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import results
 from hf_quant_kernels.triton import guard
 from hf_quant_kernels.triton.gradient_codec_variants import (
@@ -21,7 +22,7 @@ MODES = ["symmetric", "asymmetric", "balanced"]
 def compare(op, dtype, *arguments):
     kernel = find_kernel(op, DEVICE, dtype, 1, None, "triton")
     actual = [each.cpu() for each in results(kernel(*(on("triton", each) for each in arguments)))]
-    expected = results(reference.KERNELS[op](*arguments))
+    expected = results(OPERATIONS[op].reference(*arguments))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     return actual
 
@@ -53,7 +54,7 @@ def test_each_is_one_exact_launch(op, dtype, settings, launches):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_sums_groups_may_cut_across_those_of_its_pieces(mode):
-    packed = reference.KERNELS["group_quantize"](torch.randn(6, 10), None, None, 0, 4, mode)
+    packed = OPERATIONS["group_quantize"].reference(torch.randn(6, 10), None, None, 0, 4, mode)
     compare("group_reduce", torch.float16, *packed, 2, 5, torch.float16, None, 0, 4, mode)
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hf_quant_kernels import Format, Layout, reference
+from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats.weight import as_bytes
+from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
 from hf_quant_kernels.triton import operations, products, tiles
 from support.backends import on, relative_error, tolerance
@@ -116,32 +117,32 @@ def test_each_row_has_its_own_range(fmt, dtype):
     x *= torch.tensor([1e-30, 1, 1e5, 1e30, 0, 1, 1], dtype=dtype)[:, None]
     x[5, 3], x[6, 69] = torch.nan, torch.inf
     actual = run("linear", layout, dtype, 7, (x, weight, None))
-    expected = reference.KERNELS["linear"](x, weight, None)
+    expected = OPERATIONS["linear"].reference(x, weight, None)
     assert max(map(relative_error, actual[:5], expected[:5])) < tolerance(dtype)
     assert not actual[5:].isfinite().any()
 
 
-@pytest.mark.parametrize("slots", [6, 48])
+@pytest.mark.parametrize("assignments", [6, 48])
 @pytest.mark.parametrize("fmt", [INT4, Format.of("mxfp4"), W4A8, W8A8], ids=str)
-def test_empty_and_unknown_experts(fmt, slots, launches):
+def test_empty_and_unknown_experts(fmt, assignments, launches):
     layout = Layout(fmt, 7, 70, 4)
-    x, weight, _, bias = sample_arguments("experts", layout, F32, slots // 2)
-    ids = torch.tensor([3, -1, 3, 1 << 40, 0, 3]).repeat(slots // 6)
-    actual = run("experts", layout, F32, slots, (x, weight, ids, bias))
+    x, weight, _, bias = sample_arguments("experts", layout, F32, assignments // 2)
+    ids = torch.tensor([3, -1, 3, 1 << 40, 0, 3]).repeat(assignments // 6)
+    actual = run("experts", layout, F32, assignments, (x, weight, ids, bias))
     assert_matches("experts", actual, (x, weight, ids, bias))
     assert not actual[(ids < 0) | (ids > 3)].any()
-    assert ("sort_rows" in names(launches)) == (slots == 48)
+    assert ("sort_rows" in names(launches)) == (assignments == 48)
     assert (names(launches)[-1] == "grouped_matmul") == fmt.is_w8a8
-    arguments = torch.randn(slots, 7), weight, ids
+    arguments = torch.randn(assignments, 7), weight, ids
     assert_matches(
-        "input_gradient", run("input_gradient", layout, F32, slots, arguments), arguments
+        "input_gradient", run("input_gradient", layout, F32, assignments, arguments), arguments
     )
 
 
 def test_the_sort_is_stable_across_its_blocks():
     ids = torch.randint(-1, 7, (2500,))
     route = products.Router(
-        DEVICE, tiles.Plan("many_rows", 16, route="counts"), Layout(INT4, 1, 1, 5)
+        DEVICE, tiles.TilePlan("many_rows", 16, route="counts"), Layout(INT4, 1, 1, 5)
     )
     counts, order, _ = route(ids.to(DEVICE), len(ids), 5)
     keys = torch.where((ids >= 0) & (ids < 5), ids, 5)

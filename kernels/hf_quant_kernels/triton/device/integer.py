@@ -29,7 +29,7 @@ def grouped_matmul(
     column_stride: tl.tensor,
     output_stride: tl.tensor,
     steps: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    GATE: tl.constexpr,
     IN_FLOAT32: tl.constexpr,
     ROUTE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -70,4 +70,4 @@ def grouped_matmul(
         y *= tl.load(row_scale + source)[:, None]
     added = widen(tl.load(offset + index, mask=output < outputs * has_offset, other=0.0))
     y = tl.where(has_offset != 0, y + added[None, :], y)
-    tl.store(where, narrow(activate(y, ACTIVATION), out.dtype.element_ty), stored)
+    tl.store(where, narrow(activate(y, GATE), out.dtype.element_ty), stored)

@@ -95,7 +95,7 @@ def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
     elif NAME == "gelu":
         y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
-    elif NAME == "gelu_fast":
+    elif NAME == "quick_gelu":
         y = y / (1 + tl.exp(-1.702 * y))
     elif NAME == "silu":
         y = y / (1 + tl.exp(-y))

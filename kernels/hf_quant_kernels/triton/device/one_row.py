@@ -59,14 +59,14 @@ def one_row(
     SPAN: tl.constexpr = 32 * CODE.alignment // CODE.low  # the columns in one thread's load
     THREADS: tl.constexpr = COLUMNS // SPAN
     RUN: tl.constexpr = min(CODE.run, SPAN)
-    tile, slot = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
-    expert = tl.full((), 0, tl.int64) if ids is None else tl.load(ids + slot)
+    tile, assignment = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
+    expert = tl.full((), 0, tl.int64) if ids is None else tl.load(ids + assignment)
     is_routed = (expert >= 0) & (expert < experts)
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
     total = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
     if is_routed:
         row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
-        x += slot // repeat * columns
+        x += assignment // repeat * columns
         # Scales are loaded as one vector, which leaves the compiler no other layout to pick.
         i = tl.arange(0, OUTPUTS * THREADS)
         grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE) * groups
@@ -91,4 +91,6 @@ def one_row(
     one = tl.arange(0, 1)
     has_bias = tl.where(is_routed, has_bias, 0)
     result = tl.sum(total, 1)[None, :] * CODE.gain
-    store_products(result, out, bias, has_bias, expert, slot + one, one == 0, tile, outputs, GATE)
+    store_products(
+        result, out, bias, has_bias, expert, assignment + one, one == 0, tile, outputs, GATE
+    )
