@@ -89,8 +89,9 @@ class LazyWeight(Tensor):
         return _refuse_write() if mode else self
 
     def data_ptr(self) -> NoReturn:
-        # Torch would answer 0, and another library's kernel would then read a null pointer.
-        raise RuntimeError(
+        # Torch would answer 0, and another library's kernel would then read a null pointer. The
+        # error is of this class because PEFT's merge catches it when it compares tied embeddings.
+        raise NotImplementedError(
             "This weight is quantized by hf_quant, so it has no float data to point to. Use "
             "weight.clone() for a decoded copy, or call model.dequantize() first."
         )

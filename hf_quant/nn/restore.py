@@ -48,7 +48,7 @@ def dequantize_weights(model: nn.Module, sites: list[Site]) -> None:
     """Make only these weights float and frozen. One that is tied leaves its partner as it was."""
     if _shared(model, sites):
         for _, submodel in host.submodels(model):
-            if any(map(is_part, host.declared_ties(submodel))):
+            if _has_packed_ties(submodel):
                 submodel.config.tie_word_embeddings = False
     for site in sites:
         remove_slot(site, frozen(site.module.decode(site.attribute)))
@@ -56,7 +56,11 @@ def dequantize_weights(model: nn.Module, sites: list[Site]) -> None:
 
 def refresh_marks(model: nn.Module) -> None:
     """Update a model's ties and its config after packed modules were replaced or made float."""
+    tied = [each for _, each in host.submodels(model) if _has_packed_ties(each)]
     drop_stale_ties(model)
+    for submodel in tied:
+        if not host.declared_ties(submodel):  # or a reload would tie the float weight again
+            submodel.config.tie_word_embeddings = False
     marked = [
         submodel
         for _, submodel in host.submodels(model)
@@ -67,6 +71,10 @@ def refresh_marks(model: nn.Module) -> None:
         for submodel in marked:
             host.mark_float(submodel)
         quantizer.attach(model)
+
+
+def _has_packed_ties(model: nn.Module) -> bool:
+    return any(map(is_part, host.declared_ties(model)))
 
 
 def _require_whole(model: nn.Module, sites: list[Site]) -> None:

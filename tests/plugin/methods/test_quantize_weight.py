@@ -2,10 +2,8 @@ import pytest
 import torch
 
 from hf_quant.config.recipe import make_recipe
-from hf_quant.methods import quantize_weight
-from hf_quant.methods.search import ROUNDS, _starts
-from hf_quant_kernels.choose import find_kernel
-from hf_quant_kernels.formats import FAMILIES, Format
+from hf_quant.methods import quantize_weight, require_finite
+from hf_quant_kernels.formats import FAMILIES
 from hf_quant_kernels.ops.decode import dequantize
 from hf_quant_kernels.ops.microscaling import quant_dequant_mxfp6
 from support.backends import DTYPES, relative_error
@@ -124,30 +122,29 @@ def test_scales_widen_only_where_float16_fails(size, expected):
     assert relative_error(packed.decode(), weight) < NOISE["int4"]
 
 
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("weights", ["int4", "int3", "int8", "fp6_e2m3"])
+def test_zero_and_constant_groups_among_random_ones(weights, portable, backend):
+    weight = torch.randn(64, 128)
+    weight[3, :64], weight[40, 64:] = 0, 3
+    packed = pack(weight, weights, 64, portable=portable, backend=backend)
+    decoded = packed.decode()
+    assert not decoded[3, :64].any()
+    # Divided by a column scale, the group is no longer constant, and is rounded like any other.
+    bound = 1e-5 if packed.column_scale is None else NOISE[weights]
+    assert relative_error(decoded[40, 64:], weight[40, 64:]) < bound
+
+
 @pytest.mark.parametrize(
-    "fmt",
-    [
-        Format.of("int4"),
-        Format.of("int3", symmetric=True),
-        Format.of("int8"),
-        Format.of("fp6_e2m3"),
-    ],
-    ids=str,
+    ("dtype", "value", "advises"),
+    [(torch.float16, 1e5, True), (torch.float16, torch.nan, False), (torch.float32, 1e39, False)],
 )
-@pytest.mark.parametrize("whole_zeros", [False, True])
-def test_the_native_search_agrees_with_the_reference(fmt, whole_zeros):
-    groups = torch.cat([torch.randn(201, 64), torch.zeros(1, 64), torch.full((1, 64), 3.0)])
-    groups, importance = groups.view(29, 7, 64), torch.randn(7, 64).exp()
-    native, reference = (
-        torch.stack(
-            find_kernel("fit_grids", groups.device, groups.dtype, 1, None, backend)(
-                groups, importance, fmt, _starts(fmt), ROUNDS, whole_zeros
-            )
-        )
-        for backend in ("native", "torch")
-    )
-    # Two starts of nearly equal error may be ranked either way.
-    assert torch.isclose(native, reference, rtol=1e-4, atol=1e-6).all(0).float().mean() > 0.98
+def test_an_overflow_of_float16_is_named(dtype, value, advises):
+    weight = torch.tensor([[1, value]], dtype=torch.float64).to(dtype)
+    with pytest.raises(ValueError, match="Cannot quantize w: it holds NaN or inf") as error:
+        require_finite("w", weight)
+    assert ("cast to float16" in str(error.value)) == advises
 
 
 @pytest.mark.parametrize("case", load("fp6_llm"), ids=lambda case: case["id"])

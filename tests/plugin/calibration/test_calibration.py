@@ -14,8 +14,9 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 import hf_quant
 from hf_quant import HfQuantConfig
-from hf_quant.calibration import pipeline, sampled_text
+from hf_quant.calibration import pipeline, plan_refinement, sampled_text
 from hf_quant.loading.rereading import SourceWeights
+from hf_quant.plan import make_plan
 from hf_quant.quantizer import HfQuantQuantizer
 from hf_quant_kernels.formats import FAMILIES
 from support.backends import relative_error
@@ -29,6 +30,7 @@ from support.tiny import (
     tiny_model,
     twin,
 )
+from support.words import word_tokenizer
 
 
 def texts(seed, sequences=16):
@@ -203,6 +205,7 @@ POOR_DATA = {
 
 
 @pytest.mark.parametrize("spoil", POOR_DATA.values(), ids=POOR_DATA)
+@pytest.mark.filterwarnings("ignore:.*overflowed")
 def test_poor_data_gives_a_model_no_worse_than_the_search(spoil):
     layer = nn.Linear(128, 256, bias=False)
     layer.weight.data[:8, :64] = torch.tensor([0, 0.1]).repeat(4)[:, None]  # constant groups
@@ -309,6 +312,50 @@ def test_torchs_defaults_change_nothing_and_a_data_loader_leaves_the_random_stat
     finally:
         torch.set_default_dtype(torch.float32)
     assert same_tensors(ours, expected) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_default_dtype_and_the_seed_are_never_set_and_change_nothing(monkeypatch):
+    """Other threads would see both, so restoring them afterwards is not enough."""
+    monkeypatch.setattr(pipeline, "WRITTEN_TOKENS", 384)
+    original, seen = tiny_model("mixtral", num_hidden_layers=1), set()
+    settings = {"method": "calibrated", "target_bits": 4.5}
+    expected = quantized(original, **settings).state_dict()
+    original.model.norm.register_forward_hook(
+        lambda *_: seen.add((torch.get_default_dtype(), torch.initial_seed()))
+    )
+    torch.manual_seed(7)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        ours = quantized(original, **settings).state_dict()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert seen == {(torch.bfloat16, 7)} and same_tensors(ours, expected)
+
+
+def test_a_weight_whose_statistics_overflow_is_named():
+    model = nn.Sequential(nn.Linear(128, 64))
+    with pytest.warns(UserWarning, match=r"inputs of 0\.weight overflowed.*method='search'"):
+        calibrated = quantized(model, method="calibrated", dataset=[correlated(200) * 1e30])
+    assert same_tensors(calibrated.state_dict(), quantized(model).state_dict())
+
+
+def test_half_an_emoji_in_a_text_is_read_as_an_unknown_character():
+    words, model = " ".join(f"w{index % 100}" for index in range(300)), tiny_model()
+    results = [
+        quantized(
+            model, method="calibrated", dataset=[f"{words} {end}"], tokenizer=word_tokenizer()
+        ).state_dict()
+        for end in ("\ud83d", "\ufffd")
+    ]
+    assert same_tensors(*results)
+
+
+def test_planning_a_refinement_leaves_the_callers_plan():
+    config = HfQuantConfig("int2", **CALIBRATED)
+    plan = make_plan(tiny_model(), config)
+    draft = plan_refinement(plan, config).draft
+    assert {each.format.weights for each in draft.layouts.values()} == {"int3"}
+    assert plan == make_plan(plan.model, config)
 
 
 def test_tied_layers_keep_the_search_and_say_so():

@@ -9,10 +9,11 @@ from transformers import AutoTokenizer
 
 import hf_quant
 from hf_quant import HfQuantConfig
+from hf_quant_cli import evaluation
 from support.processes import run, run_python
 from support.tiny import load, logits, packed_entries, saved
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TEXT = "The Earth goes around the Sun once a year, and the Moon goes around the"
 
 pytestmark = pytest.mark.real_model
@@ -35,7 +36,7 @@ def test_int4_is_a_third_of_the_size_sensible_and_reloads(name, tmp_path):
     assert tokenizer.decode(out[0, -1].argmax()).strip() in ("Earth", "Sun")
     original = logits(load(name, dtype=torch.bfloat16), tokens).float().log_softmax(-1)
     divergence = (original.exp() * (original - out.float().log_softmax(-1))).sum(-1).mean()
-    assert divergence < 0.3  # what plain rounding loses on SmolLM2
+    assert divergence < 0.3  # one short sentence shows only a gross fault; the next test is strict
 
     entries = [entry for entry in hf_quant.report(model).entries if entry.nbytes]
     size = (saved(model, tmp_path) / "model.safetensors").stat().st_size
@@ -55,6 +56,21 @@ def test_int4_is_a_third_of_the_size_sensible_and_reloads(name, tmp_path):
     """
     run_python(code, tmp_path)
     assert torch.equal(torch.load(tmp_path / "logits.pt"), out)
+
+
+def test_the_default_keeps_the_accuracy_that_the_readme_gives():
+    """The README's KL of 0.097 is for WikiText-2, which this repository does not hold.
+
+    The same weights lose 0.1227 on the text of our licence, with the native search and with the
+    reference one. Without the column scale they lose 0.23, and with plain rounding 0.36.
+    """
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = " ".join((ROOT / "LICENSE").read_text().split())
+    windows = evaluation.cut_windows(AutoTokenizer.from_pretrained(name), [text], 512, 2048)
+    model = load(name, HfQuantConfig(backend="native"), dtype=torch.bfloat16).to(torch.float32)
+    assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
+    result = evaluation.compare(load(name, dtype=torch.float32), model, windows)
+    assert result.tokens == 2044 and result.kl < 1.02 * 0.1227
 
 
 def test_the_demo():

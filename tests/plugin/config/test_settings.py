@@ -27,6 +27,8 @@ from support.tiny import load
         ({"activations": "int4"}, ValueError, "activations: 'int4'.*'int8'"),
         ({"method": "gptq"}, ValueError, "'gptq'.*'search', 'nearest'"),
         ({"backend": "cuda"}, ValueError, "'cuda'.*'auto', 'triton', 'native', 'torch'"),
+        ({"target_bits": 10**400}, ValueError, "Invalid target_bits: 1000"),
+        ({"overrides": {"q_proj": "int9"}}, ValueError, "q_proj.*'int9'"),
         ({"embeddings": "int9"}, ValueError, "In embeddings.*'int9'"),
         ({"embeddings": True}, TypeError, "embeddings must be a format's name"),
         ({"embeddings": {"activations": "int8"}}, ValueError, "no activations"),
@@ -58,6 +60,12 @@ def test_only_listed_settings_are_saved():
     saved = json.loads(config.to_json_string())
     assert not {"backend", "dequantize", "token"} & saved.keys()
     assert HfQuantConfig.from_dict(saved) == HfQuantConfig("int8", overrides={"mlp": "int4"})
+
+
+def test_a_checkpoint_loads_without_the_recorded_settings_that_this_release_refuses():
+    record = {**HfQuantConfig(symmetric=True).to_dict(), "format_version": 1, "packed": []}
+    record |= {"target_bits": 10**400, "method": "a later one", "a_later_setting": 1}
+    assert HfQuantConfig.from_dict(record) == HfQuantConfig(symmetric=True)
 
 
 def test_the_callers_config_is_not_changed(llama, tmp_path):

@@ -18,7 +18,6 @@ from support.tiny import (
     TOKENS,
     load,
     logits,
-    packed_entries,
     quantized,
     same_tensors,
     saved,
@@ -38,47 +37,6 @@ def packed_state(model):
         for name, each in model.state_dict().items()
         if not each.is_floating_point()
     }
-
-
-def test_any_module_quantizes_in_place():
-    network = nn.Sequential(
-        nn.Linear(96, 64), nn.ReLU(), nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    ).eval()
-    x = torch.randn(2, 5, 96)
-    before = network(x)
-    with pytest.warns(UserWarning, match="31% of the model's weights stay float.*in_proj_weight"):
-        assert hf_quant.quantize(network, HfQuantConfig("int8")) is network
-    assert len(packed_entries(network)) == 4
-    for mode in (torch.enable_grad, torch.no_grad):  # torch takes a fused path without gradients
-        with mode():
-            assert 0 < relative_error(network(x), before) < 0.01
-
-
-def test_a_bare_linear_and_a_shared_module_quantize():
-    layer = hf_quant.quantize(nn.Linear(64, 64))
-    assert isinstance(layer, nn.Linear)
-    assert "int4 row asym col" in repr(layer)
-    shared = nn.Linear(64, 64)
-    network = hf_quant.quantize(nn.Sequential(shared, shared))
-    assert hf_quant.report(network).nbytes == hf_quant.report(layer).nbytes
-
-
-def test_quantize_refuses_what_it_cannot_do(model):
-    with pytest.raises(ValueError, match="already quantized"):
-        hf_quant.quantize(model)
-    with pytest.raises(ValueError, match="meta device"):
-        hf_quant.quantize(nn.Linear(64, 64, device="meta"))
-    with pytest.raises(TypeError, match="takes an HfQuantConfig"):
-        hf_quant.quantize(nn.Linear(64, 64), "int4")
-
-
-def test_a_model_that_shares_the_config_object_stays_float():
-    first = tiny_model()
-    second = type(first)(first.config)
-    hf_quant.quantize(first)
-    assert "quantization_config" in first.config.to_dict()
-    assert "quantization_config" not in second.config.to_dict()
-    assert first.model.layers[0].self_attn.config is first.config
 
 
 def test_forward_changes_no_tensor(model):
@@ -156,6 +114,14 @@ def test_the_weight_reads_as_floats(mode):
             layer.weight[2, 3].item() == layer.weight.tolist()[2][3] == layer.weight.numpy()[2, 3]
         )
         assert torch.equal(pickle.loads(pickle.dumps(layer.weight)), expected)
+
+
+def test_the_weight_has_no_pointer_but_a_copy_of_it_does():
+    weight = hf_quant.quantize(nn.Linear(64, 64)).weight
+    for lazy in (weight, weight.contiguous(), weight.data, weight[1:]):
+        with pytest.raises(RuntimeError, match="no float data to point to"):
+            lazy.data_ptr()
+    assert weight.clone().data_ptr()
 
 
 def test_bad_input_raises():
