@@ -1,13 +1,14 @@
 """Argument checks that formats, operators and settings share.
 
-Each operator checks in its body and in its fake, so `torch.ops` and tracing refuse the same input.
+A custom op calls them both in its body and in its fake (the shape function that tracing runs), so
+that eager and compiled code refuse the same input.
 """
 
 from torch import Tensor
 
 
 def require_tensors(**arguments: object) -> None:
-    """For use ahead of the dispatcher, which turns a wrong type into a RuntimeError."""
+    """Raise TypeError for a non-tensor. Call this before the dispatcher raises its RuntimeError."""
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}.")

@@ -1,9 +1,12 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.formats.bitstream import join_stream, split_stream
 from hf_quant_kernels.formats.elements import FP8_E4M3, decode_float, encode_float
 from hf_quant_kernels.formats.microscaling import decode_e8m0
 from hf_quant_kernels.formats.packing import block_size, pack, unpack
@@ -62,3 +65,15 @@ def test_a_code_costs_its_bits_and_no_more(weights):
     layout = Layout(Format.of(weights), rows=8, columns=576)
     assert layout.words * 32 == 576 * layout.format.element.bits
     assert Layout.from_key(layout.key) == layout
+
+
+@pytest.mark.parametrize("count", [1, 13, 64])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_a_bit_stream_is_one_little_endian_number(bits, count):
+    codes = torch.randint(1 << bits, (2, count), dtype=torch.uint8)
+    words = join_stream(codes, bits)
+    assert words.shape == (2, math.ceil(count * bits / 32))
+    for row, packed in zip(codes.tolist(), words.tolist(), strict=True):
+        number = sum((word % 2**32) << 32 * i for i, word in enumerate(packed))
+        assert number == sum(code << bits * i for i, code in enumerate(row))
+    assert torch.equal(split_stream(words, bits, count), codes)

@@ -47,6 +47,7 @@ def require_size(name: str, tensor: Tensor, size: int) -> None:
 
 
 def group_size(name: str, values: int, groups: int, bits: int = 8) -> int:
+    """The size of each of `groups` equal groups. Raises unless each fills whole bytes."""
     if values == 0 or values % groups:
         raise ValueError(f"The {values} values of {name} do not divide into {groups} groups.")
     if values // groups * bits % 8:
@@ -63,14 +64,18 @@ def float_rows(name: str, tensor: Tensor, groups: int, bits: int = 8) -> Tensor:
 
 
 def packed_rows(codec: GradientCodec, groups: int, **tensors: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes and then parameters, given under the operator's names for them."""
+    """Check the codes and the parameters, and reshape each to one row for each group.
+
+    Pass the two in that order, under the operator's own argument names, which the errors use.
+    """
     (codes_name, codes), (params_name, params) = tensors.items()
     require_dtype(codes_name, codes, torch.int8)
     require_dtype(params_name, params, torch.float32)
     require_one_device(**tensors)
     group_size(codes_name, codes.numel() * 8 // codec.bits, groups, codec.bits)
     count = param_count(codec.mode)
-    # Flat parameters are common after a collective. Those of the other type must not pass as such.
+    # A collective often leaves parameters flat, so accept that. If they are 2-D, check the width
+    # too: [G, 2] asymmetric parameters have as many values as 2 * G symmetric ones.
     if params.numel() != groups * count or (params.dim() == 2 and params.shape[1] != count):
         raise ValueError(
             f"{groups} {codec.mode} groups need {params_name} of shape ({groups}, {count}), or "
@@ -80,6 +85,7 @@ def packed_rows(codec: GradientCodec, groups: int, **tensors: Tensor) -> tuple[T
 
 
 def error_rows(error: Tensor, beta: float, like: Tensor, groups: int, size: int) -> Tensor:
+    """Check LoCo's `error_feedback` and `err_beta`, and reshape the first to [groups, size]."""
     require_dtype("error_feedback", error, torch.float16)
     require_one_device(input_vals=like, error_feedback=error)
     require_size("error_feedback", error, groups * size)

@@ -1,4 +1,4 @@
-"""The way that DeepSpeed's code obtains its operators."""
+"""`QuantizerBuilder`, through which code written for DeepSpeed obtains the operators."""
 
 import warnings
 
@@ -21,7 +21,7 @@ class QuantizerBuilder:
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether the operators run on this machine's accelerator, or on the CPU without one.
 
-        This tries them on a few values. With `verbose`, a warning gives the reason for a no.
+        This tries them on a few values. With `verbose`, a warning says why they failed.
         """
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         try:
@@ -30,7 +30,7 @@ class QuantizerBuilder:
             total = Quantizer.quantized_reduction(*packed, 2, 1, 4, Quantizer.Symmetric, 2)
             Quantizer.dequantize(*total, 1, 4, Quantizer.Symmetric).cpu()
             Quantizer.ds_quantize_fp16(x, 2, 4).cpu()
-        except (RuntimeError, TypeError) as error:  # a device without float64 raises the second
+        except (RuntimeError, TypeError) as error:  # TypeError: the device has no float64
             if verbose:
                 warnings.warn(f"The quantizer cannot run on {device}: {error}", stacklevel=2)
             return False

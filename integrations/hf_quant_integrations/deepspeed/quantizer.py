@@ -22,12 +22,12 @@ from .arguments import (
 )
 from .rounding import round_asymmetric, round_symmetric
 
-MOST_FAKE_BITS = 24  # float32 holds no wider integers
+MOST_ROUNDING_BITS = 24  # float32 cannot hold wider integers exactly
 Feedback = tuple[Tensor, float]  # `error_feedback` and `err_beta`
 
 
 class Quantizer:
-    """What DeepSpeed's `QuantizerBuilder().load()` returns; see docs/gradient-exchange.md.
+    """What DeepSpeed's `QuantizerBuilder().load()` returns; see docs/deepspeed.md.
 
     The `ds_*` operators round `vals` in place and return it. Those with `sr` round stochastically,
     drawing from PyTorch's generator for the device. The others return int8 data and float32
@@ -39,35 +39,35 @@ class Quantizer:
 
     @staticmethod
     def ds_quantize_fp16(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_symmetric, torch.float16, vals, groups, bits)
+        return _round_in_place(round_symmetric, torch.float16, vals, groups, bits)
 
     @staticmethod
     def ds_quantize_fp32(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_symmetric, torch.float32, vals, groups, bits)
+        return _round_in_place(round_symmetric, torch.float32, vals, groups, bits)
 
     @staticmethod
     def ds_quantize_asym_fp16(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_asymmetric, torch.float16, vals, groups, bits)
+        return _round_in_place(round_asymmetric, torch.float16, vals, groups, bits)
 
     @staticmethod
     def ds_quantize_asym_fp32(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_asymmetric, torch.float32, vals, groups, bits)
+        return _round_in_place(round_asymmetric, torch.float32, vals, groups, bits)
 
     @staticmethod
     def ds_sr_quantize_fp16(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_symmetric, torch.float16, vals, groups, bits, stochastic=True)
+        return _round_in_place(round_symmetric, torch.float16, vals, groups, bits, stochastic=True)
 
     @staticmethod
     def ds_sr_quantize_fp32(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_symmetric, torch.float32, vals, groups, bits, stochastic=True)
+        return _round_in_place(round_symmetric, torch.float32, vals, groups, bits, stochastic=True)
 
     @staticmethod
     def ds_sr_quantize_asym_fp16(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_asymmetric, torch.float16, vals, groups, bits, stochastic=True)
+        return _round_in_place(round_asymmetric, torch.float16, vals, groups, bits, stochastic=True)
 
     @staticmethod
     def ds_sr_quantize_asym_fp32(vals: Tensor, groups: int, bits: int) -> Tensor:
-        return _fake(round_asymmetric, torch.float32, vals, groups, bits, stochastic=True)
+        return _round_in_place(round_asymmetric, torch.float32, vals, groups, bits, stochastic=True)
 
     @staticmethod
     def quantize(
@@ -94,7 +94,7 @@ class Quantizer:
         *,
         backend: str = "auto",
     ) -> Tensor:
-        """To float16."""
+        """Decode to float16."""
         codec = codec_for(num_bits, quant_type, backend)
         return _dequantize(codec, quantized_data, params, groups, torch.float16)
 
@@ -119,7 +119,7 @@ class Quantizer:
         num_group: int,
         group_size: int,
     ) -> Tensor:
-        """Unsigned codes, high nibble first, to `code / scale + min` [num_group, group_size]."""
+        """Decode unsigned codes, high nibble first, as `code / scale + min` in float16."""
         return _decode_unsigned(4, data_in, scale_buffer, min_val_buffer, num_group, group_size)
 
     @staticmethod
@@ -144,7 +144,8 @@ class Quantizer:
         *,
         backend: str = "auto",
     ) -> tuple[Tensor, Tensor]:
-        """Quantize groups [node, device, pipeline, :] in the order [pipeline, device, node, :]."""
+        """Reorder groups from [node, device, pipeline, :] to [pipeline, device, node, :], and
+        quantize them."""
         codec = codec_for(num_bits, quant_type, backend)
         return _swizzle(codec, input_vals, None, groups, pipeline_size, nodes, devices_per_node)
 
@@ -162,7 +163,10 @@ class Quantizer:
         *,
         backend: str = "auto",
     ) -> tuple[Tensor, Tensor]:
-        """`error_feedback`, which is in the output's order, is added first and updated in place."""
+        """`swizzle_quant` that first adds `error_feedback`, and then updates it in place.
+
+        The errors are in the output's order.
+        """
         codec, feedback = codec_for(num_bits, quant_type, backend), (error_feedback, err_beta)
         return _swizzle(codec, input_vals, feedback, groups, pipeline_size, nodes, devices_per_node)
 
@@ -198,14 +202,14 @@ class Quantizer:
         *,
         backend: str = "auto",
     ) -> tuple[Tensor, Tensor]:
-        """`error_feedback` is added to the sum, and updated in place."""
+        """`quantized_reduction` that adds `error_feedback` to the sum, and updates it in place."""
         codec, feedback = codec_for(num_bits, quant_type, backend), (error_feedback, err_beta)
         return _reduce(
             codec, input_vals, input_scales, feedback, in_groups, out_groups, devices_per_node
         )
 
 
-def _fake(
+def _round_in_place(
     rounding: Callable[[Tensor, int, Tensor | None], Tensor],
     dtype: torch.dtype,
     vals: Tensor,
@@ -215,8 +219,8 @@ def _fake(
 ) -> Tensor:
     require_dtype("vals", vals, dtype)
     require_counts(bits=bits)
-    if bits > MOST_FAKE_BITS:
-        raise ValueError(f"bits must be {MOST_FAKE_BITS} at most, got {bits}.")
+    if bits > MOST_ROUNDING_BITS:
+        raise ValueError(f"bits must be {MOST_ROUNDING_BITS} at most, got {bits}.")
     rows = float_rows("vals", vals.detach(), groups).float()
     noise = torch.rand(rows.shape, dtype=rows.dtype, device=rows.device) if stochastic else None
     vals.detach().copy_(rounding(rows, bits, noise).reshape(vals.shape))
@@ -298,6 +302,7 @@ def _reduce(
 
 
 def _finish(result: Quantized, error_feedback: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Store the new error in the caller's buffer, and return flat codes with their parameters."""
     if error_feedback is not None and result.error is not None:
         error_feedback.detach().copy_(result.error.view(error_feedback.shape))
     return result.codes.view(-1), result.params

@@ -1,6 +1,7 @@
 """DeepSpeed's fake quantization: float32 rows rounded to a grid of their own, in plain PyTorch.
 
-The order of the operations, and the float64 around the margin, decide the last bit.
+To match DeepSpeed to the last bit, keep the order of the operations, and keep adding the margin in
+float64.
 """
 
 from torch import Tensor
@@ -9,12 +10,12 @@ MARGIN = 1e-5  # added to each range, so that none is zero
 
 
 def round_symmetric(x: Tensor, bits: int, noise: Tensor | None) -> Tensor:
-    """To nearest, or stochastically with `noise`, which is uniform in [0, 1)."""
+    """Round to nearest, or stochastically with `noise`, which is uniform in [0, 1)."""
     gain = (2**bits / (2 * x.abs().amax(1, keepdim=True).double() + MARGIN)).float()
     scaled, top = x * gain, 2 ** (bits - 1)
     if noise is None:
         return scaled.round().clamp(-top, top - 1) * gain.reciprocal()
-    return _round_up_if(scaled.abs(), noise).copysign(scaled).clamp(-top, top - 1) / gain
+    return _round_stochastically(scaled.abs(), noise).copysign(scaled).clamp(-top, top - 1) / gain
 
 
 def round_asymmetric(x: Tensor, bits: int, noise: Tensor | None) -> Tensor:
@@ -24,10 +25,13 @@ def round_asymmetric(x: Tensor, bits: int, noise: Tensor | None) -> Tensor:
         scaled = (x - low) * step.reciprocal()
         whole = scaled.floor()
         return (whole + (scaled - whole >= 0.5)) * step + low
-    return _round_up_if((x - low) / step, noise).clamp(max=2**bits - 1) * step + low
+    return _round_stochastically((x - low) / step, noise).clamp(max=2**bits - 1) * step + low
 
 
-def _round_up_if(scaled: Tensor, noise: Tensor) -> Tensor:
-    """floor(scaled + noise) would round the sum, and so be biased where `scaled` is large."""
+def _round_stochastically(scaled: Tensor, noise: Tensor) -> Tensor:
+    """Round up with the probability of the fraction.
+
+    `floor(scaled + noise)` would round the sum first, and so be biased where `scaled` is large.
+    """
     whole = scaled.floor()
     return whole + (noise < scaled - whole)

@@ -58,7 +58,11 @@ def power_of_two(exponent: Tensor) -> Tensor:
 
 
 def encode_float(x: Tensor, element: Element, ties_away: bool = False) -> Tensor:
-    """Finite float32 values to uint8 codes: nearest, ties to even, saturating, zero unsigned."""
+    """The nearest uint8 codes to finite float32 values.
+
+    Ties go to the even code, or with `ties_away` away from zero. Values past the largest saturate,
+    and a negative zero is never written.
+    """
     magnitude = x.abs().clamp_(max=element.largest)
     lowest = 1 - element.exponent_bias
     exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp_(min=lowest)
@@ -71,6 +75,6 @@ def encode_float(x: Tensor, element: Element, ties_away: bool = False) -> Tensor
 
 
 def decode_float(codes: Tensor, element: Element) -> Tensor:
-    """uint8 codes to float32 values."""
+    """The float32 values of uint8 codes."""
     values = torch.tensor(element.float_values(), dtype=torch.float32, device=codes.device)
     return values.index_select(0, codes.flatten().int()).view(codes.shape)

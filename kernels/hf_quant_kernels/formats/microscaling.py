@@ -13,7 +13,7 @@ E8M0_NAN = 255
 
 
 def block_scale(absmax: Tensor, element: Element, mode: str) -> Tensor:
-    """The E8M0 byte for each block's float32 absmax; NaN's byte where that is not finite."""
+    """The E8M0 scale for each block's largest magnitude, or E8M0_NAN where that is not finite."""
     bits = absmax.view(torch.int32) & 0x7FFFFFFF
     if mode == "even":
         # Round to the element's precision first, so that a maximum just under a power of two

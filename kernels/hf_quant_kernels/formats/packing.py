@@ -1,10 +1,11 @@
-"""Codes to int32 words and back, along the last axis, with no wasted bits.
+"""Packing codes into int32 words and back, along the last axis, with no wasted bits.
 
 2, 4 and 8 bits fill each word from its lowest bit. 3, 5 and 6 bits are cut into a low and a high
 plane (2+1, 4+1, 4+2). A block of 64 codes is its low plane's words, then its high plane's. One
-high word serves `low // high` consecutive low words, and is laid out like them: field j holds
-the high bits of code j of each, the first word's lowest. So one shift lines a high word up with a
-low word, and a kernel merges the planes a whole word at a time.
+high word holds the high bits for `low // high` consecutive low words, in fields as wide as theirs:
+field j holds the high bits of code j of each of those words, with the first word's in the lowest
+place. So one shift lines a high word up with a low word, and a kernel can merge the planes a whole
+word at a time.
 """
 
 import torch

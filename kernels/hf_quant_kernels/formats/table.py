@@ -127,7 +127,7 @@ class Format:
 
     @property
     def code_offset(self) -> int:
-        """What is taken from an unsigned code to give a symmetric integer's value."""
+        """The number to subtract from an unsigned code to get a symmetric integer's value."""
         if self.element.is_float or not self.symmetric or self.is_twos_complement:
             return 0
         return 1 << (self.element.bits - 1)

@@ -1,4 +1,4 @@
-"""A packed weight: its layout, its four tensors, and the way to and from floats."""
+"""A packed weight: its layout, its tensors, and the way to and from floats."""
 
 import functools
 import json
@@ -26,13 +26,14 @@ class Layout:
     columns: int
     experts: int | None = None
 
-    # Derived once, because every call reads them.
+    # These fields are derived once, because every product reads them.
     padded_columns: int = field(init=False, compare=False, repr=False)
-    group_size: int = field(init=False, compare=False, repr=False)  # the padded row, if per row
+    group_size: int = field(init=False, compare=False, repr=False)  # never PER_ROW
     groups: int = field(init=False, compare=False, repr=False)
     words: int = field(init=False, compare=False, repr=False)
     shapes: tuple[tuple[int, ...] | None, ...] = field(init=False, compare=False, repr=False)
-    key: str = field(init=False, compare=False, repr=False)  # cheap to hash, and an op argument
+    # The layout as a string, which is cheap to hash and can be passed to a custom op.
+    key: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         fmt, bits = self.format, self.format.element.bits
@@ -147,7 +148,7 @@ class PackedWeight(NamedTuple):
         return PackedWeight(layout, qweight, self.scales[rows], zeros, self.column_scale)
 
     def float_scales(self) -> Tensor:
-        """float32 [..., rows, groups]."""
+        """The scales as float32 [..., rows, groups]."""
         if self.layout.format.is_mx:
             return decode_e8m0(self.scales)
         return self.scales.view(SCALE_DTYPES[self.layout.format.scale_dtype]).float()
@@ -159,7 +160,10 @@ class PackedWeight(NamedTuple):
         return None if self.column_scale is None else self.column_scale.view(torch.float16).float()
 
     def values(self) -> Tensor:
-        """value(code) as float32 [..., rows, groups, group_size], padding included."""
+        """The value that each code stands for, as float32 [..., rows, groups, group_size].
+
+        The padding is included.
+        """
         fmt = self.layout.format
         codes = unpack(self.qweight, fmt.element.bits).unflatten(-1, (self.layout.groups, -1))
         if fmt.element.is_float:
@@ -178,10 +182,10 @@ class PackedWeight(NamedTuple):
         return weight if column_scale is None else weight * column_scale.unsqueeze(-2)
 
 
-def encode_values(values: Tensor, fmt: Format, ties_away: bool = False) -> Tensor:
+def encode_values(values: Tensor, fmt: Format) -> Tensor:
     """The nearest uint8 codes to float32 `values`, which are `w / scale + zero`."""
     if fmt.element.is_float:
-        return encode_float(values, fmt.element, ties_away)
+        return encode_float(values, fmt.element)
     rounded = values.round().clamp_(*fmt.value_range)
     if not fmt.symmetric:
         return rounded.to(torch.uint8)
@@ -189,18 +193,19 @@ def encode_values(values: Tensor, fmt: Format, ties_away: bool = False) -> Tenso
 
 
 def round_values(values: Tensor, fmt: Format) -> Tensor:
-    """What the nearest codes to `values` stand for. It may work in place."""
+    """`values` rounded to the nearest that the format's codes can hold. May overwrite `values`."""
     if fmt.element.is_float:
         return decode_float(encode_float(values, fmt.element), fmt.element)
     return values.round_().clamp_(*fmt.value_range)
 
 
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
-    """uint8 [..., columns] to words. The padding's codes are 0, and never reach a result."""
+    """Pack uint8 codes [..., columns] into words. The padding is 0, and reaches no result."""
     padded = torch.nn.functional.pad(codes, (0, layout.padded_columns - codes.shape[-1]))
     return pack(padded, layout.format.element.bits)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    # Through a flat view: a last axis of size 1 may have any stride, which `view` refuses.
+    """The tensor's memory as uint8, with a longer last axis."""
+    # Flatten first: a last axis of size 1 may have any stride, and `view(dtype)` refuses that.
     return tensor.contiguous().view(-1).view(torch.uint8).view(*tensor.shape[:-1], -1)

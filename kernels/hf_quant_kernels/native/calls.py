@@ -30,6 +30,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads() -> int:
+    """The number of threads that a kernel may use."""
     # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
     return 1 if _forked else torch.get_num_threads()
 

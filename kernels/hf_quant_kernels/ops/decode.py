@@ -23,7 +23,7 @@ def embedding(
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype, backend: str = "auto") -> Tensor:
-    """The whole weight."""
+    """The whole weight, decoded."""
     if is_traced(weight.qweight):
         return _decode_op(None, *weight.tensors, weight.layout.key, dtype, backend)
     return _decode(None, weight, dtype, backend)
@@ -48,7 +48,7 @@ def _decode(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype, backen
 
 def _check_ids(ids: Tensor, rows: int) -> None:
     if ids.is_cuda:
-        # As torch's own lookup does: reading the answer here would stall the device.
+        # Assert on the device, as torch's own embedding does: reading the ids would stall it.
         torch._assert_async(((ids >= 0) & (ids < rows)).all(), "embedding index out of range")
         return
     for extreme in map(int, ids.aminmax()):

@@ -1,7 +1,8 @@
 """Quantizers for scales that the caller has chosen, as optimum-quanto defines them.
 
 They compute in the operands' promoted dtype. Inductor would fuse 16-bit steps in float32 and change
-some codes, so each is a custom op. Its body is plain PyTorch, and serves as its own fake.
+some codes, so each is a custom op, which Inductor leaves alone. The body is plain PyTorch, so
+tracing can run it to get the result's shape.
 """
 
 import math

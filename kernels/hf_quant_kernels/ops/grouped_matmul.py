@@ -104,7 +104,7 @@ def _multiply(
 ) -> Tensor:
     x, weight, scale, offset, per_token_scale, bias, _ = operands
     group_list, rows = _group_list(operands), len(x)
-    # Reading the list on another device would stall it. There the kernel clamps it instead.
+    # Reading the list from a GPU would stall the device, so there the kernel clamps it instead.
     if group_list.is_cpu:
         _check_group_list(group_list.tolist(), cumulative, rows)
     if 0 in (rows, weight.shape[0], weight.shape[2]):
@@ -135,7 +135,7 @@ def _sums(
     cumulative: bool,
     backend: str,
 ) -> Tensor:
-    """The unscaled sums as float32. The backward recomputes them, so the forward keeps none."""
+    """The unscaled sums as float32. The backward recomputes them to save memory."""
     ones = weight.new_ones(len(weight), weight.shape[2], dtype=torch.float32)
     operands = Operands(x, weight, ones, None, None, bias, group_list)
     return _multiply(operands, cumulative, torch.float32, 0, backend)

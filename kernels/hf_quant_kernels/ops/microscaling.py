@@ -153,6 +153,6 @@ def _(x: Tensor, scale: Tensor, float_dtype: torch.dtype, *, backend: str = "aut
     return _decode(x, scale, float_dtype, FP4, backend, fake=True)
 
 
-# Straight through: the gradient of x is that of the result.
+# The rounding counts as the identity: the gradient of x is that of the result.
 _round_fp6.register_autograd(lambda ctx, grad: (grad, None, None))
 _round_fp4.register_autograd(lambda ctx, grad: (grad, None))

@@ -34,7 +34,7 @@ def experts(
     bias: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """One grouped projection: each token of x [T, columns] through each expert that it names.
+    """Multiply each token of x [T, columns] by each expert that its ids name.
 
     `expert_ids` is [T] or [T, k], and the result [T, rows] or [T, k, rows]. An id outside the
     stack gives zeros: expert parallelism marks other ranks' experts that way.
@@ -72,6 +72,7 @@ def _product(
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     wants_gradient = wants_gradient and torch.is_grad_enabled()
     if is_traced(x) or wants_gradient:
+        # A compiled graph that will never be differentiated can use the cheaper op.
         is_inference = torch.compiler.is_compiling() and not (wants_gradient or is_recording())
         traced = _inference_op if is_inference else _product_op
         return traced(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
@@ -111,10 +112,11 @@ def _multiply(
 
 
 def unflatten_rows(out: Tensor, leading: torch.Size, width: int) -> Tensor:
-    """Give a kernel's result its leading axes. Another package's may have any strides."""
+    """Give a kernel's result the input's leading axes. Another package's may be strided."""
     if out.shape != (leading.numel(), width):
         raise BackendError(f"A kernel returned {tuple(out.shape)} for {(leading.numel(), width)}.")
-    # Autograd forbids writing into a view that a custom op returns, and models write into these.
+    # Use `resize_`, not `view`: models write into their layers' results, and autograd forbids that
+    # for a view that a custom op returns.
     return out.contiguous().resize_(*leading, width)
 
 
@@ -190,7 +192,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Quantized activations pass the gradient straight through."""
+    """The gradients of x and the bias. The rounding of activations counts as the identity."""
     ids, *tensors = ctx.saved_tensors
     flat, flat_ids = grad.reshape(-1, grad.shape[-1]), None if ids is None else ids.reshape(-1)
     grad_x = grad_bias = None

@@ -2,6 +2,9 @@
 
 Each operation is a custom op, for autograd and tracing. Plain eager inference calls the op's body
 instead, because the dispatcher costs more than a small layer's product.
+
+Telling the two cases apart quickly takes private names of PyTorch. If a release drops one, its
+stand-in here gives a safe answer: calls are slower, and results are the same.
 """
 
 from collections.abc import Callable
@@ -9,29 +12,61 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _is_any_autocast_enabled,
-    _len_torch_dispatch_stack,
-)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 from torch.nn import Parameter
 
+# The private names that this PyTorch lacks.
+MISSING_NAMES: list[str] = []
+
+
+def _private(name: str, stand_in: Callable[[], Any]) -> Callable[[], Any]:
+    if not hasattr(torch._C, name):
+        MISSING_NAMES.append(f"torch._C.{name}")
+    return getattr(torch._C, name, stand_in)
+
+
+class _ProbedForwardMode:
+    """Stands in for `forward_ad._current_level`, which is negative outside forward-mode AD."""
+
+    _probe = torch.zeros((), dtype=torch.float32, device="cpu")
+
+    @property
+    def _current_level(self) -> int:
+        if is_compiling():
+            return -1
+        try:
+            forward_ad.make_dual(self._probe, self._probe)
+        except RuntimeError:  # there is no level to make it on
+            return -1
+        return 0
+
+
+_are_functorch_transforms_active = _private("_are_functorch_transforms_active", lambda: False)
+_get_tracing_state = _private("_get_tracing_state", lambda: torch.jit.is_tracing() or None)
+_is_any_autocast_enabled = _private("_is_any_autocast_enabled", lambda: True)
+_len_torch_dispatch_stack = _private("_len_torch_dispatch_stack", lambda: 0)
+_forward_mode: Any = forward_ad
+if not hasattr(forward_ad, "_current_level"):
+    MISSING_NAMES.append("forward_ad._current_level")
+    _forward_mode = _ProbedForwardMode()
+# Without every name we cannot be sure that nothing is recording, so all calls use the dispatcher.
+_ALWAYS_DISPATCH = bool(MISSING_NAMES)
+
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether something records operations, and so would miss a kernel called behind its back.
+    """Whether something may be recording operations, and so would miss a direct call of a kernel.
 
     Raises under a transform that the ops have no rule for: PyTorch would drop a tangent silently.
     """
-    if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+    if _forward_mode._current_level >= 0 or _are_functorch_transforms_active():
         raise NotImplementedError(
             "hf_quant's kernels cannot run under forward-mode AD or a torch.func transform (jvp, "
             "vmap, grad). Use backward() or torch.autograd.grad, or call model.dequantize() first."
         )
     return (
         is_compiling()
+        or _ALWAYS_DISPATCH
         or (type(tensor) is not Tensor and type(tensor) is not Parameter)
         or tensor.is_meta
         or _len_torch_dispatch_stack() > 0
@@ -40,8 +75,8 @@ def is_traced(tensor: Tensor) -> bool:
 
 
 def require_no_forward_mode() -> None:
-    """For the body of an op that is differentiable, but has a backward alone."""
-    if forward_ad._current_level >= 0:
+    """Raise under forward-mode AD. An op that has only a backward formula calls this."""
+    if _forward_mode._current_level >= 0:
         raise NotImplementedError(
             "This operator cannot run under forward-mode AD (jvp, jacfwd), which would lose its "
             "tangent. Use backward() or torch.autograd.grad."
@@ -49,7 +84,8 @@ def require_no_forward_mode() -> None:
 
 
 def is_recording() -> bool:
-    """Whether this makes a graph that may be differentiated later, whatever its example wants."""
+    """Whether export or `jit.trace` is running. Their graphs may be differentiated later, even if
+    the example input wants no gradient."""
     return is_exporting() if is_compiling() else _get_tracing_state() is not None
 
 
@@ -63,7 +99,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def is_plain_call(x: Tensor, other: Tensor | None) -> bool:
-    """Not traced, under no autocast, and with no gradient wanted for `x` or `other`."""
+    """Whether the call is untraced, outside autocast, and wants no gradient for `x` or `other`."""
     if is_traced(x) or _is_any_autocast_enabled():
         return False
     return not (

@@ -26,7 +26,7 @@ def fit_grids(
     low = groups.amin(-1, keepdim=True).clamp(max=0)
     high = groups.amax(-1, keepdim=True).clamp(min=0)
     absmax = torch.maximum(-low, high)
-    unit = torch.where(absmax > 0, absmax, 1)  # work at size 1, where squares cannot overflow
+    unit = torch.where(absmax > 0, absmax, 1)  # normalised, so that squares cannot overflow
     x, low, high = groups / unit, low / unit, high / unit
     shares = importance / importance.sum(-1, keepdim=True)
     top = fmt.value_range[1]
@@ -62,7 +62,7 @@ def _refit(
 ) -> tuple[Tensor, Tensor]:
     centred = values - _mean(values, shares) if fits_offset else values
     spread = _mean(centred.square(), shares)
-    # Equal codes say nothing about the scale, so it stays.
+    # If a group's codes are all equal, they do not determine a scale, so keep the old one.
     varies = spread > 1e-5 * _mean(values.square(), shares)
     scale = torch.where(varies, _mean(centred * x, shares) / spread, scale)
     return scale, _mean(x - scale * values, shares) if fits_offset else torch.zeros_like(scale)

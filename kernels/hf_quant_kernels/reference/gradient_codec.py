@@ -1,4 +1,4 @@
-"""Quantizing integer groups, decoding them, and summing them. Each row is one group."""
+"""The gradient codec: quantizing groups, decoding them, and summing them. Each row is one group."""
 
 import struct
 
@@ -11,8 +11,10 @@ from ..formats.gradient_codec import SMALLEST_RADIUS, reach
 def quantize(
     x: Tensor, order: Tensor | None, error: Tensor | None, beta: float, bits: int, mode: str
 ) -> list[Tensor]:
-    """Rows `order` of x as int8 codes and float32 parameters, then the next error if one is given.
+    """Quantize rows `order` of x, or all its rows, to `[int8 codes, float32 parameters]`.
 
+    If `error` is given, it is added to the rows first, and the list ends with the error to feed
+    back next time: `beta * error + (1 - beta) * (what the rounding lost)`.
     A group that is not finite gets NaN parameters, zero codes and a zero error.
     """
     values = (x if order is None else x.index_select(0, order)).float()
@@ -23,7 +25,7 @@ def quantize(
         radius, center = high * 0.5 - low * 0.5, high * 0.5 + low * 0.5
     else:
         radius, center = torch.maximum(high, -low), None
-    # A number over a tensor would multiply by the reciprocal, and round twice.
+    # Divide two tensors: `number / tensor` multiplies by the reciprocal, which rounds twice.
     gain = torch.full_like(radius, reach(bits, mode)) / radius
     broken = ~radius.isfinite()
     gain.masked_fill_(radius < SMALLEST_RADIUS, 1).masked_fill_(broken, torch.nan)
@@ -37,12 +39,13 @@ def quantize(
         codes = codes[:, ::2] << 4 | codes[:, 1::2] & 15
     if error is None:
         return [codes, params]
-    (beta,) = struct.unpack("f", struct.pack("f", beta))
+    (beta,) = struct.unpack("f", struct.pack("f", beta))  # a kernel gets it as a float32
     lost = values.sub_(_scale(levels, params).to(x.dtype)).mul_(1 - beta)
     return [codes, params, lost.add_(error.float() * beta).nan_to_num_(0, 0, 0).to(error.dtype)]
 
 
 def dequantize(codes: Tensor, params: Tensor, dtype: torch.dtype, bits: int, mode: str) -> Tensor:
+    """Decode what `quantize` returned, to `dtype` [groups, size]."""
     if bits == 4:
         codes = torch.stack((codes >> 4, codes << 4 >> 4), 2).flatten(1)
     return _scale(codes.float(), params).to(dtype)
@@ -59,7 +62,8 @@ def reduce(
     bits: int,
     mode: str,
 ) -> list[Tensor]:
-    """Decode, add equal consecutive pieces in order and in `dtype`, and quantize as `groups`."""
+    """Decode the codes, cut them into `pieces` equal consecutive parts, and add those in order and
+    in `dtype`. Then `quantize` the sum as `groups` rows."""
     total, *others = dequantize(codes, params, dtype, bits, mode).view(pieces, groups, -1)
     for piece in others:
         total += piece

@@ -61,7 +61,7 @@ def experts(x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | 
 def experts_block(
     x: Tensor, up: PackedWeight, down: PackedWeight, expert_ids: Tensor, routing: Tensor, gate: str
 ) -> Tensor:
-    """The first half of up's rows gates the second."""
+    """Sum `routing * down(gate(g) * u)` over each token's experts. `g, u` are up's two halves."""
     ids, wide = expert_ids.flatten(), x.to(torch.promote_types(x.dtype, torch.float32))
     gates, values = experts(wide, up, ids, None).chunk(2, -1)
     rows = experts(GATES[gate].function(gates) * values, down, ids, None)
@@ -73,7 +73,7 @@ def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-    """The weight in `dtype`. Values that rounding took past its range saturate."""
+    """The weight in `dtype`. A value beyond that dtype's range becomes its largest finite one."""
     out = torch.empty(weight.layout.shape, dtype=dtype, device=weight.qweight.device)
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     for expert, matrix in enumerate(out.view(-1, *out.shape[-2:])):
@@ -89,7 +89,7 @@ def input_gradient(
     expert_ids: Tensor | None,
     decode: Callable[[PackedWeight, torch.dtype], Tensor] = dequantize,
 ) -> Tensor:
-    """`grad @ weight`, decoding again so that forward keeps no float weight."""
+    """`grad @ weight`. The weight is decoded again, so the forward pass keeps no copy."""
     wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
     total = wide.new_zeros(len(grad), weight.layout.columns)
     if expert_ids is None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..formats.bitstream import split_stream
 from ..formats.elements import Element, decode_float
 from ..formats.microscaling import BLOCK_SIZE, block_scale, decode_e8m0
 
@@ -26,14 +27,15 @@ def quant_dequant(x: Tensor, element: Element, mode: str) -> Tensor:
 
 def dequant(packed: Tensor, scale: Tensor, dtype: torch.dtype, element: Element) -> Tensor:
     """uint8 codes [M, K * bits / 8] and E8M0 bytes [M, K / 32] to [M, K]."""
-    values = decode_float(_unpack(packed, element.bits), element).view(*scale.shape, BLOCK_SIZE)
+    codes = split_stream(packed, element.bits, scale.shape[1] * BLOCK_SIZE)
+    values = decode_float(codes, element).view(*scale.shape, BLOCK_SIZE)
     values *= decode_e8m0(scale).unsqueeze(-1)
     return _saturate(values, dtype).to(dtype).flatten(1)
 
 
 def _round_blocks(blocks: Tensor, element: Element, mode: str) -> Tensor:
     byte = block_scale(blocks.abs().amax(-1, keepdim=True), element, mode)
-    # 254 - byte encodes the reciprocal, and NaN's byte wraps round to itself.
+    # 254 - byte encodes the scale's reciprocal. For 255, which is NaN, uint8 wraps it back to 255.
     scaled = (blocks * decode_e8m0(254 - byte)).clamp_(-element.largest, element.largest)
     # Adding a number whose last place is the element's step rounds to that step, ties to even.
     # Taking it away again is exact, and leaves every zero positive.
@@ -44,14 +46,6 @@ def _round_blocks(blocks: Tensor, element: Element, mode: str) -> Tensor:
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A finite block stays finite in `dtype`: float16's 65504 would otherwise round up to 2**16."""
+    """Clamp to `dtype`'s range. float16's 65504 would otherwise round up to 2**16, and overflow."""
     largest = min(torch.finfo(dtype).max, torch.finfo(values.dtype).max)
     return values.clamp_(-largest, largest)
-
-
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    """The codes of a little-endian stream of 4-bit or 6-bit fields, in order."""
-    if bits == 4:
-        return torch.stack((packed & 15, packed >> 4), -1)
-    low, middle, high = packed.reshape(-1, 3).unbind(-1)
-    return torch.stack((low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2), -1) & 63
