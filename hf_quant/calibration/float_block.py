@@ -26,7 +26,8 @@ class FloatBlock:
         self._sharing: set[str] = set()  # weights that share another weight's statistics
 
     def run(self, module: nn.Module, call: Batch, mask: Tensor | None) -> Any:
-        previous: tuple[str, Tensor] | None = None
+        """Call `module` with the float weights, and add their inputs to the statistics."""
+        previous: tuple[str, Tensor] | None = None  # the last Linear's name and input
 
         def watch(name: str, x: Tensor, ids: Tensor | None, bias: Tensor | None, _: Any) -> Tensor:
             nonlocal previous

@@ -5,10 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.choose import find_kernel
+from hf_quant_kernels.choose import find_helper
 from hf_quant_kernels.formats import Format
 from hf_quant_kernels.formats.elements import decode_float, encode_float
-from hf_quant_kernels.implementation import BackendError, Kernel
 
 from .grid import Columns, Method, float_tiles
 from .nearest import min_max_grid, mx_scale
@@ -39,7 +38,7 @@ class Search(Method):
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         if fmt.is_mx:
             return _best_power_of_two(groups, importance, fmt), groups.new_zeros(groups.shape[:2])
-        fit_grids = _search_kernel(groups, self.backend)
+        fit_grids = find_helper("fit_grids", groups.device, groups.dtype, len(groups), self.backend)
         starts = _starts(fmt, self.thorough)
         scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
@@ -50,15 +49,6 @@ class Search(Method):
         if unusable.any():
             scale[unusable], zero[unusable] = min_max_grid(groups[unusable], fmt)
         return scale, zero.round_().abs_() if self.portable else zero
-
-
-def _search_kernel(groups: Tensor, backend: str) -> Kernel:
-    """The named backend's range search, or the reference if that backend has none."""
-    request = "fit_grids", groups.device, groups.dtype, len(groups)
-    try:
-        return find_kernel(*request, backend=backend)
-    except BackendError:
-        return find_kernel(*request, backend="torch")
 
 
 def column_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:

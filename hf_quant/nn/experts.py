@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.activations import ACT2FN
 
+from hf_quant_kernels.gates import GATES
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import experts
 from hf_quant_kernels.ops.tracing import is_recording
@@ -15,6 +16,11 @@ from .. import host
 from .float_product import float_product
 from .low_rank import Updates
 from .module import Orientation, PackedModule
+
+# The kernels' name for each class of activation module that they can apply themselves.
+_GATE_OF_CLASS = {
+    type(ACT2FN[each]): name for name, gate in GATES.items() for each in gate.config_names
+}
 
 
 class PackedStack(PackedModule):
@@ -89,21 +95,8 @@ class PackedExperts(PackedStack):
         """The kernels' name for this block's gate, if they can run the whole block at once."""
         plain = self.has_gate and not self.has_bias and not vars(self).get("has_post_expert_norm")
         if plain and len(self.slots) == 2 and host.has_default_gate(self):
-            return _GATES.get(type(self._modules.get("act_fn")))
+            return _GATE_OF_CLASS.get(type(self._modules.get("act_fn")))
         return None
 
     def _bias(self, attribute: str) -> Tensor | None:
         return getattr(self, f"{attribute}_bias") if self.has_bias else None
-
-
-_GATES = {
-    type(ACT2FN[name]): gate
-    for name, gate in {
-        "silu": "silu",
-        "swish": "silu",
-        "relu": "relu",
-        "gelu": "gelu",
-        "gelu_new": "gelu_tanh",
-        "gelu_pytorch_tanh": "gelu_tanh",
-    }.items()
-}

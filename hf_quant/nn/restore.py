@@ -59,7 +59,9 @@ def refresh_marks(model: nn.Module) -> None:
     tied = [each for _, each in host.submodels(model) if _has_packed_ties(each)]
     drop_stale_ties(model)
     for submodel in tied:
-        if not host.declared_ties(submodel):  # or a reload would tie the float weight again
+        # A reload would tie the pair again. The setting governs all of a model's ties, so it stays
+        # on while any other is left.
+        if not host.declared_ties(submodel):
             submodel.config.tie_word_embeddings = False
     marked = [
         submodel
