@@ -15,7 +15,7 @@ from support.processes import run, run_python
 ROOT = Path(__file__).parents[1]
 SHIPPED = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"]
 SOURCE_ROOTS = {"hf_quant": "hf_quant", "kernels": "", "integrations": ""}  # and where they go
-PACKAGES = ["hf_quant", "hf_quant_integrations", "hf_quant_kernels"]
+PACKAGES = ["hf_quant", "hf_quant_cli", "hf_quant_integrations", "hf_quant_kernels"]
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""The saved format, and its checks. docs/checkpoints.md specifies it."""
+"""Finding, reading, checking and writing checkpoints. docs/checkpoints.md gives the format."""

@@ -1,102 +1,171 @@
-"""Checking a checkpoint's files against its config, before anything is loaded from them.
+"""Checking a checkpoint's tensors against its config and its model.
 
-The host does not: a missing or misshapen scale gives NaN or wrong logits, and no error.
+Transformers does not do this for packed weights: a missing or misshapen scale would give NaN or
+wrong logits, and no error.
 """
 
+import functools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from hf_quant_kernels.formats import PARTS, Layout
+from hf_quant_kernels.formats import PARTS, Layout, PackedWeight
 from hf_quant_kernels.formats.microscaling import E8M0_NAN
 from hf_quant_kernels.formats.table import SCALE_DTYPES
 
+from .. import host
 from ..config.manifest import CheckpointError, Manifest
 from ..nn.markers import MARKER_SHAPE, format_tag, is_marker, marker_tag
 from ..nn.module import part_names
+from ..nn.ties import tie_groups
+from .files import Location
+from .reader import CheckpointReader, HubFile
 
-# The name of an empty tensor. Without the plugin, the host prints it as an unexpected key.
+# The name of an empty tensor. Without the plugin, Transformers prints it as an unexpected key.
 NOTICE = "<install the hf-quant package and `import hf_quant` before loading this checkpoint>"
 
+Files = Sequence[Location | HubFile] | None
 
-class CheckpointFiles:
-    """The tensors in a checkpoint's safetensors files. It is empty for any other source."""
 
-    def __init__(self, paths: list[str] | None) -> None:
-        self._files: dict[str, Any] = {}
-        for path in paths if paths and self.can_read(paths) else ():
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(f"{path} is missing or damaged: {error}") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
+class CheckpointFiles(CheckpointReader):
+    """A reader that knows packed weights and their markers.
+
+    It holds nothing unless all the files are safetensors, as when a load is given a state dict.
+    """
+
+    def __init__(self, files: Files) -> None:
+        super().__init__(files if files and self.can_read(files) else ())
 
     @staticmethod
-    def can_read(paths: list[str] | None) -> bool:
-        return bool(paths) and all(str(path).endswith(".safetensors") for path in paths or ())
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._files
-
-    def __len__(self) -> int:
-        return len(self._files)
+    def can_read(files: Files) -> bool:
+        return bool(files) and all(str(file).endswith(".safetensors") for file in files or ())
 
     def float_names(self, manifest: Manifest) -> list[str]:
         """The keys that belong to no packed weight."""
         packed = {NOTICE, *manifest, *(part for name in manifest for part in part_names(name))}
         packed.update(self.lone_markers())
-        return [key for key in self._files if key not in packed]
+        return [key for key in self if key not in packed]
 
     def lone_markers(self) -> list[str]:
-        """Those under a packed weight's other names, with none of its tensors beside them."""
-        return [
-            key
-            for key in self._files
-            if part_names(key)[0] not in self and self._marker(key) is not None
-        ]
+        """The keys of the markers that have no packed tensors beside them.
 
-    def _marker(self, key: str) -> Tensor | None:
-        if key not in self or tuple(self._files[key].get_slice(key).get_shape()) != MARKER_SHAPE:
-            return None
-        tensor = self._files[key].get_tensor(key).clone()
-        return tensor if is_marker(tensor) else None
+        A model with towers saves one under each packed weight's name in a float checkpoint.
+        """
+        shaped = [key for key in self if self.shape(key) == MARKER_SHAPE]
+        endings = {_ending(key) for key in shaped if self.is_packed(key)}
+
+        def is_lone_marker(key: str) -> bool:
+            # From its header alone, a marker is known by a name that ends as a packed weight's.
+            return is_marker(self.read(key)) if self.has_values(key) else _ending(key) in endings
+
+        return [key for key in shaped if not self.is_packed(key) and is_lone_marker(key)]
+
+    def is_packed(self, name: str) -> bool:
+        return part_names(name)[0] in self
 
     def check_packed(self, name: str, layout: Layout) -> None:
-        for index, (key, shape) in enumerate(zip(part_names(name), layout.shapes, strict=True)):
-            if key in self:
-                check_part(key, self._files[key].get_tensor(key), index, layout)
-            elif shape:
-                raise CheckpointError(f"The checkpoint lacks {key}.")
-        marker = self._marker(name)
-        if marker is not None and marker_tag(marker) not in (None, format_tag(layout.format)):
-            raise CheckpointError(
-                f"{name} was packed in another format than {layout.format}, which the config gives."
-            )
+        """Raise unless the files hold this weight as `layout` says."""
+        for index, key in enumerate(part_names(name)):
+            if key in self or layout.shapes[index]:
+                can_read = _holds_floats(index) and self.has_values(key)
+                tensor = self.read(key) if can_read else self.meta_tensor(key)
+                check_part(key, tensor, index, layout)
+        if self.has_values(name) and self.shape(name) == MARKER_SHAPE:
+            marker = self.read(name)
+            if is_marker(marker) and marker_tag(marker) not in (None, format_tag(layout.format)):
+                raise CheckpointError(
+                    f"{name} was packed in another format than {layout.format}, which the config "
+                    "gives."
+                )
+
+    def read_packed(self, name: str, layout: Layout) -> PackedWeight:
+        self.check_packed(name, layout)
+        keys = part_names(name)
+        return PackedWeight.of(layout, (self.read(key) if key in self else None for key in keys))
 
     def check_float(self, key: str, expected: Tensor) -> None:
-        """Other shapes are left to the host, which may convert them or be told to ignore them."""
-        stored = self._files[key].get_slice(key)
-        if tuple(stored.get_shape()) == MARKER_SHAPE and part_names(key)[0] in self:
+        """Raise if a float weight is stored as something else.
+
+        Its shape is not compared, as a load may convert the tensor or be told to ignore it.
+        """
+        stored = self.meta_tensor(key)
+        if stored.shape == MARKER_SHAPE and self.is_packed(key):
             raise CheckpointError(
                 f"{key} is packed in the checkpoint, but its config does not list it."
             )
-        if expected.is_floating_point() and not stored.get_dtype().startswith(("F", "BF")):
+        if expected.is_floating_point() and not stored.is_floating_point():
             raise CheckpointError(
-                f"{key} is {stored.get_dtype()} in the checkpoint, but should be a float."
+                f"{key} is {stored.dtype} in the checkpoint, but should be a float."
             )
 
 
+def _ending(key: str) -> tuple[str, ...]:
+    return tuple(key.split(".")[-2:])
+
+
+def _holds_floats(index: int) -> bool:
+    return PARTS[index].name != "qweight"
+
+
 def check_part(key: str, tensor: Tensor, index: int, layout: Layout) -> None:
-    """Check tensor number `index` of a packed weight. Codes are not read: any bits are valid."""
+    """Check part number `index` of a packed weight: its shape, dtype and, if it has them, values.
+
+    The codes' values are not checked, as any bits are valid.
+    """
     if mismatch := layout.mismatch(index, tensor.shape, tensor.dtype):
         raise CheckpointError(f"In the checkpoint, {key} {mismatch}.")
-    if PARTS[index].name == "qweight":
+    if tensor.is_meta or not _holds_floats(index):
         return
     stored_as = (
         SCALE_DTYPES[layout.format.scale_dtype] if PARTS[index].name == "scales" else torch.float16
     )
-    numbers = tensor.clone().view(stored_as)  # a copy, as bytes in a file need not be aligned
+    numbers = tensor.clone().view(stored_as)  # A view of a file may not be aligned for this type.
     if not (numbers != E8M0_NAN if stored_as == torch.uint8 else numbers.isfinite()).all():
         raise CheckpointError(f"{key} holds NaN or infinite values.")
+
+
+def require_shape(name: str, found: Collection[int], expected: Collection[int]) -> None:
+    if tuple(found) != tuple(expected):
+        raise CheckpointError(
+            f"{name} has shape {tuple(found)}, but the config gives it {tuple(expected)}."
+        )
+
+
+def check_float_shapes(
+    model: PreTrainedModel, conversions: list[Any], reader: CheckpointReader, keys: Iterable[str]
+) -> set[str]:
+    """Take these keys' headers through a load's conversions, and compare them with a meta model.
+
+    Returns the names of the model's tensors that they give.
+    """
+    stored = {key: functools.partial(reader.meta_tensor, key) for key in keys}
+    readers, state = host.weight_readers(model, conversions, stored), model.state_dict()
+    names = [name for name in state if name in readers]
+    for name in names:
+        try:
+            shape = readers[name]().shape
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise CheckpointError(
+                f"Cannot make {name} of the checkpoint's tensors: {error}"
+            ) from error
+        require_shape(name, shape, state[name].shape)
+    return set(names)
+
+
+def missing_weights(model: PreTrainedModel, held: Collection[str]) -> list[str]:
+    """The names that a load would leave random, if the checkpoint gave only those in `held`."""
+    ties = tie_groups(model)
+    return [
+        name
+        for name in model.state_dict()
+        if not any(each in held for each in ties.get(name, [name]))
+        and not host.is_optional_key(model, name)
+    ]
+
+
+def require_complete(model: PreTrainedModel, held: Collection[str]) -> None:
+    if missing := missing_weights(model, held):
+        raise CheckpointError(f"The checkpoint lacks {missing[0]}.")

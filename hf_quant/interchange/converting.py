@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
-from ..checkpoint.checks import NOTICE, check_part
-from ..checkpoint.files import Location, write_json
+from ..checkpoint.checks import NOTICE, check_part, require_complete, require_shape
+from ..checkpoint.companions import copy_companions
+from ..checkpoint.files import CONFIG, Location, write_json
 from ..checkpoint.folder import new_folder
-from ..checkpoint.output import copy_companions
+from ..checkpoint.model_ref import ModelRef
 from ..checkpoint.save import with_markers
 from ..checkpoint.shards import write_tensors
 from ..config import QUANT_METHOD
@@ -21,13 +23,14 @@ from ..config.manifest import CheckpointError, Manifest, write_manifest
 from ..nn.module import part_names
 from ..nn.sites import Site, find_sites
 from . import expert_names
+from .grouping import keys_by_value
 from .readers.awq import AwqReader
 from .readers.base import FLOATS, Layer, Reader, refuse
 from .readers.compressed_tensors import CompressedReader
 from .readers.gptq import GptqReader
 from .readers.quark import QuarkReader
-from .source import Source, grouped, require_complete, require_shape
 from .stand_ins import row_numbers, stand_in, take_rows
+from .stored_model import StoredModel
 
 READERS: dict[str, type[Reader]] = {
     "gptq": GptqReader,
@@ -37,7 +40,9 @@ READERS: dict[str, type[Reader]] = {
 }
 
 
-def convert(source: Location, out: Location) -> None:
+def convert(
+    source: Location, out: Location, *, revision: str | None = None, subfolder: str | None = None
+) -> None:
     """Rewrite a GPTQ, AWQ, compressed-tensors or Quark checkpoint in hf_quant's format.
 
     Nothing is rounded again. What cannot be held exactly raises `ValueError`, naming it.
@@ -45,10 +50,14 @@ def convert(source: Location, out: Location) -> None:
     Args:
         source: A folder or a Hub id.
         out: A folder that is absent or empty. It is written whole or not at all.
+        revision: A branch, tag or commit of a model on the Hub.
+        subfolder: The folder within `source` that holds the model.
     """
     with new_folder(out) as folder:
-        checkpoint = Source(source)
-        conversion = Conversion(_reader_for(checkpoint))
+        stored = StoredModel(ModelRef(source, revision, subfolder))
+        reader, model = _reader_for(stored), stored.meta_model()
+        copy_companions(stored.ref, folder)
+        conversion = Conversion(reader, model)
         write_tensors(folder, conversion.tensors())
         formats = Counter(layout.format for layout in conversion.manifest.values())
         usual = formats.most_common(1)[0][0]
@@ -58,8 +67,7 @@ def convert(source: Location, out: Location) -> None:
             "activations": usual.activations,
             **write_manifest(conversion.manifest),
         }
-        write_json(folder / "config.json", checkpoint.config_with(settings))
-        copy_companions(source, folder)
+        write_json(folder / CONFIG, stored.config_with(settings))
     if conversion.unused:
         warnings.warn(
             f"hf_quant: left out {len(conversion.unused)} tensors that the model never loads, "
@@ -68,24 +76,25 @@ def convert(source: Location, out: Location) -> None:
         )
 
 
-def _reader_for(source: Source) -> Reader:
-    method = str(source.quantization.get("quant_method")).lower()
-    if not source.quantization:
-        refuse(str(source.location), "it is not quantized. Quantize it instead")
+def _reader_for(stored: StoredModel) -> Reader:
+    method = str(stored.quantization.get("quant_method")).lower()
+    if not stored.quantization:
+        refuse(str(stored.ref), "it is not quantized. Quantize it instead")
     if method == QUANT_METHOD:
-        refuse(str(source.location), "it is in hf_quant's format already")
+        refuse(str(stored.ref), "it is in hf_quant's format already")
     if method not in READERS:
         refuse(f"quant_method {method!r}", f"hf_quant reads {', '.join(READERS)}")
-    return READERS[method](source)
+    return READERS[method](stored)
 
 
 class Conversion:
-    """Places each of a source's tensors in the model. A quantized module counts as one tensor,
-    under the key that its float weight would have."""
+    """Finds the place of each stored tensor in the meta model, and gives the new checkpoint's.
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader, self.source = reader, reader.source
-        self.model = self.source.skeleton()
+    A quantized module counts as one tensor, under the key that its float weight would have.
+    """
+
+    def __init__(self, reader: Reader, meta_model: PreTrainedModel) -> None:
+        self.reader, self.stored, self.model = reader, reader.stored.tensors, meta_model
         self.state, self.sites = self.model.state_dict(), find_sites(self.model)
         self.mapping = host.KeyMapping(self.model)
         has_towers = any(True for _ in host.nested_configs(self.model.config))
@@ -93,19 +102,21 @@ class Conversion:
         self.manifest: Manifest = {}
         self.unused: list[str] = []
         ending = f".{reader.parts[0]}"
-        modules = [key.removesuffix(ending) for key in self.source.files if key.endswith(ending)]
+        modules = [key.removesuffix(ending) for key in self.stored if key.endswith(ending)]
         parts = {f"{module}.{part}" for module in modules for part in reader.parts}
         self.quantized = {f"{module}.weight" for module in modules}
-        floats = self.source.files.keys() - parts
+        floats = set(self.stored) - parts
         if twice := floats & self.quantized:
             refuse(min(twice), "its module is stored both as floats and quantized")
         own_names = {key: self._own_name(key) for key in sorted(floats | self.quantized)}
-        self.groups = grouped({key: name for key, name in own_names.items() if name is not None})
+        self.groups = keys_by_value(
+            {key: name for key, name in own_names.items() if name is not None}
+        )
         if not any(own_names[key] for key in self.quantized):
-            refuse(str(self.source.location), f"it has no tensor named *{ending}")
+            refuse(str(reader.stored.ref), f"it has no tensor named *{ending}")
 
     def _own_name(self, key: str) -> str | None:
-        """None for a tensor that can be left out."""
+        """The model's name for a stored key, or None if the tensor can be left out."""
         name = self.mapping.own_name(key)
         if name in self.state:
             return name
@@ -116,9 +127,9 @@ class Conversion:
             self.unused.append(key)
             return None
         module, _, attribute = key.rpartition(".")
-        # AutoGPTQ gives every layer a bias.
+        # AutoGPTQ adds a bias of zeros to layers that have none.
         is_added = attribute == "bias" and f"{module}.weight" in self.quantized
-        if is_added and not self.source.read(key).any():
+        if is_added and not self.stored.read(key).any():
             return None
         refuse(key, f"{type(self.model).__name__} has no place for it")
 
@@ -134,11 +145,10 @@ class Conversion:
                 done |= made.keys()
                 continue
             for target, weight in self._packed(name, keys).items():
-                pairs = zip(part_names(target), weight.tensors, strict=True)
-                parts = {key: part for key, part in pairs if part is not None}
+                parts = weight.named(part_names(target))
                 check_part(f"The scales of {target}", weight.scales, 1, weight.layout)
                 parts = with_markers(parts, {target: weight.layout}, self.aliases)
-                if self.manifest:
+                if self.manifest:  # The first weight has brought the notice already.
                     del parts[NOTICE]
                 self.manifest[target] = weight.layout
                 done.add(target)
@@ -146,7 +156,7 @@ class Conversion:
         require_complete(self.model, done)
 
     def _is_per_expert(self, name: str, key: str) -> bool:
-        """Whether we stack these experts ourselves, as the host has no conversion for them."""
+        """Whether this is one expert's Linear, which Transformers has no conversion to stack."""
         return self.mapping.own_name(key) != name
 
     def _load(self, name: str, group: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -157,10 +167,10 @@ class Conversion:
             stack = expert_names.merge(group, site.matrix_shape[0])
             return {name: site.orientation.from_matrices(stack)}
         except (RuntimeError, ValueError, IndexError) as error:
-            raise CheckpointError(f"Cannot make {name} of the source's tensors: {error}") from error
+            raise CheckpointError(f"Cannot make {name} of the stored tensors: {error}") from error
 
     def _floats(self, name: str, keys: list[str]) -> dict[str, Tensor]:
-        made = self._load(name, {key: self.source.read(key) for key in keys})
+        made = self._load(name, {key: self.stored.read(key) for key in keys})
         for target, tensor in made.items():
             expected = self.state[target]
             if expected.is_floating_point() and tensor.dtype not in FLOATS:
@@ -180,12 +190,7 @@ class Conversion:
         classes = ("Linear",) if stack else tuple(each.__name__ for each in type(site.module).mro())
         module = key.removesuffix(".weight")
         own_name = module if stack else site.name.removesuffix(".weight")
-        try:
-            return self.reader.read(Layer(module, own_name, classes, columns))
-        except ValueError as error:
-            if module in str(error):
-                raise
-            refuse(module, str(error).rstrip("."))  # a format that we do not have
+        return self.reader.read(Layer(module, own_name, classes, columns))
 
     def _packed(self, name: str, keys: list[str]) -> dict[str, PackedWeight]:
         site = self._site(name, keys[0])

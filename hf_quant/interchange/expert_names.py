@@ -1,4 +1,4 @@
-"""The names that quantizers give experts, one Linear each, where the host keeps only stacks."""
+"""Between experts that other tools store as a Linear each, and Transformers' stacks of them."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def has_halves(site: Site) -> bool:
 
 
 def piece_names(stack: str, experts: int) -> list[str]:
-    """In the order of the stack's rows."""
+    """The name of each expert's Linears, in the order of the stack's rows."""
     path, _, attribute = stack.rpartition(".")
     return [f"{path}.{n}.{piece}.weight" for n in range(experts) for piece in PIECES[attribute]]
 

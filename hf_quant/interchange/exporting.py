@@ -1,28 +1,31 @@
 """`export`: a quantized model as a checkpoint that loads without hf_quant."""
 
-import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_quant_kernels.checks import require_choice
-from hf_quant_kernels.ops.decode import dequantize
 
 from ..checkpoint.files import Location
 from ..checkpoint.folder import new_folder
+from ..checkpoint.model_ref import ModelRef
 from ..checkpoint.shards import write_tensors
 from .contents import Contents, LoadedContents, SavedContents
-from .source import grouped
+from .writers.base import Writer
 from .writers.compressed_tensors import CompressedWriter
+from .writers.floats import FloatWriter
 
-TARGETS = ("compressed-tensors", "float")
+WRITERS: dict[str, type[Writer]] = {"compressed-tensors": CompressedWriter, "float": FloatWriter}
 
 
 def export(
-    model: PreTrainedModel | Location, out: Location, to: str = "compressed-tensors"
+    model: PreTrainedModel | Location,
+    out: Location,
+    to: str = "compressed-tensors",
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> None:
     """Write a quantized model as a checkpoint that loads without hf_quant.
 
@@ -32,34 +35,25 @@ def export(
         out: A folder that is absent or empty. It is written whole or not at all.
         to: "compressed-tensors" keeps every code and scale, or raises `ValueError` with the way to
             make a model that can be kept. "float" writes the decoded weights of any model.
+        revision: A branch, tag or commit of a model on the Hub.
+        subfolder: The folder within a saved `model` that holds it.
     """
-    require_choice("to", to, TARGETS)
-    caveat = None
+    require_choice("to", to, tuple(WRITERS))
     with new_folder(out) as folder:
-        contents = (
-            SavedContents(model) if isinstance(model, str | os.PathLike) else LoadedContents(model)
-        )
-        if to == "float":
-            write_tensors(folder, _as_floats(contents, [*contents.floats, *contents.manifest]))
-            contents.write_rest(folder, {})
-        else:
-            writer = CompressedWriter(contents)
-            floats = _as_floats(contents, writer.other_floats)
-            write_tensors(folder, itertools.chain(writer.tensors(), floats))
-            contents.write_rest(folder, {"quantization_config": writer.config()})
-            caveat = writer.caveat()
-    if caveat:
+        contents = _contents(model, revision, subfolder)
+        writer = WRITERS[to](contents)
+        # The small files go first, so that no fault of theirs can waste the long work.
+        contents.write_rest(folder, writer.config_changes())
+        write_tensors(folder, writer.tensors())
+    if caveat := writer.caveat():
         warnings.warn(f"hf_quant: {caveat}", stacklevel=2)
 
 
-def _as_floats(contents: Contents, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-    """These weights, as the float model's `save_pretrained` would write them."""
-
-    def read(name: str) -> Tensor:
-        if name not in contents.manifest:
-            return contents.float_tensor(name)
-        matrices = dequantize(contents.packed(name), contents.dtype(name), "auto")
-        return contents.sites[name].orientation.from_matrices(matrices)
-
-    for group in grouped({name: contents.mapping.usual_name(name) for name in names}).values():
-        yield from contents.mapping.save({name: read(name) for name in group}).items()
+def _contents(
+    model: PreTrainedModel | Location, revision: str | None, subfolder: str | None
+) -> Contents:
+    if isinstance(model, str | os.PathLike):
+        return SavedContents(ModelRef(model, revision, subfolder))
+    if revision or subfolder:
+        raise ValueError("revision and subfolder are for a saved model, and this one is loaded.")
+    return LoadedContents(model)

@@ -1,4 +1,4 @@
-"""Moving packed weights through the host's conversions, which take floats.
+"""Moving packed weights through Transformers' weight conversions, which take floats.
 
 Conversions that stack, split or reorder weights mostly move whole rows, and a row carries its own
 codes and scales. So they are run on narrow stand-ins whose elements are numbered, and the numbers
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import PackedWeight
 
-WIDTH = 7  # a prime, so that no conversion can cut or regroup the columns unseen
+WIDTH = 7  # The width is a prime, so that no conversion can regroup the columns unnoticed.
 
 
 def stand_in(shape: Sequence[int], first_row: int = 0) -> Tensor:
-    """For a weight of shape [..., rows, columns]."""
+    """A stand-in for a weight of shape [..., rows, columns], numbered from `first_row` on."""
     count = math.prod(shape[:-1])
     return torch.arange(first_row * WIDTH, (first_row + count) * WIDTH).view(*shape[:-1], WIDTH)
 
@@ -43,6 +43,5 @@ def take_rows(weights: Sequence[PackedWeight], rows: Tensor) -> PackedWeight:
 
     experts = len(rows) if rows.dim() == 2 else None
     layout = replace(weights[0].layout, rows=rows.shape[-1], experts=experts)
-    return PackedWeight._make(
-        [layout, *map(take, zip(*(each.tensors for each in weights), strict=True))]
-    )
+    parts = zip(*(each.tensors for each in weights), strict=True)
+    return PackedWeight.of(layout, map(take, parts))

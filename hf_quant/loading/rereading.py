@@ -6,28 +6,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from .. import host
+from ..checkpoint.reader import CheckpointReader
 
 SAMPLES = 61
 
 
-class SourceWeights:
+class FloatWeights:
+    """Gives calibration each float weight again, so that none need stay in memory."""
+
     def __init__(self, model: PreTrainedModel, files: list[str] | None, conversions: list[Any]):
         """`model` is still float, and on the meta device."""
-        stored = {key: read for path in files or () for key, read in _readers(path).items()}
-        # A copy, as converters look up the float weights that are about to be replaced.
+        stored = _key_readers(files or [])
+        # The converters look up float weights that the load will replace, so they get a copy.
         self._readers = host.weight_readers(copy.deepcopy(model), conversions, stored)
         self._samples: dict[str, Tensor] = {}
 
     def remember(self, name: str, weight: Tensor) -> None:
-        """Note what the loader gave, so that `read` can be sure of giving the same."""
+        """Keep a sample of the loaded weight, so that `read` can tell if the file has changed."""
         self._samples[name] = _sample(weight)
-        if name not in self._readers:  # from the caller's state dict, which is in memory anyway
+        # A weight that no file holds came in the caller's state dict, which is in memory anyway.
+        if name not in self._readers:
             kept = weight.cpu()
             self._readers[name] = lambda: kept
 
@@ -41,23 +44,24 @@ class SourceWeights:
         return weight
 
 
+SourceWeights = FloatWeights
+
+
 def _sample(weight: Tensor) -> Tensor:
     places = torch.arange(SAMPLES) * (weight.numel() - 1) // (SAMPLES - 1)
     return weight.detach().take(places.to(weight.device)).cpu()
 
 
-def _readers(path: str) -> dict[str, Callable[[], Tensor]]:
-    # A file is opened for each tensor, so that the pages that were read do not stay mapped.
-    if str(path).endswith(".safetensors"):
-        with safe_open(path, framework="pt") as file:
-            return {key: functools.partial(_read_safetensor, path, key) for key in file.keys()}  # noqa: SIM118
-    keys = load_state_dict(path, map_location="meta")
-    return {key: functools.partial(_read_pickled, path, key) for key in keys}
-
-
-def _read_safetensor(path: str, key: str) -> Tensor:
-    with safe_open(path, framework="pt") as file:
-        return file.get_tensor(key)
+def _key_readers(files: list[str]) -> dict[str, Callable[[], Tensor]]:
+    pickles = [path for path in files if not str(path).endswith(".safetensors")]
+    reader = CheckpointReader(path for path in files if path not in pickles)
+    readers: dict[str, Callable[[], Tensor]] = {
+        key: functools.partial(reader.read, key) for key in reader
+    }
+    for path in pickles:
+        keys = load_state_dict(path, map_location="meta")
+        readers |= {key: functools.partial(_read_pickled, path, key) for key in keys}
+    return readers
 
 
 def _read_pickled(path: str, key: str) -> Tensor:

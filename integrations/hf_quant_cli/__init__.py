@@ -1,6 +1,6 @@
 """The way into `hf-quant` and `optimum-cli hf-quant`.
 
-This package lives outside hf_quant because importing that package imports torch and Transformers,
+This package lives outside hf_quant, because importing hf_quant imports torch and Transformers,
 which takes seconds. Help and argument errors need only the standard library.
 """
 

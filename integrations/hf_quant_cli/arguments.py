@@ -7,7 +7,7 @@ from typing import Any
 
 SUMMARY = "Quantize, inspect, evaluate and exchange Transformers models."
 
-# The tables that these repeat need torch. A test holds them equal.
+# These repeat tables that cannot be imported without torch. A test checks that they agree.
 MX_FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2")
 CHOICES = {
     "weights": (
@@ -24,6 +24,7 @@ CHOICES = {
 MODEL = "a folder, or a model's id on the Hub"
 OUT = "a new or an empty folder"
 TEXTS = 'plain text, or JSON Lines with a "text" field'
+ENCODING = "of the text files, such as cp1250 (default: detected)"
 
 
 def add_commands(parser: ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_commands(parser: ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, **positionals: str) -> ArgumentParser:
-        # An abbreviation that works today would stop working when a like flag is added.
+        # An abbreviation that works today would stop working when a similar flag is added.
         added = commands.add_parser(
             name,
             help=summary,
@@ -41,6 +42,8 @@ def add_commands(parser: ArgumentParser) -> None:
         )
         for positional, meaning in positionals.items():
             added.add_argument(positional, metavar=positional.upper(), help=meaning)
+        if positionals:
+            _add_place(added, "--", next(iter(positionals)).upper())
         added.add_argument("--traceback", action="store_true", help="show where an error arose")
         return added
 
@@ -52,6 +55,15 @@ def add_commands(parser: ArgumentParser) -> None:
     _add_choice(export, "to", "the kind of checkpoint", required=True)
     command("convert", "read a GPTQ, AWQ, compressed-tensors or Quark model", source=MODEL, out=OUT)
     command("doctor", "say which backends work here, and why the others do not")
+
+
+def _add_place(group: Any, prefix: str, model: str) -> None:
+    """The flags that say where in a repository a model is."""
+    add = partial(group.add_argument, default=None)
+    add(
+        f"{prefix}revision", metavar="NAME", help=f"the branch, tag or commit of {model} on the Hub"
+    )
+    add(f"{prefix}subfolder", metavar="PATH", help=f"the folder within {model} to read")
 
 
 def _add_quantize(parser: ArgumentParser) -> None:
@@ -66,6 +78,7 @@ def _add_quantize(parser: ArgumentParser) -> None:
 def _add_eval(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--original", metavar="MODEL", help="the float model (default: the one in MODEL's card)")
+    _add_place(parser, "--original-", "the original")
     add("--text", metavar="FILE", help=f"{TEXTS} (default: the original writes its own)")
     add("--tokens", metavar="N", type=_at_least(2), default=4096, help="to use (default: 4096)")
     add("--window", metavar="N", type=_at_least(2), default=512, help="to a pass (default: 512)")
@@ -95,6 +108,8 @@ def _add_settings(parser: ArgumentParser, title: str) -> None:
     add("--target-bits", metavar="BITS", type=float, help="pick formats to meet this average")
     add("--dataset", metavar="FILE", help=f"for calibrated and --target-bits: {TEXTS}")
     add("--tokenizer", metavar="MODEL", help="for --dataset (default: the model's)")
+    _add_place(group, "--tokenizer-", "--tokenizer")
+    add("--encoding", metavar="NAME", default=None, help=ENCODING)
     add("--portable", action="store_true", help="keep to what other tools can read exactly")
     add(
         "--embeddings",

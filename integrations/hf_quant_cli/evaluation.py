@@ -16,17 +16,18 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from hf_quant import host
+from hf_quant.calibration.windows import split_into_windows
 from hf_quant.nn.families import PackedDbrxGlu
 from hf_quant.nn.sites import find_sites
 
-ROWS_AT_ONCE = 64  # a window's log-probabilities are large, and the sums make several copies
+ROWS_AT_ONCE = 64  # A window's log-probabilities are large, and the sums make several copies.
 
 
 @dataclass(frozen=True)
 class Comparison:
-    tokens: int  # that were predicted
-    kl: float  # KL(original || model) over the whole vocabulary, in nats a token
-    top1_agreement: float  # the share of tokens at which both rank the same one first
+    tokens: int  # How many were predicted.
+    kl: float  # KL(original || model) over the whole vocabulary, in nats a token.
+    top1_agreement: float  # The share of predictions in which both rank the same token first.
     perplexity: float
     original_perplexity: float
 
@@ -37,13 +38,14 @@ def cut_windows(tokenizer: Any, texts: list[str], length: int, tokens: int) -> l
     # A model whose tokenizer adds a start token may predict nonsense without one.
     prefix = [start] if tokenizer("a").input_ids[:1] == [start] else []
     text, characters = "\n".join(texts), 8 * tokens
-    while True:  # a file may be far longer than what is needed of it
+    # A file may be far longer than is needed, so only its start is tokenized. The spare tokens are
+    # there because the cut may have split a word.
+    while True:
         ids = tokenizer(text[:characters], add_special_tokens=False, verbose=False).input_ids
-        if characters >= len(text) or len(ids) > tokens + 64:  # the cut may have split a word
+        if characters >= len(text) or len(ids) > tokens + 64:
             break
         characters *= 2
-    ids, step = ids[:tokens], length - len(prefix)
-    windows = (prefix + ids[first : first + step] for first in range(0, len(ids), step))
+    windows = split_into_windows(ids[:tokens], length, before=prefix)
     return [torch.tensor(window) for window in windows if len(window) > 1]
 
 
@@ -124,7 +126,7 @@ def _quantized_modules(model: nn.Module) -> set[str]:
     names = set()
     for site in find_sites(model).values():
         if site.is_packed:
-            # DBRX's packed stacks take other arguments than its float ones; their parents agree.
+            # DBRX's packed and float stacks take different arguments, so compare their parents.
             names.add(site.name.rsplit(".", 2 if site.kind is PackedDbrxGlu else 1)[0])
     return names
 

@@ -1,54 +1,26 @@
-"""A saved model's card, and pushing its folder to the Hub."""
+"""Pushing a saved model to the Hub."""
 
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import HfApi, get_token
-from huggingface_hub.repocard import metadata_load, metadata_save
-from huggingface_hub.utils import validate_repo_id
-
-from hf_quant.checkpoint.card import add_to_card
-from hf_quant.checkpoint.output import local_folder
-
-from .model_ref import Source
-
-CARD = "README.md"
-INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+from huggingface_hub import HfApi, get_session, get_token
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
 
-def write_card(source: Source, folder: Path, name: str) -> None:
-    """Start a card under the source's licence, which names the source if that is on the Hub."""
-    theirs = _card_metadata(source)
-    metadata = {key: theirs[key] for key in INHERITED if key in theirs}
-    if not Path(source.name).is_dir():  # a local path means nothing elsewhere, and may be private
-        metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
-    metadata_save(folder / CARD, {"library_name": "transformers", "tags": ["hf_quant"], **metadata})
-    add_to_card(folder, name)
+def prepare_push(repo: str, private: bool, card: Path) -> str:
+    """Before the work is done, refuse a push that would fail or overwrite. Returns the full id.
 
-
-def original_in_card(source: Source) -> str | None:
-    metadata = _card_metadata(source)
-    names = metadata.get("base_model") if metadata.get("base_model_relation") == "quantized" else []
-    return names if isinstance(names, str) else next(iter(names or []), None)
-
-
-def _card_metadata(source: Source) -> dict[str, Any]:
-    try:
-        return metadata_load(local_folder(source.name, [CARD]) / CARD) or {}
-    except Exception:  # a model needs no card, nor a well-formed one
-        return {}
-
-
-def check_repository(repo: str) -> str:
-    """Refuse, before the work is done, a push that would fail or overwrite. Gives the full id."""
+    The repository is created here, as nothing else shows that the token may do so.
+    """
     validate_repo_id(repo)
     if not get_token():
         raise ValueError("--push-to-hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
     api = HfApi()
-    repo = repo if "/" in repo else api.get_full_repo_name(repo)
-    files = api.list_repo_files(repo) if api.repo_exists(repo) else []
-    if found := [name for name in files if name != ".gitattributes"]:
-        raise FileExistsError(f"{repo} on the Hub is not empty: it holds {found[0]}.")
+    user = api.whoami()
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise PermissionError("--push-to-hub needs a token that may write. This one only reads.")
+    repo = repo if "/" in repo else f"{user['name']}/{repo}"
+    _check_card(api, card)
+    _open_repository(api, repo, private)
     return repo
 
 
@@ -56,14 +28,37 @@ def push(folder: Path, repo: str, private: bool) -> str:
     """Upload the folder, and return the repository's address."""
     api = HfApi()
     try:
-        check_repository(repo)  # again, as the work may have taken hours
-        address = api.create_repo(repo, private=private or None, exist_ok=True)
-        # Creating does not change a repository that exists.
-        if private and not api.repo_info(repo).private:
-            raise ValueError(f"{repo} exists, and is public")
+        address = _open_repository(api, repo, private)  # It may have changed during the work.
         api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Quantize with hf_quant")
     except Exception as error:
         raise OSError(
             f"The model is saved in {folder}, but was not pushed; try `hf upload`. {error}"
         ) from error
+    return address
+
+
+def _check_card(api: HfApi, card: Path) -> None:
+    """The Hub refuses a whole upload if it does not know the card's licence or language."""
+    # `ModelCard.validate` makes this request too, but in some releases it ignores HF_ENDPOINT.
+    response = get_session().post(
+        f"{api.endpoint}/api/validate-yaml",
+        json={"content": card.read_text(encoding="utf-8"), "repoType": "model"},
+        headers=build_hf_headers(),
+    )
+    if response.status_code == 400:
+        raise ValueError(
+            "The Hub would refuse the metadata that the card takes from the model's README.md: "
+            f"{response.text} Correct that, or save without --push-to-hub and edit the new card."
+        )
+    hf_raise_for_status(response)
+
+
+def _open_repository(api: HfApi, repo: str, private: bool) -> str:
+    """Create the repository unless an empty one exists, and return its address."""
+    files = api.list_repo_files(repo) if api.repo_exists(repo) else []
+    if found := [name for name in files if name != ".gitattributes"]:
+        raise FileExistsError(f"{repo} on the Hub is not empty: it holds {found[0]}.")
+    address = api.create_repo(repo, private=private or None, exist_ok=True)
+    if private and not api.repo_info(repo).private:  # Creating does not change one that exists.
+        raise ValueError(f"{repo} exists, and is public. Choose another, or leave out --private.")
     return str(address)

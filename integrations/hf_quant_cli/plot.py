@@ -1,15 +1,16 @@
 """The plot of each layer's error. It needs the `plot` extra."""
 
+import importlib
 import io
+import os
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check(name: str) -> None:
-    """Refuse before the measurements are made."""
+    """Raise, before the measurements are made, if the plot could not be drawn in this file."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"--plot takes a file that ends in {', '.join(SUFFIXES)}, not {name}.")
@@ -17,8 +18,15 @@ def check(name: str) -> None:
         raise FileExistsError(f"{name} exists. Choose another name for the plot.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} for the plot.")
-    if not find_spec("matplotlib"):
-        raise ImportError("--plot needs matplotlib: pip install 'hf-quant[plot]'.")
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"Cannot write the plot in {path.parent}.")
+    try:
+        for module in ("matplotlib", "matplotlib.figure"):
+            importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"--plot needs matplotlib: pip install 'hf-quant[plot]'. ({error})"
+        ) from error
 
 
 def draw(errors: dict[str, float], title: str, name: str) -> None:
@@ -29,7 +37,7 @@ def draw(errors: dict[str, float], title: str, name: str) -> None:
     axes = figure.subplots()
     for index, (kind, points) in enumerate(by_kind(errors).items()):
         color, marker = f"C{index % 10}", "os^D"[index // 10 % 4]
-        if None in points:  # outside the stack of layers, as the output head is
+        if None in points:  # The module is in no numbered layer, as with the output head.
             axes.axhline(points[None], color=color, linestyle="--", label=kind)
         else:
             axes.plot(*zip(*points.items(), strict=True), color=color, marker=marker, label=kind)

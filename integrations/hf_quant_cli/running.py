@@ -1,17 +1,16 @@
 """Running a parsed command, so that whatever stops it gives one line and a status."""
 
 import contextlib
-import importlib
-import io
 import os
 import signal
 import sys
 import threading
 import traceback
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NoReturn
+
+from .terminal import PASSAGE_LIMIT, filtered_output, say, shorten
 
 STOPS = ("SIGINT", "SIGTERM", "SIGHUP")
 
@@ -21,23 +20,24 @@ class Stopped(KeyboardInterrupt):
 
 
 def run(arguments: Namespace) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal lacks
     try:
-        with _signals_raise(), warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            importlib.import_module(f"hf_quant_cli.commands.{arguments.command}").run(arguments)
+        with _signals_raise(), filtered_output():
+            # This import takes seconds, which help and argument errors should not wait for.
+            from . import commands
+
+            commands.run(arguments)
             sys.stdout.flush()
-    except BrokenPipeError:  # as with `| head`; Python would complain again when it exits
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Exception, KeyboardInterrupt) as error:
         if arguments.traceback:
-            traceback.print_exc()
+            print(shorten(traceback.format_exc(), PASSAGE_LIMIT), end="", file=sys.stderr)
         if isinstance(error, KeyboardInterrupt):
-            _say("interrupted")
+            say("interrupted")
             return 128 + (error.args[0] if isinstance(error, Stopped) else signal.SIGINT)
-        _say(f"error: {_describe(error)}")
+        say(f"error: {_describe(error)}")
         return 1
     return 0
 
@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> int:
 @contextlib.contextmanager
 def _signals_raise() -> Iterator[None]:
     numbers = [getattr(signal, name) for name in STOPS if hasattr(signal, name)]
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is being ignored, as under nohup, stays ignored.
     numbers = [
         number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)
     ]
@@ -66,17 +66,10 @@ def _signals_raise() -> Iterator[None]:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    # Other errors' messages, such as a KeyError's, mean little without their type.
     is_ours = type(error).__module__.startswith("hf_quant")
     if str(error) and (
         is_ours or isinstance(error, OSError | ValueError | TypeError | ImportError)
     ):
         return str(error)
     return f"{type(error).__name__}: {error} (--traceback shows where)"
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    _say(f"warning: {str(message).removeprefix('hf_quant: ')}")
-
-
-def _say(message: str) -> None:
-    print("hf-quant:", *message.split(), file=sys.stderr)

@@ -10,9 +10,11 @@ from .texts import read_texts
 
 def read_config(arguments: Namespace) -> HfQuantConfig:
     given = {name: value for name, value in vars(arguments).items() if name in ARGUMENTS}
+    if "tokenizer" not in given and (arguments.tokenizer_revision or arguments.tokenizer_subfolder):
+        raise ValueError("--tokenizer-revision and --tokenizer-subfolder are for --tokenizer.")
     if "dataset" in given:
-        # As one text, which is cut into windows: a file's lines alone would be too short.
-        given["dataset"] = "\n".join(take_items(read_texts(given["dataset"])))
+        # The lines are joined into one text, as each alone would be too short a window.
+        given["dataset"] = "\n".join(take_items(read_texts(given["dataset"], arguments.encoding)))
     return HfQuantConfig(**given)
 
 

@@ -9,6 +9,7 @@ import gc
 import itertools
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,12 +43,15 @@ def parameters_on_disk(home: Path) -> Iterator[None]:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
-        gc.collect()  # a model holds cycles, so its files may still be mapped
-        shutil.rmtree(folder)
+        gc.collect()  # A model holds reference cycles, so its files may still be mapped.
+        try:
+            shutil.rmtree(folder)
+        except OSError as error:  # Raising would cost the user the finished model.
+            warnings.warn(f"Delete the scratch folder {folder.name}: {error}", stacklevel=1)
 
 
 def _mapped_copy(tensor: torch.Tensor, path: Path) -> torch.Tensor:
-    # Not written through the mapping, where a full disk would kill the process.
+    # The file is written first, as a full disk would kill a process that wrote through a mapping.
     path.write_bytes(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     mapped = torch.from_file(str(path), shared=True, size=tensor.numel(), dtype=tensor.dtype)
     return mapped.view(tensor.shape)

@@ -7,14 +7,18 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 FORMS = 'plain text, or JSON Lines with a "text" field'
-# Western prose has few letters outside ASCII. With more, the file is in another code page.
-MOST_ACCENTED = 0.2
+UNICODE = ("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+# Offered every code page, the detector often takes Western text for Central European or Baltic.
+DETECTED = (*UNICODE, "cp1252")
+HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
-def read_texts(path: str | os.PathLike[str]) -> list[str]:
+def read_texts(path: str | os.PathLike[str], encoding: str | None = None) -> list[str]:
     """Each line of a plain text file, or each record's "text" in JSON Lines or a JSON list.
 
     Blank ones are left out.
@@ -22,10 +26,12 @@ def read_texts(path: str | os.PathLike[str]) -> list[str]:
     path = Path(path)
     if path.suffix.lower() in TABLE_SUFFIXES:
         raise ValueError(f"{path} is a table. Save its texts as {FORMS}.")
-    content = _decode(path.read_bytes(), path)
+    content = _read(path, encoding)
+    if "\0" in content:
+        raise ValueError(f"{path} is not a text file. Give {FORMS}.")
     # Ctrl-Z ends a file from DOS tools, and files that were joined keep their byte-order marks.
     content = re.sub(r"\r+\n?", _line_ends, content.rstrip("\x1a").replace("\ufeff", ""))
-    is_json = path.suffix.lower() in JSON_SUFFIXES or _starts_with_record(content)
+    is_json = path.suffix.lower() in JSON_SUFFIXES or _is_json_lines(content)
     found = _json_texts(content, path) if is_json else map(str.rstrip, content.split("\n"))
     texts = [text for text in found if text.strip()]
     if not texts:
@@ -34,41 +40,51 @@ def read_texts(path: str | os.PathLike[str]) -> list[str]:
 
 
 def _line_ends(match: re.Match[str]) -> str:
+    """A file that was converted twice has "\\r\\r\\n" for one line end."""
     return "\n" if match[0].endswith("\n") else "\n" * len(match[0])
 
 
-def _decode(data: bytes, path: Path) -> str:
-    encoding = json.detect_encoding(data)  # by the mark, or else by where the zero bytes lie
-    try:
-        content = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if not (encoding == "utf-8" and _looks_western(data)):
-            line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
-            raise ValueError(
-                f"{path} is not {encoding.upper()} text at line {line}. Save it as UTF-8."
-            ) from None
+def decode(data: bytes) -> tuple[str, str] | None:
+    """The text and its encoding, or None if it is in none of `DETECTED`."""
+    match = charset_normalizer.from_bytes(data, cp_isolation=list(DETECTED)).best()
+    return None if match is None else (str(match), match.encoding)
+
+
+def _read(path: Path, encoding: str | None) -> str:
+    if encoding:
+        try:
+            return path.read_bytes().decode(encoding)
+        except (LookupError, UnicodeError) as error:
+            raise ValueError(f"Cannot read {path} as {encoding}: {error}.") from None
+    advice = "Save it as UTF-8, or give --encoding, as in --encoding cp1250."
+    decoded = decode(path.read_bytes())
+    if decoded is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. {advice}")
+    content, encoding = decoded
+    if encoding not in UNICODE:
+        sample = next((line for line in content.splitlines() if not line.isascii()), "")
         warnings.warn(
-            f"hf_quant: {path} is not UTF-8, so it is read as Windows-1252.", stacklevel=3
+            f"hf_quant: {path} is not UTF-8, so it is read as Windows-1252: {sample!r:.80}. "
+            f"Is that wrong? {advice}",
+            stacklevel=3,
         )
-        content = data.decode("cp1252")
-    if "\0" in content:
-        raise ValueError(f"{path} is not a text file. Give {FORMS}.")
     return content
 
 
-def _looks_western(data: bytes) -> bool:
-    is_damaged_utf8 = not data.decode("utf-8", "ignore").isascii()
-    is_binary = re.search(rb"[\0\x81\x8d\x8f\x90\x9d]", data)  # not in the code page
-    accented = len(data) - len(data.decode("ascii", "ignore"))
-    return not (is_damaged_utf8 or is_binary) and accented <= MOST_ACCENTED * len(data)
+def _is_json_lines(content: str) -> bool:
+    """Whether a file with another suffix, or a pipe, holds records all the same."""
+    records = (_record(line) for line in content.split("\n") if line.strip())
+    first = next(records, None)
+    # Plain text may start with a line such as "{}", so one record without a text is not enough.
+    return first is not None and (_text_of(first) is not None or None not in records)
 
 
-def _starts_with_record(content: str) -> bool:
-    """For JSON Lines under another name, or from a pipe."""
+def _record(line: str) -> dict[str, Any] | None:
     try:
-        return isinstance(json.loads(content.lstrip().partition("\n")[0]), dict)
+        value = json.loads(line)
     except json.JSONDecodeError:
-        return False
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _json_texts(content: str, path: Path) -> list[str]:
@@ -95,6 +111,9 @@ def _text_of(record: Any) -> str | None:
         if not keys:
             return None
         record = record["text" if "text" in keys else keys[0]]
-    if record is None:  # how tables export an empty cell
+    if record is None:  # Tables export an empty cell as null.
         return ""
-    return record.replace("\r\n", "\n") if isinstance(record, str) else None
+    if not isinstance(record, str):
+        return None
+    # JSON can hold half of an emoji that was cut in two, which no tokenizer accepts.
+    return HALF_CHARACTER.sub("\ufffd", record.replace("\r\n", "\n"))

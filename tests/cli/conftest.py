@@ -2,13 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 
 from hf_quant_cli import main
 from support.tiny import load, saved, tiny_model
 from support.words import word_tokenizer
-
-transformers.logging.disable_progress_bar()
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from transformers import AutoModel, PreTrainedModel
 
 from hf_quant_cli import hub
 from hf_quant_cli.commands import quantize
+from hf_quant_cli.named_model import NamedModel
 from support.tiny import saved, tiny_model
 from support.words import word_tokenizer
 
@@ -32,6 +33,11 @@ def fails(cli, tmp_path):
     return check
 
 
+@pytest.fixture
+def no_load(monkeypatch):
+    monkeypatch.setattr(NamedModel, "load", lambda *_, **__: pytest.fail("A model was loaded."))
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -46,10 +52,15 @@ def fails(cli, tmp_path):
         ("quantize {llama} out --lm-head grup_size=32", "Did you mean 'group_size'?"),
         ("quantize {llama} out --modules-to-not-convert layers", "no weight to quantize"),
         ("quantize {llama} out --method calibrated --dataset absent.txt", "absent.txt"),
-        ("quantize {llama} out --method calibrated --dataset full/notes.txt", "needs at least"),
         ("quantize {llama} out --target-bits 2 --dry-run", "out of reach"),
         ("quantize {llama} out --model-class AutoTokenizer", "no model class AutoTokenizer"),
         ("quantize {llama} out --private", "is for --push-to-hub"),
+        ("quantize {llama} out --revision main", "Only a model on the Hub has a revision"),
+        ("quantize {llama} out --tokenizer-revision main", "are for --tokenizer"),
+        ("convert {llama} out --subfolder absent", "There is no folder"),
+        ("export {int4} out --to float --subfolder absent", "There is no folder"),
+        ("generate {int4} w5 --weights int8", "leave out --weights"),
+        ("eval {llama} --text full/notes.txt --encoding utf-32", "as utf-32"),
         ("eval {int4}", "Give --original"),
         ("eval {int4} --original {int4}", "quantized already"),
         ("eval {int4} --original {llama} --weights int8", "leave out --weights"),
@@ -61,7 +72,7 @@ def fails(cli, tmp_path):
         ("generate {llama} w5 --backend native", "--backend is for a quantized model"),
     ],
 )
-def test_refusals(fails, llama, int4, tmp_path, command, message):
+def test_refusals_come_before_any_load(fails, no_load, llama, int4, tmp_path, command, message):
     (tmp_path / "full").mkdir()
     for name in ("notes.txt", "old.png"):
         (tmp_path / "full" / name).write_text("w5")
@@ -83,6 +94,28 @@ def test_argument_errors(cli, command, message):
     assert message in cli(*command.split(), status=2).err
 
 
+def test_too_little_text(fails, llama, tmp_path):
+    (tmp_path / "text").write_text("w5")
+    fails("needs at least", "quantize", llama, "out", "--method", "calibrated", "--dataset", "text")
+
+
+def test_quantize_looks_ahead(fails, no_load, llama, text, tmp_path, monkeypatch):
+    model = shutil.copytree(llama, tmp_path / "in", ignore=shutil.ignore_patterns("tokenizer*"))
+    flags = ["--method", "calibrated", "--dataset", text]
+    fails("give --tokenizer", "quantize", model, "out", *flags)
+    (model / "modules.json").write_text("[3]")
+    fails("modules.json is not a list of modules", "quantize", model, "out")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 30, free=1000))
+    fails("on the disk of out, which has 0.0 MiB free", "quantize", llama, "out")
+
+
+@pytest.mark.parametrize("step", ["report", "add_to_card"])
+def test_a_fault_after_the_save_keeps_the_model(cli, llama, monkeypatch, step):
+    monkeypatch.setattr(quantize, step, lambda *_: 1 / 0)
+    assert "warning: The model is saved, but" in cli("quantize", llama, "out").err
+    assert "int4" in cli("inspect", "out").out
+
+
 def test_damaged_models(fails, cli, llama, int4, tmp_path):
     def without(source, key):
         path = shutil.copytree(source, tmp_path / key) / "model.safetensors"
@@ -101,7 +134,7 @@ def test_damaged_models(fails, cli, llama, int4, tmp_path):
     result = cli("quantize", key, "random-head", "--model-class", "LlamaForCausalLM")
     assert f"such as {key}. They are random." in result.err
     path.write_bytes(path.read_bytes()[:-9])
-    fails("is damaged", "quantize", key, "out")
+    fails("missing or damaged", "quantize", key, "out")
     (tmp_path / key / "config.json").write_text("{")
     fails("config.json is not valid JSON", "inspect", key)
 
@@ -134,6 +167,7 @@ def test_a_models_own_code_runs_only_when_trusted(fails, cli, llama, tmp_path, m
     (folder / "config.json").write_text(json.dumps(config))
     fails("add --trust-remote-code", "quantize", folder, "out")
     cli("quantize", folder, "out", "--trust-remote-code")
+    assert "trust_remote_code=True" in (tmp_path / "out" / "README.md").read_text()
     assert cli("inspect", "out", "--trust-remote-code").out.startswith("OwnModel, HfQuantConfig")
 
 
@@ -162,7 +196,7 @@ def test_a_write_that_fails(cli, llama, tmp_path, limit):
     ("number", "owner", "step"),
     [
         (signal.SIGINT, PreTrainedModel, "tie_weights"),
-        (signal.SIGTERM, quantize, "copy_companions"),
+        (signal.SIGTERM, quantize, "report"),
     ],
 )
 def test_interruptions(fails, llama, tmp_path, monkeypatch, number, owner, step):

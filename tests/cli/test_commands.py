@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoModelForSeq2SeqLM
+from transformers.utils import logging
 
 import hf_quant
 from hf_quant.calibration import sampled_text
@@ -20,6 +21,7 @@ from hf_quant_cli.plot import by_kind
 from hf_quant_cli.texts import read_texts
 from hf_quant_kernels.choose import backend_names
 from hf_quant_kernels.formats.table import ACTIVATIONS, FAMILIES
+from hf_quant_kernels.native import bindings
 from optimum.commands import optimum_cli
 from support.tiny import load, saved, tiny_model
 from support.words import word_tokenizer
@@ -121,6 +123,24 @@ def test_generate_with_a_chat_template_and_an_encoder(cli, tmp_path):
     command = ["generate", "t5", "w5", "--max-new-tokens", 8]
     chat, plain = cli(*command).out, cli(*command, "--no-chat-template").out
     assert chat == continuation(model, [9, 5, 8]) != continuation(model, [5]) == plain
+
+
+def test_progress_bars_are_off_only_during_a_command(cli, llama):
+    was_on = logging.is_progress_bar_enabled()
+    logging.enable_progress_bar()
+    try:
+        assert not cli("generate", llama, "w5", "--max-new-tokens", 1).err
+        assert logging.is_progress_bar_enabled()
+    finally:
+        if not was_on:
+            logging.disable_progress_bar()
+
+
+def test_doctor_says_when_the_kernels_have_no_threads(cli, monkeypatch):
+    assert bindings.NO_OPENMP not in cli("doctor").out
+    monkeypatch.setattr(bindings.Library, "has_openmp", False)
+    output = cli("doctor").out
+    assert "on 1 thread)" in output and bindings.NO_OPENMP in output
 
 
 def test_doctor(cli):

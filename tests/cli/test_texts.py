@@ -6,6 +6,7 @@ from hf_quant_cli.texts import read_texts
 
 TEXTS = ["Un café, s\u2019il vous plaît, et de quoi écrire.", "    indented = 1", '{not} "JSON"']
 PLAIN = "\n".join(TEXTS) + "\n"
+POLISH = "Wczoraj poszedłem do sklepu, żeby kupić chleb. Było już późno, więc wróciłem do domu."
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
@@ -43,9 +44,35 @@ def test_a_record_keeps_its_own_lines(tmp_path):
     assert read(tmp_path, '{"text": "a\\r\\nb\u2028c"}', "a.jsonl") == ["a\nb\u2028c"]
 
 
-def test_windows_code_page(tmp_path):
-    with pytest.warns(UserWarning, match="Windows-1252"):
-        assert read(tmp_path, PLAIN.encode("cp1252")) == TEXTS
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        "A população não está satisfeita com a situação; você também não.",
+        "Il était une fois, à côté de la forêt, une très vieille maison où vivait un garçon.",
+        "Flickan går över ån för att köpa smör och bröd på söndag.",
+    ],
+)
+def test_western_text_in_windows_1252(tmp_path, text):
+    with pytest.warns(UserWarning, match=f"Windows-1252: '{text[:20]}.*--encoding"):
+        assert read(tmp_path, text.encode("cp1252")) == text.splitlines()
+
+
+def test_another_code_page_is_read_only_when_it_is_named(tmp_path):
+    with pytest.raises(ValueError, match="give --encoding"):
+        read(tmp_path, POLISH.encode("cp1250"))
+    assert read_texts(tmp_path / "texts.txt", "cp1250") == [POLISH]
+    for encoding in ("utf-8", "no-such-encoding"):
+        with pytest.raises(ValueError, match=f"texts.txt as {encoding}"):
+            read_texts(tmp_path / "texts.txt", encoding)
+
+
+def test_plain_text_may_start_as_json_does(tmp_path):
+    assert read(tmp_path, "{}\n" + PLAIN) == ["{}", *TEXTS]
+
+
+def test_half_of_an_emoji_is_replaced(tmp_path):
+    assert read(tmp_path, json.dumps({"text": "\U0001f600\ud83d"})) == ["\U0001f600\ufffd"]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +80,13 @@ def test_windows_code_page(tmp_path):
     [
         ("a.txt", " \r\n\r\n", "holds no text"),
         ("a.txt", b"", "holds no text"),
-        ("a.txt", "one\n日本語".encode("euc-jp"), "not UTF-8 text at line 2"),
-        ("a.txt", PLAIN.encode() + b"\xe9", "not UTF-8 text at line 4"),
+        ("a.txt", "Вчера я пошёл в магазин.".encode("cp1251"), "not text in UTF-8"),
+        ("a.txt", PLAIN.encode() + b"\xe9", "not text in UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0", "not a text file"),
         ("a.csv", "id,text\n1,a\n", "is a table"),
         ("a.jsonl", LINES + '{"text": "cut', "not JSON at line 4"),
         ("a.jsonl", LINES + '{"content": "a"}', "no \"text\" string at line 4: {'content'"),
+        ("a.txt", '{"content": "a"}\n{"content": "b"}', 'no "text" string at line 1'),
         ("a.jsonl", '{"text": 3}', 'no "text" string at line 1'),
     ],
 )

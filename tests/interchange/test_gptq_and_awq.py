@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from hf_quant import CheckpointError, convert
-from hf_quant.checkpoint.shards import write_tensors
 from support.converted import assert_holds, converted, read_checkpoint, same_bytes, write_checkpoint
 from support.tiny import packed_entries
 
@@ -133,32 +130,6 @@ def test_an_old_folder_reads_like_a_new_one(tmp_path):
     (first, a), (second, b) = (read_checkpoint(tmp_path / name) for name in "ab")
     assert first == second and same_bytes(a, b)
     assert sorted(os.listdir(tmp_path / "a")) == ["config.json", "model.safetensors"]
-
-
-def test_a_hub_id_fetches_only_what_is_needed(tmp_path, monkeypatch):
-    config, tensors = read_checkpoint(CHECKPOINTS / "gptqmodel_moe")
-    remote, cache = tmp_path / "remote", tmp_path / "cache"
-    write_checkpoint(remote, config, {})
-    (remote / "model.safetensors").rename(remote / "consolidated.safetensors")
-    write_tensors(remote, tensors.items(), shard_bytes=8000)
-    (remote / "tokenizer.json").write_text("{}")
-    cache.mkdir()
-
-    def download(repo, allow_patterns):
-        assert repo == "me/model"
-        for path in remote.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    converted("me/model", tmp_path / "out")
-    assert set(os.listdir(remote)) - set(os.listdir(cache)) == {"consolidated.safetensors"}
-    assert sorted(os.listdir(tmp_path / "out")) == [
-        "config.json",
-        "model.safetensors",
-        "tokenizer.json",
-    ]
 
 
 def test_bad_sources_are_named(tmp_path):

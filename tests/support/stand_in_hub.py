@@ -13,6 +13,8 @@ from urllib.parse import unquote, urlsplit
 from support.processes import run_python
 
 REPO = r"([^/]+/[^/]+)"
+TOKEN_ROLES = {"hf_dummy": "write", "hf_reader": "read"}
+UNKNOWN_LICENCE = "no-such-licence"
 LOOPBACK_ONLY = """
 import sys
 
@@ -29,9 +31,15 @@ def digest(data):
 
 
 class Handler(BaseHTTPRequestHandler):
-    def revision(self, repo):
-        files = sorted(self.server.repos[repo].items())
-        return digest(b"".join(name.encode() + data for name, data in files))
+    def commit(self, repo, revision="main"):
+        """The id and the files of a branch's head, or of a commit that has been served before."""
+        branch = self.server.repos.get(repo if revision == "main" else f"{repo}@{revision}")
+        if branch is not None:
+            revision = digest(
+                b"".join(name.encode() + data for name, data in sorted(branch.items()))
+            )
+            self.server.commits[repo, revision] = dict(branch)
+        return revision, self.server.commits.get((repo, revision))
 
     def reply(self, body, status=200, **headers):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -50,6 +58,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.repos.setdefault(repo, {})
             return self.reply({"url": f"{url}/{repo}"})
         if path == "/api/validate-yaml":
+            if UNKNOWN_LICENCE.encode() in body:
+                return self.reply({"errors": [{"message": "The license is unknown"}]}, 400)
             return self.reply({})
         if re.fullmatch(f"/api/models/{REPO}/preupload/main", path):
             inline = {"uploadMode": "regular", "shouldIgnore": False}
@@ -60,17 +70,26 @@ class Handler(BaseHTTPRequestHandler):
                 if line["key"] == "file":
                     file = line["value"]
                     self.server.repos[repo][file["path"]] = base64.b64decode(file["content"])
-            sha = self.revision(repo)
+            sha, _ = self.commit(repo)
             return self.reply({"commitUrl": f"{url}/{repo}/commit/{sha}", "commitOid": sha})
         return self.reply({}, 404)
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        match = re.fullmatch(f"(/api/models)?/{REPO}(?:/(\\w+)/[^/]+/?(.*))?", path)
+        if status := self.server.status_of(path):
+            return self.reply({}, status)
+        if path == "/api/whoami-v2":
+            token = self.headers["Authorization"].removeprefix("Bearer ")
+            if token not in TOKEN_ROLES:
+                return self.reply({}, 401)
+            return self.reply({"name": "me", "auth": {"accessToken": {"role": TOKEN_ROLES[token]}}})
+        match = re.fullmatch(f"(/api/models)?/{REPO}(?:/(\\w+)/([^/]+)/?(.*))?", path)
         if not match or match[2] not in self.server.repos:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        _, repo, action, name = match.groups()
-        files, sha = self.server.repos[repo], self.revision(repo)
+        _, repo, action, revision, name = match.groups()
+        sha, files = self.commit(repo, revision or "main")
+        if files is None:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         if action in (None, "revision"):
             siblings = [{"rfilename": name} for name in files]
             return self.reply({"id": repo, "sha": sha, "siblings": siblings})
@@ -92,10 +111,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(repos):
-    """Serve and update `repos`, each a dict of file names to bytes. Yields the address."""
+def serving(repos, status_of=lambda path: None):
+    """Serve and update `repos`, each a dict of file names to bytes. Yields the address.
+
+    A branch is a repository named "owner/name@branch". `status_of` sees the path of each GET and
+    HEAD, and may return an error's status to answer with.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repos, server.url = repos, f"http://127.0.0.1:{server.server_port}"
+        server.commits, server.status_of = {}, status_of
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server.url
@@ -103,12 +127,12 @@ def serving(repos):
             server.shutdown()
 
 
-def run_client(repos, home, code, *arguments):
+def run_client(repos, home, code, *arguments, **options):
     """Run code in a new process whose Hub serves `repos`, with its cache in `home`.
 
     The client reads the Hub's address when it is imported. Returns that address.
     """
-    with serving(repos) as address:
+    with serving(repos, **options) as address:
         run_python(
             LOOPBACK_ONLY + textwrap.dedent(code),
             *arguments,

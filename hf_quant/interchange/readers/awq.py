@@ -8,10 +8,11 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import PackedWeight
 
-from ..codes import from_codes, groups_for, split_stream
-from ..source import Source
-from .base import FLOATS, Layer, Reader, check_settings, require_group_size
-from .gptq import HISTORY, PLAIN_INTEGERS
+from ..bitstream import split_stream
+from ..codes import groups_for
+from ..stored_model import StoredModel
+from .base import FLOATS, Layer, Reader, check_settings, pack_layer, require_group_size
+from .gptq import IGNORED, PLAIN_INTEGERS
 
 LAYOUTS = ("gemm", None)
 
@@ -19,19 +20,19 @@ LAYOUTS = ("gemm", None)
 class AwqReader(Reader):
     parts = ("qweight", "scales", "qzeros")
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored)
         check_settings(
             "quantization_config",
-            source.quantization,
-            [*HISTORY, "group_size", "zero_point", "sym"],
+            stored.quantization,
+            [*IGNORED, "group_size", "zero_point", "sym"],
             {
                 "bits": (4,),
                 **dict.fromkeys(("version", "format", "checkpoint_format"), LAYOUTS),
                 **PLAIN_INTEGERS,
             },
         )
-        size = source.quantization.get("group_size")
+        size = stored.quantization.get("group_size")
         self.group_size = require_group_size("quantization_config.group_size", size)
 
     def read(self, layer: Layer) -> PackedWeight:
@@ -39,7 +40,9 @@ class AwqReader(Reader):
         groups, words = groups_for(layer.columns, self.group_size), qweight.shape[1]
         scales = self.part(layer, "scales", FLOATS, groups, words * 8)
         qzeros = self.part(layer, "qzeros", [torch.int32], groups, words)
-        return from_codes("int4", self.group_size, _by_row(qweight), scales.T, _by_row(qzeros))
+        return pack_layer(
+            layer, "int4", self.group_size, _by_row(qweight), scales.T, _by_row(qzeros)
+        )
 
 
 def _by_row(words: Tensor) -> Tensor:

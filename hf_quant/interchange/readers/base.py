@@ -10,41 +10,49 @@ from torch import Tensor
 from hf_quant_kernels.formats import PER_ROW, PackedWeight
 
 from ...config.manifest import CheckpointError
-from ..source import Source
+from ..codes import from_codes
+from ..stored_model import StoredModel
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Layer(NamedTuple):
-    """One quantized module of a source."""
+    """One quantized module of the checkpoint."""
 
-    name: str  # in the checkpoint
-    own_name: str  # in the model, which a config may use instead
-    classes: tuple[str, ...]
+    name: str  # Its name in the checkpoint.
+    own_name: str  # Its name in the model. The settings may use either name.
+    classes: tuple[str, ...]  # The names of its class and its bases, which settings may use too.
     columns: int
 
 
 class Reader(ABC):
-    """Its constructor refuses the settings that it cannot honour, before any weight is fetched."""
+    """Turns one tool's quantized modules into packed weights.
 
-    # The tensors that a quantized module may have. The first is one that all do, and no other.
+    The constructor refuses the settings that it cannot honour, before any weight is fetched.
+    """
+
+    # The tensors that a quantized module may have. Every quantized module has the first, and no
+    # float module does.
     parts: ClassVar[tuple[str, ...]]
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, stored: StoredModel) -> None:
+        self.stored = stored
 
     @abstractmethod
     def read(self, layer: Layer) -> PackedWeight: ...
 
     def has(self, layer: Layer, part: str) -> bool:
-        return f"{layer.name}.{part}" in self.source.files
+        return f"{layer.name}.{part}" in self.stored.tensors
 
     def part(
         self, layer: Layer, part: str, dtypes: Collection[torch.dtype], *shape: int | None
     ) -> Tensor:
-        """A module's tensor, checked. None in `shape` is any size, and no shape is any shape."""
+        """Read one of a module's tensors, and check its dtype and, if one is given, its shape.
+
+        None in `shape` allows any size.
+        """
         key = f"{layer.name}.{part}"
-        tensor = self.source.read(key)
+        tensor = self.stored.tensors.read(key)
         fits = not shape or (
             tensor.dim() == len(shape)
             and all(size in (None, found) for size, found in zip(shape, tensor.shape, strict=True))
@@ -56,6 +64,14 @@ class Reader(ABC):
                 f"{' or '.join(map(str, dtypes))} ({sizes or 'any shape'})."
             )
         return tensor
+
+
+def pack_layer(layer: Layer, *arguments: Any, **options: Any) -> PackedWeight:
+    """`from_codes`, with the layer named if hf_quant has no such format."""
+    try:
+        return from_codes(*arguments, **options)
+    except ValueError as error:
+        refuse(layer.name, str(error).rstrip("."))
 
 
 def refuse(what: str, why: str) -> NoReturn:
@@ -85,7 +101,7 @@ def check_settings(
 
 
 def require_group_order(key: str, order: Tensor, group_size: int) -> None:
-    """`order` gives each column's group."""
+    """Refuse unless each group's columns are adjacent. `order` gives each column's group."""
     expected = torch.arange(len(order)) // (len(order) if group_size == PER_ROW else group_size)
     if not torch.equal(order.long(), expected):
         refuse(

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import PER_ROW, PackedWeight
 
+from ...checkpoint.checks import require_shape
 from ...config.manifest import CheckpointError
-from ..codes import from_codes, groups_for, split_stream, words_for
-from ..source import Source, require_shape
+from ..bitstream import split_stream, words_for
+from ..codes import groups_for
+from ..stored_model import StoredModel
 from .base import (
     FLOATS,
     Layer,
     Reader,
     check_settings,
+    pack_layer,
     refuse,
     require_group_order,
     require_group_size,
@@ -27,7 +30,7 @@ from .base import (
 
 INTEGERS = {("int", bits): f"int{bits}" for bits in (2, 3, 4, 5, 6, 8)}
 FP8 = {("float", 8): "fp8_e4m3"}
-# For each way of storing, our format for each type and width.
+# For each of the library's storage formats, the hf_quant format of each (type, bits).
 STORAGE = {
     "pack-quantized": INTEGERS,
     "int-quantized": INTEGERS,
@@ -43,7 +46,7 @@ INT8_ACTIVATIONS = {
     "symmetric": True,
     "strategy": "token",
 }
-HISTORY = ("observer", "observer_kwargs", "zp_dtype", "scale_dtype")
+IGNORED = ("observer", "observer_kwargs", "zp_dtype", "scale_dtype")
 
 
 class Scheme(NamedTuple):
@@ -51,7 +54,7 @@ class Scheme(NamedTuple):
     weights: str
     bits: int
     symmetric: bool
-    block_rows: int | None  # that share a scale; None for all
+    block_rows: int | None  # How many rows share a scale. None means that all do.
     group_size: int
     activations: str | None
 
@@ -62,16 +65,16 @@ class CompressedReader(Reader):
         *("weight_shape", "weight_zero_point", "weight_g_idx"),
     )
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        settings = source.quantization
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored)
+        settings = stored.quantization
         free = ("quant_method", "version", "format", "config_groups", "ignore", "sparsity_config")
         check_settings(
             "quantization_config",
             settings,
             [*free, "quantization_status", "global_compression_ratio"],
         )
-        if sparsity := settings.get("sparsity_config"):  # "dense" keeps its zeros as weights
+        if sparsity := settings.get("sparsity_config"):  # Dense storage needs no decoding.
             check_settings("sparsity_config", sparsity, sparsity, {"format": ("dense",)})
         groups = settings.get("config_groups")
         if not groups or not isinstance(groups, dict):
@@ -82,7 +85,8 @@ class CompressedReader(Reader):
             self.schemes.update(dict.fromkeys(group.get("targets") or (), scheme))
 
     def _scheme_of(self, layer: Layer) -> Scheme:
-        """As the library ranks targets: names, then patterns in order of text, then classes."""
+        """The scheme of the first target that matches, in the library's order of precedence:
+        exact names, then patterns in alphabetical order, then classes."""
         if len(set(self.schemes.values())) == 1:
             return next(iter(self.schemes.values()))
         names = (layer.name, layer.own_name)
@@ -104,7 +108,7 @@ class CompressedReader(Reader):
             require_shape(layer.name, shape.tolist(), codes.shape)
         if self.has(layer, "weight_g_idx"):
             order = self.part(layer, "weight_g_idx", [torch.int32, torch.int64], layer.columns)
-            if (order != -1).any():  # which stands for none
+            if (order != -1).any():  # All -1 means that the columns were not reordered.
                 require_group_order(f"{layer.name}.weight_g_idx", order, scheme.group_size)
         block = scheme.block_rows or len(codes)
         grid = (groups_for(len(codes), block), groups_for(layer.columns, scheme.group_size))
@@ -115,9 +119,10 @@ class CompressedReader(Reader):
             zeros = self._zeros(layer, scheme, grid)[block_of_row]
         elif self.has(layer, "weight_zero_point"):
             key = f"{layer.name}.weight_zero_point"
-            if self.source.read(key).float().any():
+            if self.stored.tensors.read(key).float().any():
                 refuse(key, "the config says that it is symmetric, but these are not all 0")
-        return from_codes(
+        return pack_layer(
+            layer,
             scheme.weights,
             scheme.group_size,
             codes,
@@ -146,7 +151,7 @@ class CompressedReader(Reader):
         return codes
 
     def _grid(self, layer: Layer, part: str, dtypes: Any, grid: tuple[int, int]) -> Tensor:
-        shape = () if grid == (1, 1) else grid  # one value has been saved in several shapes
+        shape = () if grid == (1, 1) else grid  # A single value may be saved in any shape.
         tensor = self.part(layer, part, dtypes, *shape)
         require_shape(f"{layer.name}.{part}", [tensor.numel()], [grid[0] * grid[1]])
         return tensor.view(grid)
@@ -161,7 +166,7 @@ class CompressedReader(Reader):
 
 
 def _unsigned(key: str, values: Tensor, bits: int) -> Tensor:
-    codes = values.view(torch.uint8) + (1 << (bits - 1))  # wraps round, as two's complement does
+    codes = values.view(torch.uint8) + (1 << (bits - 1))  # The sum wraps round for negative values.
     if int(codes.max()) >> bits:
         raise CheckpointError(f"{key} holds values that do not fit in {bits} bits.")
     return codes
@@ -175,7 +180,7 @@ def _scheme(where: str, group: Any, default_storage: Any) -> Scheme:
     check_settings(
         f"{where}.weights",
         weights,
-        [*HISTORY, "num_bits", "type", "symmetric", "group_size", "block_structure", "actorder"],
+        [*IGNORED, "num_bits", "type", "symmetric", "group_size", "block_structure", "actorder"],
         {"strategy": ("group", "channel", "tensor", "block")},
     )
     element = (weights.get("type", "int"), weights.get("num_bits", 8))
@@ -184,7 +189,7 @@ def _scheme(where: str, group: Any, default_storage: Any) -> Scheme:
         refuse(f"{where}.weights", f"hf_quant has no {element[0]}{element[1]} for {storage}")
     if inputs is not None:
         limited = {key: (value,) for key, value in INT8_ACTIVATIONS.items()}
-        check_settings(f"{where}.input_activations", inputs, [*HISTORY, "group_size"], limited)
+        check_settings(f"{where}.input_activations", inputs, [*IGNORED, "group_size"], limited)
     rows, size = {
         "group": (1, weights.get("group_size")),
         "channel": (1, PER_ROW),

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import PackedWeight
 
-from ..codes import from_codes, groups_for, split_stream, words_for
-from ..source import Source
+from ..bitstream import split_stream, words_for
+from ..codes import groups_for
+from ..stored_model import StoredModel
 from .base import (
     FLOATS,
     Layer,
     Reader,
     check_settings,
+    pack_layer,
     refuse,
     require_group_order,
     require_group_size,
@@ -25,8 +27,8 @@ from .base import (
 
 BITS = (2, 3, 4, 8)
 FORMATS = ("gptq", "gptq_v2", None)
-# How the numbers were picked, and which kernels the writer liked. Neither changes what they mean.
-HISTORY = """quant_method method meta lm_head desc_act static_groups act_group_aware true_sequential
+# These settings say how the numbers were picked, or which kernels to use. None changes the weights.
+IGNORED = """quant_method method meta lm_head desc_act static_groups act_group_aware true_sequential
     damp_percent damp_auto_increment mse dataset tokenizer batch_size pad_token_id model_seqlen
     max_input_length cache_block_outputs block_name_to_quantize module_name_preceding_first_block
     modules_in_block_to_quantize modules_to_not_convert model_name_or_path model_file_base_name
@@ -40,20 +42,21 @@ PLAIN_INTEGERS = {"pack_dtype": ("int32", None), "data_type": ("int", None)}
 class GptqReader(Reader):
     parts = ("qweight", "scales", "qzeros", "g_idx")
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        settings = source.quantization
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored)
+        settings = stored.quantization
         limited: dict[str, tuple[Any, ...]] = {"format": FORMATS, "checkpoint_format": FORMATS}
         limited |= {"bits": BITS, "sym": (True, False, None), **PLAIN_INTEGERS}
         check_settings(
-            "quantization_config", settings, [*HISTORY, "group_size", "dynamic"], limited
+            "quantization_config", settings, [*IGNORED, "group_size", "dynamic"], limited
         )
-        # A layer's own tensors say which of these it has, so `dynamic`'s patterns are not needed.
+        # `dynamic` gives some layers other settings. A layer's tensors show which variant it has,
+        # so the patterns need not be matched.
         self.variants = [settings]
         for pattern, changes in (settings.get("dynamic") or {}).items():
             limited = {"bits": (*BITS, None), "sym": (True, False, None), **PLAIN_INTEGERS}
-            if not pattern.startswith("-:"):  # which leaves layers float
-                check_settings(f"dynamic[{pattern!r}]", changes, [*HISTORY, "group_size"], limited)
+            if not pattern.startswith("-:"):  # That prefix marks layers that are left float.
+                check_settings(f"dynamic[{pattern!r}]", changes, [*IGNORED, "group_size"], limited)
                 self.variants.append(settings | changes)
         for variant in self.variants:
             require_group_size("quantization_config.group_size", variant.get("group_size"))
@@ -88,7 +91,8 @@ class GptqReader(Reader):
         if order is not None:
             require_group_order(f"{layer.name}.g_idx", order, size)
         zeros = self._zeros(layer, qzeros, bits, rows).T
-        # Of a symmetric layer's zeros, some readers use them and some assume them.
+        # For a symmetric layer, some tools read the stored zero points and others assume the
+        # middle code, so the two must agree.
         if self.is_symmetric and (zeros != 1 << (bits - 1)).any():
             refuse(
                 f"{layer.name}.qzeros",
@@ -96,7 +100,9 @@ class GptqReader(Reader):
                 "checkpoint_format may be wrong",
             )
         codes = split_stream(qweight.T, bits, columns)
-        return from_codes(f"int{bits}", size, codes, scales.T, None if self.is_symmetric else zeros)
+        return pack_layer(
+            layer, f"int{bits}", size, codes, scales.T, None if self.is_symmetric else zeros
+        )
 
     def _zeros(self, layer: Layer, qzeros: Tensor, bits: int, rows: int) -> Tensor:
         stored, largest = split_stream(qzeros, bits, rows), (1 << bits) - 1
@@ -104,7 +110,7 @@ class GptqReader(Reader):
             return stored
         if not (stored == largest).any():
             return stored + 1
-        # A zero of 0 has wrapped round, and each writer does that in its own way.
+        # A zero point of 0 was stored as -1, and each tool wraps that round in its own way.
         if not self.is_from_gptqmodel or bits == 3:
             refuse(
                 f"{layer.name}.qzeros",

@@ -11,11 +11,12 @@ import torch
 from hf_quant_kernels.formats import FAMILIES, PackedWeight
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
-from ..codes import from_codes, groups_for, split_stream
-from ..source import Source
-from .base import Layer, Reader, check_settings, refuse
+from ..bitstream import split_stream
+from ..codes import groups_for
+from ..stored_model import StoredModel
+from .base import Layer, Reader, check_settings, pack_layer, refuse
 
-# These leave their whole effect in the weights. Rotations and low-rank terms may not.
+# These algorithms change only the stored weights. Others, such as rotations, need work at run time.
 FOLDED_ALGORITHMS = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
 BLOCKS = {
     "dtype": ("fp4", "fp6_e2m3", "fp6_e3m2"),
@@ -25,27 +26,27 @@ BLOCKS = {
     "scale_format": ("e8m0",),
 }
 STORED = {**BLOCKS, "is_dynamic": (False, None)}
-# Activations are quantized as the model runs, so their rounding must be ours too.
+# Activations are quantized as the model runs, so they must be rounded as hf_quant rounds them.
 DYNAMIC = {
     **BLOCKS,
     "is_dynamic": (True,),
     "scale_calculation_mode": ("even",),
     "round_method": ("half_even",),
 }
-HISTORY = (
+IGNORED = (
     *("observer_cls", "scale_type", "symmetric", "zero_point_type", "enable_buffer_reuse"),
     *("max_input_numel", "scale_calculation_mode", "round_method"),
 )
 
-Formats = tuple[str, str | None]  # of the weights and the activations
+Formats = tuple[str, str | None]  # The weights' format, and the activations'.
 
 
 class QuarkReader(Reader):
     parts = ("weight_scale", "weight")
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        settings = source.quantization
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored)
+        settings = stored.quantization
         read = ("global_quant_config", "layer_quant_config", "layer_type_quant_config")
         check_settings(
             "quantization_config",
@@ -56,7 +57,8 @@ class QuarkReader(Reader):
         check_settings(
             "export",
             settings.get("export"),
-            ["pack_method", "kv_cache_group", "min_kv_scale"],  # idle without a quantized cache
+            # The last two matter only to a quantized KV cache, which is refused.
+            ["pack_method", "kv_cache_group", "min_kv_scale"],
             {"weight_format": ("real_quantized",)},
         )
         algorithms = settings.get("algo_config") or []
@@ -74,7 +76,7 @@ class QuarkReader(Reader):
             return self.by_name[layer.name]
         names = (layer.name, layer.own_name)
         found = [key for key in self.by_name if any(fnmatchcase(name, key) for name in names)]
-        # Quark takes the first, but a config's keys may have been sorted since.
+        # Quark takes the first pattern that matches, but saving may have reordered them.
         if len({self.by_name[key] for key in found}) > 1:
             refuse(layer.name, f"{' and '.join(found)} in layer_quant_config give it two formats")
         by_class = (self.by_class[name] for name in layer.classes if name in self.by_class)
@@ -87,13 +89,13 @@ class QuarkReader(Reader):
         groups = groups_for(columns, BLOCK_SIZE)
         scales = self.part(layer, "weight_scale", [torch.uint8], len(packed), groups)
         codes = split_stream(packed, bits, columns)
-        return from_codes(weights, BLOCK_SIZE, codes, scales, activations=activations)
+        return pack_layer(layer, weights, BLOCK_SIZE, codes, scales, activations=activations)
 
 
 def _formats(where: str, settings: Any) -> Formats:
     check_settings(where, settings, ["weight", "input_tensors", "target_device"])
     weights, inputs = settings.get("weight"), settings.get("input_tensors")
-    check_settings(f"{where}.weight", weights, HISTORY, STORED)
+    check_settings(f"{where}.weight", weights, IGNORED, STORED)
     if inputs is not None:
-        check_settings(f"{where}.input_tensors", inputs, HISTORY, DYNAMIC)
+        check_settings(f"{where}.input_tensors", inputs, IGNORED, DYNAMIC)
     return f"mx{weights['dtype'].lower()}", inputs and f"mx{inputs['dtype'].lower()}"

@@ -1,4 +1,4 @@
-"""Integer weights as compressed-tensors stores them. `compressed_reader` describes the tensors."""
+"""Integer weights as compressed-tensors stores them. The format's reader describes the tensors."""
 
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -12,29 +12,30 @@ from ...nn.families import PackedLlama4Experts
 from ...nn.sites import Site
 from ...nn.ties import tie_groups
 from .. import expert_names
-from ..codes import dtype_name, join_stream, to_codes
+from ..bitstream import join_stream
+from ..codes import dtype_name, to_codes
 from ..contents import Contents
+from ..grouping import keys_by_value
 from ..readers.compressed_tensors import INT8_ACTIVATIONS
-from ..source import grouped
 from ..stand_ins import row_numbers, stand_in, take_rows
+from .base import Writer
+from .floats import as_floats
 
 PORTABLE = "Quantize it with portable=True"
 EVERY_EXPERT = r"re:.*\bexperts\.\d+\.\w+$"
 
 
-class CompressedWriter:
-    """Its constructor makes every refusal that needs no weight."""
-
+class CompressedWriter(Writer):
     def __init__(self, contents: Contents) -> None:
-        self.contents, self.mapping = contents, contents.mapping
+        super().__init__(contents)
+        self.mapping = contents.mapping
         manifest, sites = contents.manifest, contents.sites
         self.stacks = [name for name, site in sites.items() if len(site.matrix_shape) == 3]
         self.group_sizes = {layout.format.group_size for layout in manifest.values()}
         # For this format, Transformers rebuilds these experts as Linears, float or not.
         self.rebuilt = [name for name in self.stacks if sites[name].kind is PackedLlama4Experts]
-        self.other_floats = [name for name in contents.floats if name not in self.rebuilt]
-        self.modules: dict[str, str] = {}  # the checkpoint's name for each Linear
-        ties, held = tie_groups(contents.skeleton), {*manifest, *contents.floats}
+        self.modules: dict[str, str] = {}  # The checkpoint's name for each Linear.
+        ties, held = tie_groups(contents.meta_model), {*manifest, *contents.floats}
         for name in manifest:
             if isinstance(sites[name].module, nn.Embedding) or not held.issuperset(ties[name]):
                 why = "loaders take no quantized embedding, nor a quantized weight that is tied"
@@ -103,6 +104,8 @@ class CompressedWriter:
                 orientation = self.contents.sites[name].orientation
                 stack = orientation.to_matrices(self.contents.float_tensor(name))
                 yield from expert_names.split(self.mapping.usual_name(name), stack).items()
+        floats = [name for name in self.contents.floats if name not in self.rebuilt]
+        yield from as_floats(self.contents, floats)
 
     def _encode(self, name: str, module: str, weight: PackedWeight) -> Iterator[tuple[str, Tensor]]:
         fmt, dtype = weight.layout.format, self.contents.dtype(name)
@@ -114,7 +117,7 @@ class CompressedWriter:
         if zeros is not None and not torch.equal(zeros.round().clamp(0, (1 << bits) - 1), zeros):
             _refuse(name, "its zero points are not whole codes", PORTABLE)
         yield f"{module}.weight_scale", scales.to(dtype)
-        if fmt.activations:  # integer kernels take a byte a weight
+        if fmt.activations:  # The servers' integer kernels take one byte for each weight.
             yield f"{module}.weight", _signed(codes, bits)
             if zeros is not None:
                 yield f"{module}.weight_zero_point", _signed(zeros, bits)
@@ -128,7 +131,8 @@ class CompressedWriter:
         layout = self.contents.manifest[name]
         fmt, size = layout.format, layout.format.group_size
         if size == PER_ROW and layout.columns in self.group_sizes and not fmt.is_w8a8:
-            size = layout.columns  # a row of one group, which then shares its neighbours' scheme
+            # A row that is exactly one group can share the scheme of the layers with groups.
+            size = layout.columns
         per_row = size == PER_ROW
         return {
             "format": "int-quantized" if fmt.activations else "pack-quantized",
@@ -144,14 +148,18 @@ class CompressedWriter:
         }
 
     def _names(self, name: str) -> list[str]:
-        """Transformers matches its own name for a module, and servers the checkpoint's."""
+        """The targets for a weight: Transformers matches the model's name for its module, and
+        servers match the checkpoint's."""
         if name in self.stacks:
             return [EVERY_EXPERT]
         return [each.removesuffix(".weight") for each in (name, self.mapping.usual_name(name))]
 
-    def config(self) -> dict[str, Any]:
+    def config_changes(self) -> dict[str, Any]:
+        return {"quantization_config": self._settings()}
+
+    def _settings(self) -> dict[str, Any]:
         manifest = self.contents.manifest
-        by_scheme = grouped({name: repr(self._scheme(name)) for name in manifest})
+        by_scheme = keys_by_value({name: repr(self._scheme(name)) for name in manifest})
         # Servers name and fuse modules in their own ways, so a class is the surest target.
         is_uniform = len(by_scheme) == 1
         groups = [
@@ -161,7 +169,8 @@ class CompressedWriter:
             }
             for names in by_scheme.values()
         ]
-        # Routers too, which are Linears to servers and bare parameters here.
+        # Every float matrix is listed, since a router is a Linear to a server even where it is a
+        # bare parameter in Transformers.
         floats = [
             name
             for name, tensor in self.contents.state.items()
@@ -181,7 +190,6 @@ class CompressedWriter:
         return sorted({each for name in names for each in self._names(name)})
 
     def caveat(self) -> str | None:
-        """What is exact, but that Transformers raises on."""
         merged = [name for name in self.stacks if "*" in self.mapping.usual_name(name)]
         layout = self.contents.manifest.get(merged[0]) if merged else None
         if not merged or (layout and layout.format.symmetric and not layout.format.activations):

@@ -6,5 +6,6 @@ from hf_quant import convert
 
 
 def run(arguments: Namespace) -> None:
-    convert(arguments.source, arguments.out)
+    place = {"revision": arguments.revision, "subfolder": arguments.subfolder}
+    convert(arguments.source, arguments.out, **place)
     print(f"Saved in {arguments.out}.")

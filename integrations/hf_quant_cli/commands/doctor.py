@@ -25,6 +25,9 @@ def run(arguments: Namespace) -> None:
             problem = passed_over.get(name) or _problem(request, name)
             use = ", and is used" if name == best.name else ""
             print(f"  {name:8}{f'no: {problem}' if problem else f'works{use}'}")
+    library = bindings.load()
+    if not isinstance(library, str) and not library.has_openmp:
+        print(f"\n{bindings.NO_OPENMP}")
 
 
 def _version(package: str) -> str:
@@ -36,7 +39,10 @@ def _version(package: str) -> str:
 
 def _devices() -> dict[torch.device, str]:
     library = bindings.load()
-    kernels = "" if isinstance(library, str) else f", native kernels for {library.isa}"
+    kernels = ""
+    if not isinstance(library, str):
+        threads = "" if library.has_openmp else " on 1 thread"
+        kernels = f", native kernels for {library.isa}{threads}"
     devices = {torch.device("cpu"): f"threads: {torch.get_num_threads()}{kernels}"}
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name_of = getattr(torch.get_device_module(accelerator), "get_device_name", None)

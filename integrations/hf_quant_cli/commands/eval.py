@@ -14,16 +14,20 @@ from transformers.utils.logging import tqdm
 
 from hf_quant import host
 from hf_quant.calibration import sampled_text
+from hf_quant.calibration.windows import split_into_windows
+from hf_quant.checkpoint.model_ref import ModelRef
 from hf_quant.reporting import report
 
-from .. import hub, plot
+from .. import plot
+from ..card import original_in_card
 from ..evaluation import compare, cut_windows, layer_errors
-from ..meta_model import float_outline
-from ..model_ref import Source
+from ..named_model import NamedModel
 from ..settings import read_config
 from ..texts import read_texts
+from ..weights_check import check_weights
 
-SEED = 1  # not calibration's, or a calibrated model would be judged on the text that it has seen
+# With calibration's seed, a calibrated model would be judged on the text that it has seen.
+SEED = 1
 LAYER_WINDOWS = 2
 PROMPT_TOKENS, NEW_TOKENS, TURNS = 128, 32, 3
 
@@ -32,14 +36,18 @@ def run(arguments: Namespace) -> None:
     if arguments.plot:
         plot.check(arguments.plot)
     config = read_config(arguments)
-    source = Source(arguments.model, arguments)
-    if not sampled_text.can_write(float_outline(source)):
-        raise ValueError(f"eval needs a causal language model, and {source.name} is not one.")
-    origin = _find_original(source, arguments)
-    windows = _read_windows(source, arguments) if arguments.text else None
-    model = source.load(config, device_map="auto")
-    origin.dtype = str(model.dtype).removeprefix("torch.")
-    original = origin.load(device_map="auto")
+    named = NamedModel.of(arguments)
+    named.refuse_quantizing_twice()
+    if not sampled_text.can_write(named.meta_model()):
+        raise ValueError(f"eval needs a causal language model, and {named.name} is not one.")
+    named_original = _find_original(named, arguments)
+    windows = _read_windows(named, arguments) if arguments.text else None
+    named.add_tokenizer(config)
+    for each in dict.fromkeys([named, named_original]):
+        check_weights(each, download=True)
+    model = named.load(config, device_map="auto")
+    named_original.dtype = str(model.dtype).removeprefix("torch.")
+    original = named_original.load(device_map="auto")
     if windows is None:
         windows = _write_windows(original, arguments)
 
@@ -48,7 +56,7 @@ def run(arguments: Namespace) -> None:
     sides = [
         {"name": each.name, "nbytes": report(loaded).nbytes, "perplexity": perplexity, **speed}
         for each, loaded, perplexity, speed in zip(
-            (origin, source),
+            (named_original, named),
             (original, model),
             perplexities,
             _speeds([original, model], windows[0]),
@@ -58,7 +66,7 @@ def run(arguments: Namespace) -> None:
     results = {
         "text": arguments.text,
         **quality,
-        "dtype": origin.dtype,
+        "dtype": named_original.dtype,
         "backends": sorted({each.backend for each in report(model).entries if each.backend}),
         "original": sides[0],
         "quantized": sides[1],
@@ -66,28 +74,29 @@ def run(arguments: Namespace) -> None:
     }
     print(json.dumps(_finite(results), indent=2) if arguments.json else _table(results))
     if arguments.plot:
-        plot.draw(results["layer_errors"], source.name, arguments.plot)
+        plot.draw(results["layer_errors"], named.name, arguments.plot)
 
 
-def _find_original(source: Source, arguments: Namespace) -> Source:
-    if not source.quantization:
-        if arguments.original:
-            raise ValueError(
-                f"{source.name} is float, so it is the original: leave out --original."
-            )
-        return source
-    name = arguments.original or hub.original_in_card(source)
-    if not name:
-        raise ValueError(f"{source.name} does not name its float original. Give --original.")
-    origin = Source(name, arguments)
-    origin.require_float()
-    return origin
+def _find_original(model: NamedModel, arguments: Namespace) -> NamedModel:
+    revision, subfolder = arguments.original_revision, arguments.original_subfolder
+    if not model.quantization:
+        if arguments.original or revision or subfolder:
+            raise ValueError(f"{model.name} is float, so it is the original: leave out --original.")
+        return model
+    place = (arguments.original, None, None) if arguments.original else original_in_card(model.ref)
+    if not place:
+        raise ValueError(f"{model.name} does not name its float original. Give --original.")
+    name, own_revision, own_subfolder = place
+    ref = ModelRef(name, revision or own_revision, subfolder or own_subfolder)
+    original = NamedModel(ref, arguments)
+    original.require_float()
+    return original
 
 
-def _read_windows(source: Source, arguments: Namespace) -> list[Tensor]:
-    positions = getattr(source.config.get_text_config(), "max_position_embeddings", None) or 0
-    length = min(arguments.window, positions) if positions > 1 else arguments.window
-    windows = cut_windows(source.tokenizer(), read_texts(arguments.text), length, arguments.tokens)
+def _read_windows(model: NamedModel, arguments: Namespace) -> list[Tensor]:
+    length = min(arguments.window, model.positions or arguments.window)
+    texts = read_texts(arguments.text, arguments.encoding)
+    windows = cut_windows(model.tokenizer(), texts, length, arguments.tokens)
     if not windows:
         raise ValueError(f"{arguments.text} is too short: it needs at least two tokens.")
     return windows
@@ -97,15 +106,16 @@ def _write_windows(original: Any, arguments: Namespace) -> list[Tensor]:
     enough = sampled_text.LENGTH * math.ceil(arguments.tokens / sampled_text.LENGTH)
     with tqdm(total=enough, desc="Writing text", unit="token") as progress:
         sequences = sampled_text.write(original, enough, progress, SEED)
-    windows, left = [], arguments.tokens
+    windows: list[list[int]] = []
+    left = arguments.tokens
     for sequence in sequences:
-        windows += sequence[:left].split(arguments.window)
+        windows += split_into_windows(sequence[:left].tolist(), arguments.window)
         left = max(left - len(sequence), 0)
-    return [window for window in windows if len(window) > 1]
+    return [torch.tensor(window) for window in windows if len(window) > 1]
 
 
 def _speeds(models: list[Any], window: Tensor) -> list[dict[str, float]]:
-    """The best of a few turns. They alternate, so that a busy spell slows both models."""
+    """Each model's best speeds in a few turns. They alternate, so that a busy spell slows both."""
     prompt = window[:PROMPT_TOKENS]
     turns = [[_time(model, prompt) for model in models] for _ in range(TURNS)]
     return [

@@ -6,5 +6,6 @@ from hf_quant import export
 
 
 def run(arguments: Namespace) -> None:
-    export(arguments.model, arguments.out, to=arguments.to)
+    place = {"revision": arguments.revision, "subfolder": arguments.subfolder}
+    export(arguments.model, arguments.out, to=arguments.to, **place)
     print(f"Saved in {arguments.out}.")

@@ -3,94 +3,107 @@
 import contextlib
 import shutil
 import tempfile
+import warnings
 from argparse import Namespace
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError
 from transformers import GenerationConfig
 
+from hf_quant.checkpoint.card import add_to_card
+from hf_quant.checkpoint.companions import copy_companions
+from hf_quant.checkpoint.files import CARD
 from hf_quant.checkpoint.folder import new_folder
-from hf_quant.checkpoint.output import copy_companions
+from hf_quant.checkpoint.shards import writing_weights
 from hf_quant.config import HfQuantConfig
-from hf_quant.plan import Plan, make_plan, warn_of_surprises
-from hf_quant.plan.budget import Budget
-from hf_quant.reporting import Report, report
+from hf_quant.plan import make_plan, warn_of_surprises
+from hf_quant.reporting import report
 
 from .. import hub
-from ..meta_model import float_outline, pack_outline, report_outline
-from ..model_ref import Source
+from ..card import start_card
+from ..named_model import NamedModel
+from ..preview import preview_quantizing
 from ..settings import read_config
 from ..spill import parameters_on_disk
+from ..weights_check import check_weights
 
 SHARD_SIZE = "5GB"
+BUDGET_NOTE = (
+    "These sizes are the budget. The layers whose format is to be chosen will share their part of "
+    "it unevenly."
+)
 
 
 def run(arguments: Namespace) -> None:
     if arguments.private and not arguments.push_to_hub:
         raise ValueError("--private is for --push-to-hub.")
     config = read_config(arguments)
-    source = Source(arguments.model, arguments)
-    source.require_float()
-    plan = make_plan(float_outline(source), config)
+    original = NamedModel.of(arguments)
+    original.require_float()
+    plan = make_plan(original.meta_model(), config)
     if not plan.layouts:
-        raise ValueError(f"With these settings, {source.name} has no weight to quantize.")
+        raise ValueError(f"With these settings, {original.name} has no weight to quantize.")
     if arguments.dry_run:
-        print(_planned(plan, config))
+        warn_of_surprises(plan, config)
+        print(preview_quantizing(plan, config))
+        if config.target_bits is not None:
+            print(BUDGET_NOTE)
         return
+    needs_data, nbytes = plan.needs_data(config), preview_quantizing(plan, config).nbytes
     out = Path(arguments.out).expanduser()
     with new_folder(arguments.out) as folder:
-        repo = arguments.push_to_hub and hub.check_repository(arguments.push_to_hub)
-        if _needs_data(plan, config):
+        # Whatever can fail without the weights comes first, as quantizing may take hours.
+        _require_space(folder, out, nbytes if needs_data else 2 * nbytes)
+        original.add_tokenizer(config)
+        copy_companions(original.ref, folder)
+        start_card(original.ref, folder)
+        repo = arguments.push_to_hub and hub.prepare_push(
+            arguments.push_to_hub, arguments.private, folder / CARD
+        )
+        check_weights(original, download=True)
+        if needs_data:
             with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as offload:
-                result = _save(source, config, folder, device_map="auto", offload_folder=offload)
+                table = _save(original, config, folder, device_map="auto", offload_folder=offload)
         else:
             with parameters_on_disk(folder):
-                result = _save(source, config, folder)
-        copy_companions(source.name, folder)
-        hub.write_card(source, folder, repo or out.resolve().name)
-    print(f"{result}\nSaved in {out}.")
+                table = _save(original, config, folder)
+    with _only_warn("its card lacks the settings"):
+        add_to_card(out, repo or out.resolve().name, original.runs_own_code)
+    print(f"{table}Saved in {out}.")
     if repo:
         print(f"Pushed to {hub.push(out, repo, arguments.private)}")
 
 
-def _needs_data(plan: Plan, config: HfQuantConfig) -> bool:
-    methods = {recipe.method for recipe in plan.recipes.values()}
-    return "calibrated" in methods or config.target_bits is not None
+def _require_space(folder: Path, out: Path, nbytes: int) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < nbytes:  # Some network file systems report no size at all.
+        raise OSError(
+            f"The work needs {nbytes / 2**20:,.1f} MiB on the disk of {out}, which has "
+            f"{usage.free / 2**20:,.1f} MiB free."
+        )
 
 
-def _save(source: Source, config: HfQuantConfig, folder: Path, **options: str) -> Report:
-    model = source.load(config, **options)
+def _save(original: NamedModel, config: HfQuantConfig, folder: Path, **options: str) -> str:
+    """Quantize and save. Returns the report as text, so that the model is freed on return."""
+    model = original.load(config, **options)
     generation = model.generation_config if model.can_generate() else None
     if generation is not None:
         # Older releases load settings that they refuse to save, such as a greedy temperature.
         model.generation_config = GenerationConfig()
-    try:
+    with writing_weights(folder):
         model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
-    except SafetensorError as error:  # how it reports a full disk
-        raise OSError(f"Cannot write the weights: {error}") from error
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
-    for path in folder.glob("*.safetensors"):  # safetensors lets only the owner read them
-        with contextlib.suppress(OSError):  # some file systems have no modes
-            shutil.copymode(folder / "config.json", path)
-    return report(model)
+    table = ""
+    with _only_warn("there is no report"):
+        table = f"{report(model)}\n"
+    return table
 
 
-def _planned(plan: Plan, config: HfQuantConfig) -> str:
-    warn_of_surprises(plan, config)
-    budget = None if config.target_bits is None else Budget(plan, config)
-    pack_outline(plan, config)
-    planned = report_outline(plan.model)
-    if budget is None:
-        return str(planned)
-    entries = (
-        replace(each, format="to be chosen", nbytes=int(budget.allowances[each.name]))
-        if each.name in budget.allowances
-        else each
-        for each in planned.entries
-    )
-    return (
-        f"{Report(tuple(entries))}\nThese sizes are the budget. The layers whose format is to be "
-        "chosen will share their part of it unevenly."
-    )
+@contextlib.contextmanager
+def _only_warn(loss: str) -> Iterator[None]:
+    """For a step after the save, whose failure is no reason to throw the model away."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"The model is saved, but {loss}: {error}", stacklevel=1)

@@ -1,16 +1,13 @@
 """A folder is written whole or not at all."""
 
-import json
 import os
 import resource
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from hf_quant.checkpoint.folder import new_folder
-from hf_quant.checkpoint.output import copy_companions
 from hf_quant.checkpoint.shards import write_tensors
 
 
@@ -118,47 +115,3 @@ def test_a_failed_write_is_an_os_error_and_leaves_nothing(tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert tree(tmp_path) == []
-
-
-def test_shards_are_written_as_tensors_come(tmp_path):
-    def tensors():
-        for index in range(5):
-            base = torch.full((4, 4), float(index))
-            assert len(os.listdir(tmp_path)) == max(index - 1, 0) // 2
-            yield f"t{index}", base.T
-
-    assert write_tensors(tmp_path, tensors(), shard_bytes=128) == 5 * 64
-    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
-    assert index["weight_map"]["t4"] == "model-00003-of-00003.safetensors"
-    for name, file in index["weight_map"].items():
-        assert (load_file(tmp_path / file)[name] == int(name[1])).all()
-    assert len(os.listdir(tmp_path)) == 4
-
-
-def test_companions_are_copied_and_weights_are_not(tmp_path):
-    wanted = [
-        *("tokenizer.json", "merges.txt", "spiece.model", "preprocessor_config.json", "LICENSE"),
-        *("chat_template.jinja", "additional_chat_templates/tools.jinja", "modeling_x.py"),
-        *("modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"),
-    ]
-    unwanted = [
-        *("config.json", "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"),
-        *("quantize_config.json", "onnx/config.json", "checkpoint-5/vocab.txt", "._vocab.json"),
-    ]
-    source, out = tmp_path / "source", tmp_path / "out"
-    for name in [*wanted, *unwanted, "generation_config.json"]:
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text(name)
-    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize")]
-    (source / "modules.json").write_text(json.dumps(modules), encoding="utf-8-sig")
-    out.mkdir()
-    (out / "generation_config.json").write_text("newer")
-    copy_companions(source, out)
-    files = {name for name in tree(out) if (out / name).is_file()}
-    assert files == {*wanted, "generation_config.json"}
-    assert (out / "generation_config.json").read_text() == "newer"
-
-
-def test_a_missing_source_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="no folder"):
-        copy_companions(tmp_path / "absent", tmp_path)
