@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from hf_quant import host
 from hf_quant.calibration.windows import split_into_windows
-from hf_quant.nn.families import PackedDbrxGlu
 from hf_quant.nn.sites import find_sites
 
 ROWS_AT_ONCE = 64  # A window's log-probabilities are large, and the sums make several copies.
@@ -126,8 +125,8 @@ def _quantized_modules(model: nn.Module) -> set[str]:
     names = set()
     for site in find_sites(model).values():
         if site.is_packed:
-            # DBRX's packed and float stacks take different arguments, so compare their parents.
-            names.add(site.name.rsplit(".", 2 if site.kind is PackedDbrxGlu else 1)[0])
+            # Where the parent runs the weights, as in DBRX, only its calls match the original's.
+            names.add(site.name.rsplit(".", 2 if site.kind.parent_class else 1)[0])
     return names
 
 

@@ -145,7 +145,7 @@ def test_bad_sources_are_named(tmp_path):
         (cut, CheckpointError, "model.safetensors is missing or damaged"),
         (custom, ValueError, "'Mine'"),
         (plain, ValueError, "not quantized"),
-        (CHECKPOINTS.parents[1] / "checkpoints/version_1", ValueError, "already"),
+        (CHECKPOINTS.parent / "checkpoints/version_1", ValueError, "already"),
     ]:
         with pytest.raises(error, match=message):
             convert(source, tmp_path / "out")

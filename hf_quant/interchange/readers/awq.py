@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import PackedWeight
+from hf_quant_kernels.formats.bitstream import split_stream
 
-from ..bitstream import split_stream
 from ..codes import groups_for
 from ..stored_model import StoredModel
 from .base import FLOATS, Layer, Reader, check_settings, pack_layer, require_group_size

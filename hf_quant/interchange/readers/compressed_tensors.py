@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import PER_ROW, PackedWeight
+from hf_quant_kernels.formats.bitstream import split_stream, words_for
 
 from ...checkpoint.checks import require_shape
 from ...config.manifest import CheckpointError
-from ..bitstream import split_stream, words_for
 from ..codes import groups_for
 from ..stored_model import StoredModel
 from .base import (

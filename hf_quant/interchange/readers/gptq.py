@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import PackedWeight
+from hf_quant_kernels.formats.bitstream import split_stream, words_for
 
-from ..bitstream import split_stream, words_for
 from ..codes import groups_for
 from ..stored_model import StoredModel
 from .base import (

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from hf_quant_kernels.formats import FAMILIES, PackedWeight
+from hf_quant_kernels.formats.bitstream import split_stream
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
-from ..bitstream import split_stream
 from ..codes import groups_for
 from ..stored_model import StoredModel
 from .base import Layer, Reader, check_settings, pack_layer, refuse

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_kernels.formats import PER_ROW, PackedWeight
+from hf_quant_kernels.formats.bitstream import join_stream
 
 from ...nn.families import PackedLlama4Experts
 from ...nn.sites import Site
 from ...nn.ties import tie_groups
 from .. import expert_names
-from ..bitstream import join_stream
 from ..codes import dtype_name, to_codes
 from ..contents import Contents
 from ..grouping import keys_by_value
