@@ -23,7 +23,7 @@ from .data import Batch, run, single_examples
 from .probes import probing
 
 TOKENS, MOST_EXAMPLES = 3072, 64
-MOST_GRADIENT = 3  # times the 90th percentile of the tokens' squared gradients
+MOST_GRADIENT = 3  # a token's squared gradient is clipped at this many times the 90th percentile
 TRUST = 0.75  # sensitivities are raised to this power, since other text would give other ones
 SAMPLED_EXPERTS, SAMPLED_ROWS = 4, 128
 

@@ -57,7 +57,7 @@ def _windows(texts: list[str], tokenizer: Any, length: int) -> Iterator[list[int
 
 def _find_tokenizer(model: nn.Module, tokenizer: Any) -> Any:
     if callable(tokenizer):
-        return getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        return getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds a tokenizer
     advice = "The texts in dataset need a tokenizer; pass tokenizer=."
     source = tokenizer or getattr(model, "name_or_path", None)
     if not source:

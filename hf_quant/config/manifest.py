@@ -13,7 +13,7 @@ LARGEST_DIMENSION = 2**31 - 1
 # `Format` does not become a key that existing checkpoints lack.
 FORMAT_KEYS = ("weights", "group_size", "symmetric", "scale_dtype", "column_scale", "activations")
 
-Manifest = dict[str, Layout]  # by the name of the float weight
+Manifest = dict[str, Layout]  # each packed weight's layout, by the float weight's name
 
 
 class CheckpointError(ValueError):

@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
         *stack, rows, columns = shape
         fmt = self.format
         if fmt.group_size >= columns and not fmt.is_mx:
-            fmt = replace(fmt, group_size=PER_ROW)  # the same numbers, with less padding
+            fmt = replace(fmt, group_size=PER_ROW)  # one group either way, but less padding
         if self.portable and not fmt.is_mx:  # other tools keep scales in the model's dtype
             names = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
             fmt = replace(fmt, scale_dtype=names.get(dtype, "float32"))

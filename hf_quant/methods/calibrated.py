@@ -16,14 +16,14 @@ from .grid import Columns, Grid, store, stored_scales
 from .search import Search, column_hints
 
 PASSES = 2
-CPU_CHUNK, DEVICE_CHUNK = 1 << 24, 1 << 26  # weights that are solved at once
+CPU_CHUNK, DEVICE_CHUNK = 1 << 24, 1 << 26  # the most weights that are solved at once
 
 
 class Moments(NamedTuple):
     """What is known of the inputs x of each of some experts."""
 
     gram: Tensor  # the sum of x x' [experts, columns, columns]
-    tokens: Tensor  # how many were distinct [experts]
+    tokens: Tensor  # the number of distinct inputs [experts]
     pooled: Tensor | None = None  # the mean of x x' for all tokens, where experts share an input
 
 
@@ -65,8 +65,8 @@ class Problem(NamedTuple):
 
     target: Tensor  # [experts, columns, rows]
     gram: Tensor
-    spread: Tensor  # of the weight's columns
-    order: Tensor  # in which columns are rounded
+    spread: Tensor  # each column's size, from `column_hints`
+    order: Tensor  # the order in which columns are rounded
     factor: Tensor  # `gptq.upper_factor` of the Gram matrix in that order
 
     def loss(self, expert: int, weight: PackedWeight) -> Tensor:

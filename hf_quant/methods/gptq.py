@@ -105,7 +105,8 @@ def refit(
         pull = gram[:, columns] @ errors
         centre = torch.zeros_like(zero)
         shift = torch.zeros_like(zero)
-        if free_zeros:  # about this centre, the scale and the shift do not affect each other
+        if free_zeros:
+            # Centring the codes on their weighted mean lets scale and shift be fitted separately.
             sums = own.sum(-1, keepdim=True)
             centre, shift = (steps * sums).sum(1) / sums.sum(1), pull.sum(1) / sums.sum(1)
         centred = steps - centre.unsqueeze(1)

@@ -16,9 +16,9 @@ def mx_scale(absmax: Tensor, fmt: Format, mode: str) -> Tensor:
 
 
 def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-    """Scales and zeros. The range includes 0, which keeps the zero among the codes."""
+    """Scales and zeros. Each range is widened to include 0, so the zero point is a valid code."""
     low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
-    highest = torch.full_like(high, fmt.value_range[1])  # a tensor, for true division on GPUs
+    highest = torch.full_like(high, fmt.value_range[1])  # GPUs divide by a scalar inexactly
     if fmt.symmetric:
         absmax = torch.maximum(-low, high).abs_()
         scale = mx_scale(absmax, fmt, "even") if fmt.is_mx else absmax / highest

@@ -19,7 +19,7 @@ MORE_CLIPS = (-0.03, 0.005, 0.04, 0.09, 0.15)  # for calibration and for whole z
 # A float format's grid repeats with each doubling, so these factors cover about one doubling.
 FLOAT_SCALES = (1, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8)
 MOST_IMPORTANCE = 64
-SMALLEST_COLUMN_SCALE = 2.0**-6  # a dead column must not be magnified without bound
+SMALLEST_COLUMN_SCALE = 2.0**-6  # or a column of zeros would be divided by zero
 
 
 class Search(Method):

@@ -28,7 +28,7 @@ class PackedLlama4Experts(PackedStack):
         project = self.projection(updates)
         x = hidden_states.reshape(-1, self.hidden_size)
         ids = torch.arange(len(x), device=x.device) // max(len(x) // self.num_experts, 1)
-        ids = torch.where((x != 0).any(-1), ids, -1)  # zeros give zeros, so skip them
+        ids = torch.where((x != 0).any(-1), ids, -1)  # the kernel skips rows whose id is -1
         gate, up = project("gate_up_proj", x, ids).chunk(2, -1)
         return project("down_proj", up * self.act_fn(gate), ids)
 

@@ -20,7 +20,7 @@ TAG_MASK = 0x1FFF  # the bits that a cast to either 16-bit float clears
 
 
 def format_tag(fmt: Format) -> int:
-    """A number for what the bytes mean, never 0. Saved files hold it, so it must never change."""
+    """A nonzero hash of the format. Saved files hold it, so the formula must never change."""
     return 1 + zlib.crc32(f"{fmt.weights} {fmt.scale_dtype}".encode()) % TAG_MASK
 
 

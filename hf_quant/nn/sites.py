@@ -28,7 +28,7 @@ from .module import Orientation, PackedModule, Slot, frozen, quantized_class
 KINDS: tuple[type[PackedModule], ...] = (
     PackedLinear,
     PackedEmbedding,
-    PackedStepExperts,  # before its base class, so that a packed module finds its own kind
+    PackedStepExperts,  # before its base class, since the first kind that matches is taken
     PackedExperts,
     PackedLongcatExperts,
     PackedLlama4Experts,

@@ -14,7 +14,7 @@ from .roles import Role
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (64, 128, 256, PER_ROW)
-TOLERANCE = 0.05  # bits
+TOLERANCE = 0.05  # how far the average bits per weight may miss the target without a warning
 
 
 class Option(NamedTuple):

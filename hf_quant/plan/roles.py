@@ -77,7 +77,7 @@ def _ask_submodels(model: nn.Module, getter: str) -> set[int]:
     for _, submodel in host.submodels(model):
         try:
             module = getattr(submodel, getter)()
-        except (NotImplementedError, AttributeError):  # how models say that they have none
+        except (NotImplementedError, AttributeError):  # the model has no such embeddings
             continue
         if isinstance(module, nn.Module):
             found.update(map(id, module.modules()))
@@ -89,7 +89,7 @@ def _is_task_head(path: list[str]) -> bool:
 
 
 def is_router(path: list[str], model: nn.Module) -> bool:
-    """Whether the module at `path` is, or lies within, what picks a token's experts."""
+    """Whether the module at `path` is, or lies within, a router, which picks experts."""
     module = model
     for part in filter(None, path):
         parent, module = module, module.get_submodule(part)
