@@ -1,7 +1,7 @@
-"""The class that Transformers calls. `loading/`, `checkpoint/` and `restore` do the work."""
+"""The hooks that Transformers calls. `loading/`, `checkpoint/` and `nn/restore.py` do the work."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from . import host
 from .checkpoint.card import add_to_card
-from .checkpoint.save import describe, drop_lone_markers, with_markers
+from .checkpoint.save import write_record
+from .checkpoint.save_pretrained import state_for_current_save
 from .config import QUANT_METHOD, HfQuantConfig
 from .host.entry_points import activate_integrations
 from .loading.base import Load
@@ -24,12 +25,14 @@ from .nn.restore import dequantize_model
 @register_quantizer(QUANT_METHOD)
 class HfQuantQuantizer(HfQuantizer):
     quantization_config: HfQuantConfig
+    # These are set only while `from_pretrained` runs.
+    _start_load: Callable[[list[Any]], Load] | None = None
+    _load: Load | None = None
 
     def __init__(self, quantization_config: HfQuantConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config._checked_copy(), **kwargs)
-        self._load: Load | None = None  # only while from_pretrained runs
+        super().__init__(quantization_config.checked_copy(), **kwargs)
         if not self.pre_quantized:
-            self.quantization_config._manifest = None
+            self.quantization_config.manifest = None
             if quantization_config.dequantize:
                 raise ValueError(
                     "dequantize=True needs a quantized checkpoint, and this one is float."
@@ -37,7 +40,8 @@ class HfQuantQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         load = PrequantizedLoad if self.pre_quantized else QuantizingLoad
-        self._load = load(
+        self._start_load = functools.partial(
+            load,
             model,
             self.quantization_config,
             kwargs.get("device_map"),
@@ -47,16 +51,20 @@ class HfQuantQuantizer(HfQuantizer):
     def update_weight_conversions(
         self, weight_conversions: list[Any], model: Any = None
     ) -> list[Any]:
-        # Modules are converted here, the first hook that is shown how the checkpoint's keys map.
-        return self._load.prepare(weight_conversions) if self._load else weight_conversions
+        # The load starts here, in the first hook that is shown how the checkpoint's keys map.
+        if self._start_load is None:
+            return weight_conversions
+        start, self._start_load = self._start_load, None
+        self._load = start(weight_conversions)
+        self._load.prepare()
+        return self._load.conversions
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        if self._load:  # called again once "auto" has become a map
+        if self._load:  # Transformers calls this again once "auto" has become a map.
             self._load.device_map = kwargs["device_map"]
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
-        refinement = self._load.refinement if isinstance(self._load, QuantizingLoad) else None
-        room = refinement.workspace_bytes() if refinement else 0
+        room = self._load.workspace_bytes() if self._load else 0
         return {
             device: max(size - room, 0) if room and isinstance(device, int) else size
             for device, size in max_memory.items()
@@ -74,51 +82,36 @@ class HfQuantQuantizer(HfQuantizer):
 
     def get_quantize_ops(self) -> host.LoadOperation:
         assert isinstance(self._load, QuantizingLoad)
-        return host.LoadOperation(self._load.convert)
+        return self._load.hooks.operation(self._load.convert)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        assert self._load is not None
         load, self._load = self._load, None
+        if load is None:
+            raise host.HostError.about(
+                "transformers", "from_pretrained did not call update_weight_conversions"
+            )
+        load.hooks.require_both_ran()
         load.finish()
         self.attach(model)
 
     def attach(self, model: nn.Module) -> None:
         """Mark each model within `model` that has packed weights, so that any can be saved."""
         activate_integrations()
-        self.quantization_config = self.quantization_config._checked_copy(keep_data=False)
+        self.quantization_config = self.quantization_config.checked_copy(keep_data=False)
         marked: list[str] = []
-        vars(model)["hf_quantizer"] = self
+        host.set_quantizer(model, self)
         for prefix, submodel in host.submodels(model):
             if not any(isinstance(module, PackedModule) for module in submodel.modules()):
                 if submodel is model:
-                    dequantize_model(model)  # nothing was quantized, so it is a plain float model
+                    dequantize_model(model)  # Nothing was quantized, so it is a plain float model.
                 continue
             host.mark_quantized(submodel, self, add_to_card)
             if not any(map(prefix.startswith, marked)):
-                self._record(submodel)
+                write_record(submodel, self.quantization_config)
             marked.append(prefix)
 
-    def _record(self, model: PreTrainedModel) -> HfQuantConfig:
-        """Write into the model's config what its modules hold now."""
-        for _, submodel in host.submodels(model):
-            vars(submodel.config).pop("quantization_config", None)
-        _clear_nested_configs(model)
-        config = self.quantization_config._checked_copy()
-        config._manifest = describe(model)
-        model.config.quantization_config = config
-        return config
-
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
-        config = self._record(model)
-        manifest, aliases = config._manifest or {}, {}
-        # The class of one tower reads only its nested config, and may know only a float
-        # checkpoint's names.
-        if towers := list(host.nested_configs(model.config)):
-            aliases = host.original_names(model, manifest)
-        for tower in towers:
-            tower.quantization_config = config
-        given = host.state_dict_passed_to_save()
-        return with_markers(model.state_dict() if given is None else given, manifest, aliases), {}
+        return state_for_current_save(model, self.quantization_config), {}
 
     def dequantize(
         self, model: PreTrainedModel, dtype: torch.dtype | None = None
@@ -136,48 +129,3 @@ class HfQuantQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def _clear_nested_configs(model: PreTrainedModel) -> None:
-    for config in host.nested_configs(model.config):
-        vars(config).pop("quantization_config", None)
-
-
-@contextlib.contextmanager
-def _saving(model: PreTrainedModel) -> Iterator[None]:
-    """Make any model's save describe what it holds, however its modules came to be packed."""
-    method = vars(model).get("quantization_method")
-    with contextlib.ExitStack() as stack:
-        if not any(isinstance(module, PackedModule) for module in model.modules()):
-            if _has_our_record(model):  # built from a quantized model's config, or emptied since
-                host.mark_float(model)
-        elif method == QUANT_METHOD:
-            stack.callback(_clear_nested_configs, model)
-        elif method is None:
-            stack.enter_context(
-                host.marked_for_one_save(model, _part_quantizer(model), add_to_card)
-            )
-        else:
-            raise ValueError(f"A model quantized by both hf_quant and {method} cannot be saved.")
-        yield
-
-
-def _has_our_record(model: PreTrainedModel) -> bool:
-    configs = (model.config, *host.nested_configs(model.config))
-    records = (vars(config).get("quantization_config") for config in configs)
-    return any(
-        isinstance(record, dict | HfQuantConfig) and record.get("quant_method") == QUANT_METHOD
-        for record in records
-    )
-
-
-def _part_quantizer(model: nn.Module) -> HfQuantQuantizer:
-    """That of the first quantized part. Layers that were taken out of a model come with none."""
-    for module in model.modules():
-        if isinstance(quantizer := vars(module).get("hf_quantizer"), HfQuantQuantizer):
-            return quantizer
-    layout = next(iter(describe(model).values()))
-    return HfQuantQuantizer(HfQuantConfig(layout.format.weights), pre_quantized=False)
-
-
-host.extend_every_model(_saving, drop_lone_markers)

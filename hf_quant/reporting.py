@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_quant_kernels.choose import choose
 from hf_quant_kernels.implementation import BackendError, Request
 
+from . import host
 from .config import HfQuantConfig
 from .nn.module import part_names
 from .nn.sites import Site
@@ -102,8 +103,7 @@ def report(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"report takes a torch.nn.Module, not {type(model).__name__}.")
     configs = (
-        getattr(vars(each).get("hf_quantizer"), "quantization_config", None)
-        for each in model.modules()
+        getattr(host.quantizer_of(each), "quantization_config", None) for each in model.modules()
     )
     config = next((each for each in configs if isinstance(each, HfQuantConfig)), None)
     plan = make_plan(model, config or HfQuantConfig())
@@ -132,8 +132,8 @@ def report(model: nn.Module) -> Report:
 
 def _packed_entry(site: Site, device: torch.device, is_shared: bool) -> Entry:
     slot, module = site.slot, site.module
-    if device.type == "meta":  # offloaded: it is brought to the device where the module runs
-        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "cpu"))
+    if device.type == "meta":  # An offloaded weight is brought to where its module runs.
+        device = host.execution_device(module)
     try:
         chosen, passed_over = choose(
             Request(module.op, device, slot.dtype, 1, slot.shard or slot.layout), module.backend

@@ -1,11 +1,16 @@
 """What `save_pretrained` writes for a quantized model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from .. import host
+from ..config import QUANT_METHOD, HfQuantConfig
 from ..config.manifest import Manifest
+from ..host.patches import MODEL_PATCHES
 from ..nn.markers import is_marker, make_marker
 from ..nn.module import part_names
 from ..nn.sites import find_sites
@@ -14,6 +19,46 @@ from .checks import NOTICE
 
 def describe(model: nn.Module) -> Manifest:
     return {name: site.slot.layout for name, site in find_sites(model).items() if site.is_packed}
+
+
+def write_record(model: PreTrainedModel, settings: HfQuantConfig) -> HfQuantConfig:
+    """Put the settings, and the list of the weights that are packed now, in the model's config."""
+    for _, submodel in host.submodels(model):
+        vars(submodel.config).pop("quantization_config", None)
+    clear_nested_records(model)
+    record = settings.checked_copy()
+    record.manifest = describe(model)
+    model.config.quantization_config = record
+    return record
+
+
+def clear_nested_records(model: PreTrainedModel) -> None:
+    for config in host.nested_configs(model.config):
+        vars(config).pop("quantization_config", None)
+
+
+def has_record(model: PreTrainedModel) -> bool:
+    """Whether the model's config, or one within it, says that hf_quant quantized the model."""
+    configs = (model.config, *host.nested_configs(model.config))
+    records = (vars(config).get("quantization_config") for config in configs)
+    return any(
+        isinstance(record, dict | HfQuantConfig) and record.get("quant_method") == QUANT_METHOD
+        for record in records
+    )
+
+
+def tensors_to_save(
+    model: PreTrainedModel, settings: HfQuantConfig, state: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Bring the model's configs up to date for a save, and return `state` with its markers."""
+    record = write_record(model, settings)
+    manifest = record.manifest or {}
+    # A sub-model such as CLIPTextModel can be loaded from the whole model's checkpoint. It reads
+    # only its nested config, and it may look for its weights under a float checkpoint's names.
+    nested = list(host.nested_configs(model.config))
+    for config in nested:
+        config.quantization_config = record
+    return with_markers(state, manifest, host.original_names(model, manifest) if nested else {})
 
 
 def with_markers(
@@ -30,9 +75,21 @@ def with_markers(
     return {**lone, **state, **markers, NOTICE: torch.zeros(0, dtype=torch.uint8, device="cpu")}
 
 
-def drop_lone_markers(state: dict[str, Tensor], prefix: str) -> None:
-    """For `load_state_dict` of a saved file. Each packed module takes its own marker."""
-    if state.pop(prefix + NOTICE, None) is not None:
-        for key in list(state):
-            if is_marker(state[key]) and part_names(key)[0] not in state:
-                del state[key]
+@MODEL_PATCHES.wraps("PreTrainedModel._load_from_state_dict")
+def _load_without_lone_markers(
+    original: Callable[..., None],
+    model: nn.Module,
+    state_dict: dict[str, Tensor],
+    prefix: str,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Let `load_state_dict` take the tensors of a saved file.
+
+    Each packed module removes its own marker. This removes the notice and the aliases' markers.
+    """
+    if state_dict.pop(prefix + NOTICE, None) is not None:
+        for key in list(state_dict):
+            if is_marker(state_dict[key]) and part_names(key)[0] not in state_dict:
+                del state_dict[key]
+    original(model, state_dict, prefix, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Taking part in `from_pretrained`, and what it would make of a weight or a key."""
+"""Taking part in `from_pretrained`, and asking how it treats a weight or a key."""
 
 import re
 import types
@@ -9,19 +9,79 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import auto
+
+from .patches import CONFIG_PATCHES, HostError, require
+
+Convert = Callable[[str, Tensor, set[str]], dict[str, Tensor]]
+
+_ADJUST_KEYS = "_adjust_missing_and_unexpected_keys"
 
 
 def accept_loading_attributes(config_class: type) -> None:
     """Let `backend` and `dequantize` reach the load of a quantized checkpoint."""
-    auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (config_class,)  # type: ignore[assignment]
+    CONFIG_PATCHES.replaces("LOADING_ATTRIBUTES_CONFIG_TYPES")(lambda old: (*old, config_class))
+    CONFIG_PATCHES.apply()
+
+
+class ReadingHooks:
+    """Calls a load just before its weights are read, and just after.
+
+    `before()` runs once the model is sharded. `after(loading_info)` runs once the weights are read
+    and tied, before any is offloaded. A quantizer has no hook at either point, so these are
+    attached to other calls that the loader makes there, and the load must check that they ran.
+    """
+
+    def __init__(self, before: Callable[[], None], after: Callable[[Any], None]) -> None:
+        self._before, self._after = before, after
+        self._before_ran = self._after_ran = False
+        self._errors: list[Exception] = []
+
+    def install(self, model: nn.Module) -> None:
+        require(f"transformers:PreTrainedModel.{_ADJUST_KEYS}")
+
+        def on_state_dict(*_: Any) -> None:
+            handle.remove()
+            self._before()
+            self._before_ran = True
+
+        def on_keys_known(loading_info: Any) -> None:
+            del vars(model)[_ADJUST_KEYS]
+            if self._errors:
+                # The loader would replace our error with a report of these that names no cause.
+                getattr(loading_info, "conversion_errors", {}).clear()
+            self._require_weights_read()
+            getattr(model, _ADJUST_KEYS)(loading_info)
+            self._after(loading_info)
+            self._after_ran = True
+
+        handle = model.register_state_dict_pre_hook(on_state_dict)
+        vars(model)[_ADJUST_KEYS] = on_keys_known
+
+    def operation(self, convert: Convert) -> "LoadOperation":
+        return LoadOperation(convert, self._errors)
+
+    def require_both_ran(self) -> None:
+        self._require_weights_read()
+        if not self._after_ran:
+            raise HostError.about(
+                "transformers",
+                f"from_pretrained did not call {_ADJUST_KEYS}, so the weights were not checked",
+            )
+
+    def _require_weights_read(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+        if not self._before_ran:
+            raise HostError.about(
+                "transformers", "from_pretrained did not call state_dict before reading the weights"
+            )
 
 
 class LoadOperation(ConversionOps):
     """Hands each tensor that the loader has read to `convert(name, tensor, missing_keys)`."""
 
-    def __init__(self, convert: Callable[[str, Tensor, set[str]], dict[str, Tensor]]) -> None:
-        self._convert = convert
+    def __init__(self, convert: Convert, errors: list[Exception]) -> None:
+        self._convert, self._errors = convert, errors
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         converted: dict[str, Any] = {}
@@ -30,41 +90,23 @@ class LoadOperation(ConversionOps):
                 tensor = value[0] if isinstance(value, list) else value
                 converted |= self._convert(name, tensor, kwargs["missing_keys"])
         except Exception as error:
+            self._errors.append(error)
             return _Failure(error)
         return converted
 
 
 class _Failure(dict[str, Any]):
-    """The loader swallows an operation's error, reads the rest of the model, then raises one that
-    names no cause. It reads the result outside that guard, so the real error is raised there."""
+    """An operation's result that raises its error when it is read, and so stops the load at once.
+
+    The loader swallows an error that the operation itself raises, and goes on to read the whole
+    model. Should it ever swallow this one too, `ReadingHooks` raises it after the reading.
+    """
 
     def __init__(self, error: Exception) -> None:
         self._error = error
 
     def items(self) -> NoReturn:
         raise self._error
-
-
-def around_reading(
-    model: nn.Module, before: Callable[[], None], after: Callable[[Any], None]
-) -> None:
-    """Call `before()` once the model is sharded, just before its weights are read, and
-    `after(loading_info)` once they are read and tied, before any is offloaded.
-
-    A quantizer has no hook at either point, so these ride on calls that the loader makes there.
-    """
-
-    def on_state_dict(*_: Any) -> None:
-        handle.remove()
-        before()
-
-    def on_keys_known(loading_info: Any) -> None:
-        del model._adjust_missing_and_unexpected_keys
-        model._adjust_missing_and_unexpected_keys(loading_info)  # type: ignore[operator]
-        after(loading_info)
-
-    handle = model.register_state_dict_pre_hook(on_state_dict)
-    model._adjust_missing_and_unexpected_keys = on_keys_known  # type: ignore[assignment]
 
 
 def is_kept_in_float32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
@@ -74,6 +116,7 @@ def is_kept_in_float32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
 
 
 def unsupported_parallelism(model: PreTrainedModel) -> str | None:
+    """The name of a setting that splits the model in a way that hf_quant cannot load, if any."""
     config = getattr(model.config, "distributed_config", None)
     sizes = (
         name for name in ("fsdp_size", "dp_size", "pp_size") if (getattr(config, name, 1) or 1) > 1
@@ -85,13 +128,27 @@ def mark_initialized(tensor: Tensor) -> None:
     tensor._is_hf_initialized = True  # type: ignore[attr-defined]
 
 
+def was_loaded(tensor: Tensor) -> bool:
+    """Whether the loader has filled this parameter, as opposed to leaving it for an initialiser."""
+    return hasattr(tensor, "_is_hf_initialized")
+
+
+def never_saved_keys(model: PreTrainedModel) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that holds this rank's data. Unlike `to_local()`, it is not a view."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def is_unused_key(model: PreTrainedModel, key: str) -> bool:
     """Whether the model says that checkpoints may hold this tensor, and that it does not use it."""
     return _is_excused(model, "unexpected_keys", key)
 
 
 def is_optional_key(model: PreTrainedModel, key: str) -> bool:
-    return key in (model._keys_to_ignore_on_save or ()) or _is_excused(model, "missing_keys", key)
+    return key in never_saved_keys(model) or _is_excused(model, "missing_keys", key)
 
 
 def _is_excused(model: PreTrainedModel, kind: str, key: str) -> bool:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from accelerate.utils import named_module_tensors
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device, offload_weight
 
@@ -32,18 +33,43 @@ def is_offloaded(model: nn.Module) -> bool:
 
 
 def is_offloaded_module(module: nn.Module) -> bool:
-    """Also while its weights have been brought in."""
+    """Whether Accelerate offloads this module, even if its weights are in memory just now."""
     return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))
+
+
+def offload_files(model: nn.Module) -> set[str]:
+    """The files that the model reads its offloaded tensors from. They may be its checkpoint's."""
+    files = set()
+    for module in model.modules():
+        outer = getattr(module, "_hf_hook", None)
+        for hook in getattr(outer, "hooks", [outer]):
+            if not getattr(hook, "offload", False):
+                continue
+            for attribute, _ in named_module_tensors(module, recurse=hook.place_submodules):
+                store, name = _store_and_name(hook, attribute)
+                if _is_on_disk(store, name) and "safetensors_file" in store.index[name]:
+                    files.add(store.index[name]["safetensors_file"])
+    return files
 
 
 def replace_offloaded(module: Any, attribute: str, tensor: Tensor) -> None:
     """Change what Accelerate holds for a module's parameter, in memory or on disk."""
-    weights, name = module._hf_hook.weights_map, attribute
-    while hasattr(weights, "prefix"):
-        weights, name = weights.dataset, weights.prefix + name
-    if name in getattr(weights, "index", ()) and name not in weights.state_dict:
-        path = weights.index[name]["safetensors_file"]
-        os.remove(path)  # not overwritten, as it may still be mapped
-        offload_weight(tensor.cpu(), name, os.path.dirname(path), weights.index)
+    store, name = _store_and_name(module._hf_hook, attribute)
+    if _is_on_disk(store, name):
+        path = store.index[name]["safetensors_file"]
+        os.remove(path)  # The file may still be mapped, so it must not be overwritten.
+        offload_weight(tensor.cpu(), name, os.path.dirname(path), store.index)
     else:
-        getattr(weights, "state_dict", weights)[name] = tensor.cpu()
+        getattr(store, "state_dict", store)[name] = tensor.cpu()
+
+
+def _store_and_name(hook: Any, attribute: str) -> tuple[Any, str]:
+    """The mapping that holds a whole model's offloaded tensors, and this one's key in it."""
+    store, name = hook.weights_map, attribute
+    while hasattr(store, "prefix"):
+        store, name = store.dataset, store.prefix + name
+    return store, name
+
+
+def _is_on_disk(store: Any, name: str) -> bool:
+    return name in getattr(store, "index", ()) and name not in store.state_dict

@@ -1,62 +1,60 @@
-"""Taking part in `save_pretrained` and `push_to_hub`, and the marks that they read."""
+"""Taking part in `save_pretrained` and `push_to_hub`, and marking a model as quantized."""
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterator
+import inspect
+import math
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils.hub import PushToHubMixin
 
 from .models import nested_configs
+from .modules import replaced
+from .patches import HostError, require
+from .weight_files import superseded_files
 
-BeforeUpload = Callable[[str, str], None]  # given the saved folder and the repository's id
+BeforeUpload = Callable[[str, str], None]  # It is given the saved folder and the repository's id.
+
+_UPLOAD = "_upload_modified_files"
+_MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "hqq_quantized")
 
 
-def extend_every_model(
-    around_saving: Callable[[PreTrainedModel], contextlib.AbstractContextManager[None]],
-    before_load_state_dict: Callable[[dict[str, Tensor], str], None],
-) -> None:
-    """The host asks a quantizer only about a model that it has marked, and a packed module does
-    not know which models hold it. So these run for all, and must leave float ones alone."""
-    base: Any = PreTrainedModel
-    save, load = base.save_pretrained, base._load_from_state_dict
+def quantizer_of(module: nn.Module) -> Any:
+    """The quantizer that is set on this very module, or None."""
+    return vars(module).get("hf_quantizer")
 
-    @functools.wraps(save)
-    def saving(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        with around_saving(self):
-            return save(self, *args, **kwargs)
 
-    @functools.wraps(load)
-    def loading(self: nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
-        before_load_state_dict(state_dict, prefix)
-        return load(self, state_dict, prefix, *args, **kwargs)
+def set_quantizer(module: nn.Module, quantizer: Any) -> None:
+    vars(module)["hf_quantizer"] = quantizer
 
-    base.save_pretrained, base._load_from_state_dict = saving, loading
+
+def quantization_method(module: nn.Module) -> str | None:
+    return vars(module).get("quantization_method")
 
 
 def mark_quantized(model: PreTrainedModel, quantizer: Any, before_upload: BeforeUpload) -> None:
+    """Set a quantized model's attributes. `patches.OBJECT_CHANGES` gives the reason for each."""
+    require(f"transformers:PreTrainedModel.{_UPLOAD}")
+    vars(model).pop("_weight_conversions", None)
     vars(model).update(
         hf_quantizer=quantizer,
         is_quantized=True,
         quantization_method=quantizer.quantization_config.quant_method,
-        # Save under the model's own names: reverse conversions would split packed tensors.
-        _weight_conversions=[],
+        hqq_quantized=True,
         _upload_modified_files=functools.partial(_upload, before_upload),
     )
     model.config._is_quantized = True
 
 
 def mark_float(model: PreTrainedModel) -> None:
-    for name in (
-        "hf_quantizer",
-        "quantization_method",
-        "_weight_conversions",
-        "_upload_modified_files",
-    ):
+    for name in (*_MARKS, "_weight_conversions", _UPLOAD):
         vars(model).pop(name, None)
     for config in (model.config, *nested_configs(model.config)):
         for name in ("quantization_config", "_is_quantized"):
@@ -68,26 +66,48 @@ def mark_float(model: PreTrainedModel) -> None:
 def marked_for_one_save(
     model: PreTrainedModel, quantizer: Any, before_upload: BeforeUpload
 ) -> Iterator[None]:
-    """For a model of which only a part is quantized: marked for good, Trainer would refuse it."""
+    """Mark the parent of a quantized part. If it stayed marked, Trainer would refuse it."""
     state = vars(model)
-    names = ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions")
-    previous = {name: state[name] for name in names if name in state}
-    mark_quantized(model, quantizer, before_upload)
+    previous = {name: state[name] for name in (*_MARKS, "_weight_conversions") if name in state}
     try:
+        mark_quantized(model, quantizer, before_upload)
         yield
     finally:
-        upload = state["_upload_modified_files"]  # push_to_hub uploads after the save
         mark_float(model)
-        state.update(previous, _upload_modified_files=upload)
+        # `push_to_hub` uploads after the save has returned, so this one mark stays.
+        state.update(previous, _upload_modified_files=functools.partial(_upload, before_upload))
 
 
-def state_dict_passed_to_save() -> dict[str, Tensor] | None:
-    """`save_pretrained` replaces its `state_dict` argument with the quantizer's answer, without
-    showing it to the quantizer. Ignoring it would save other weights than the caller gave."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name != "save_pretrained":
-        frame = frame.f_back
-    return frame.f_locals.get("state_dict") if frame else None
+def save_arguments(save: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call of `save_pretrained` by name, without the model."""
+    signature = inspect.signature(save)
+    for name in ("save_directory", "state_dict", "save_original_format"):
+        if name not in signature.parameters:
+            raise HostError.about("transformers", f"save_pretrained has no argument {name}")
+    positional = signature.bind_partial(None, *args).arguments
+    return dict(list(positional.items())[1:], **kwargs)
+
+
+def saves_on_this_rank(model: PreTrainedModel, is_main_process: bool) -> bool:
+    return model.should_save_on_this_rank(is_main_process)
+
+
+def wait_for_saving_rank(model: PreTrainedModel) -> None:
+    """Wait for all the ranks that a model is split across. Any other model returns at once."""
+    model.barrier_after_gathered_checkpoint_save(getattr(model.config, "distributed_config", None))
+
+
+def saves_only_adapter(model: PreTrainedModel) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def holds_distributed_checkpoint(folder: Path) -> bool:
+    """Whether the loader would read this folder as the result of `distributed_checkpoint=True`."""
+    try:
+        find = require("transformers.modeling_utils:get_distributed_checkpoint_dir")
+    except HostError:  # Transformers 5.17 reads no such folders.
+        return False
+    return find(str(folder), "", None, None) is not None
 
 
 def save_remote_code(model: PreTrainedModel, folder: Any, config: Any) -> None:
@@ -95,11 +115,76 @@ def save_remote_code(model: PreTrainedModel, folder: Any, config: Any) -> None:
         custom_object_save(model, folder, config=config)
 
 
-class _UploadedModel(PushToHubMixin):
-    """The upload needs nothing of the model but a class name, for its commit message."""
+class PostponedUpload:
+    """Holds back the upload that ends `save_pretrained(push_to_hub=True)`."""
+
+    def __init__(self) -> None:
+        self.repo_id: str | None = None  # It stays None if the save did not ask for an upload.
+        self._options: dict[str, Any] = {}
+
+    def catching(self, model: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
+        def remember(folder: str, repo_id: str, files_timestamps: Any, **options: Any) -> None:
+            self.repo_id, self._options = repo_id, options
+
+        return replaced(model, _UPLOAD, remember)
+
+    def send(self, folder: Path, names: Collection[str]) -> None:
+        if self.repo_id is not None:
+            _commit(folder, names, self.repo_id, **self._options)
 
 
-def _upload(before: BeforeUpload, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-    # This is the one step after the host has written its own card over any that we had saved.
+def _upload(
+    before: BeforeUpload,
+    working_dir: str,
+    repo_id: str,
+    files_timestamps: dict[str, float],
+    **options: Any,
+) -> Any:
+    """Stands in for a model's `_upload_modified_files`. Pickles refer to it by this name."""
+    # Transformers writes its own card just before it uploads, so ours can be added only now.
     before(working_dir, repo_id)
-    return _UploadedModel()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+    root = Path(working_dir)
+    changed = {
+        name
+        for name in os.listdir(root)
+        if (root / name).stat().st_mtime > files_timestamps.get(name, -math.inf)
+    }
+    files = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
+    names = [path.as_posix() for path in files if path.parts[0] in changed]
+    return _commit(root, names, repo_id, **options)
+
+
+def _commit(
+    folder: Path,
+    names: Collection[str],
+    repo_id: str,
+    commit_message: str | None = None,
+    token: bool | str | None = None,
+    create_pr: bool = False,
+    revision: str | None = None,
+    commit_description: str | None = None,
+) -> Any:
+    """Upload files and delete the weights that they supersede, in one commit."""
+    api = HfApi(token=token, library_name="hf_quant")
+    if revision is not None and not revision.startswith("refs/pr"):
+        try:
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        except HfHubHTTPError as error:
+            # Anyone may open a pull request against a branch that they could not have created.
+            if not (create_pr and error.response.status_code == 403):
+                raise
+    try:
+        existing = api.list_repo_files(repo_id, revision=revision)
+    except RevisionNotFoundError:  # The repository has no commit yet.
+        existing = []
+    return api.create_commit(
+        repo_id,
+        [
+            *(CommitOperationAdd(name, folder / name) for name in names),
+            *(CommitOperationDelete(name) for name in superseded_files(existing, names)),
+        ],
+        commit_message=commit_message or "Upload model",
+        commit_description=commit_description,
+        create_pr=create_pr,
+        revision=revision,
+    )

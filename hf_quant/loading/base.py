@@ -16,31 +16,24 @@ from .sharding import Sharding
 
 
 class Load(ABC):
-    plan: Plan
+    """One call of `from_pretrained`. Making it changes nothing; `prepare` changes the model."""
 
     def __init__(
-        self,
-        model: PreTrainedModel,
-        config: HfQuantConfig,
-        device_map: Any,
-        files: list[str] | None,
+        self, model: PreTrainedModel, config: HfQuantConfig, device_map: Any, plan: Plan
     ) -> None:
-        self.model, self.config, self.device_map, self.files = model, config, device_map, files
+        self.model, self.config, self.device_map, self.plan = model, config, device_map, plan
         self.float_state = model.state_dict()
+        self.conversions: list[Any] = []  # The loader is to apply these to the checkpoint's keys.
         self.shardings: dict[str, Sharding] = {}
-        self.parts: set[str] = set()
-
-    @abstractmethod
-    def make_plan(self, conversions: list[Any]) -> list[Any]:
-        """Set `plan`, and return the weight conversions that the loader is to apply."""
+        self.parts: set[str] = set()  # These are the names of all the packed tensors.
+        self.hooks = host.ReadingHooks(self.before_reading, self.after_reading)
 
     @property
     def sites(self) -> list[Site]:
         return [self.plan.sites[name] for name in self.plan.layouts]
 
-    def prepare(self, conversions: list[Any]) -> list[Any]:
+    def prepare(self) -> None:
         """Convert the meta model's modules. Every refusal that needs no weight is made here."""
-        conversions = self.make_plan(conversions)
         devices = _execution_devices(self.device_map)
         self.plan.check_backend(self.config.backend, dict.fromkeys(self.plan.layouts, devices))
         self.plan.convert_modules(self.config.backend)
@@ -49,11 +42,14 @@ class Load(ABC):
             site.module.is_loading = True
             if host.is_kept_in_float32(self.model, site.name, site.slot.dtype):
                 site.slot.dtype = torch.float32
-        host.around_reading(self.model, self.before_reading, self.after_reading)
-        return conversions
+        self.hooks.install(self.model)
+
+    def workspace_bytes(self) -> int:
+        """The room that a device map must leave free on each accelerator."""
+        return 0
 
     def bytes_per_element(self, name: str, parameter: Tensor) -> float:
-        """For planning: the float placeholders will never be in memory."""
+        """The size that a device map is to assume. A float weight that gets packed takes none."""
         return 0 if name in self.plan.layouts else parameter.element_size()
 
     def before_reading(self) -> None:
@@ -83,12 +79,13 @@ class Load(ABC):
         for name, tensor in self.model.state_dict().items():
             if name in self.float_state:
                 self.require_shape(name, tensor)
-        # A view of a file keeps all of it mapped. It is also unaligned, which slows our kernels
-        # and changes the last bits of torch's, so that a reloaded model would differ.
+        # Copy the tensors that are views of the checkpoint. A view keeps the whole file mapped. It
+        # is also unaligned, which slows our kernels and changes the last bits of torch's results.
         for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
             if tensor.is_cpu and self.is_mapped(name):
-                local = getattr(tensor, "_local_tensor", tensor)
-                if local.untyped_storage().filename is None:  # or it was put in a file on purpose
+                local = host.local_tensor(tensor)
+                # A storage that knows its file was put there on purpose, to save memory.
+                if local.untyped_storage().filename is None:
                     local.data = local.data.clone()
 
     def is_mapped(self, name: str) -> bool:
@@ -111,7 +108,7 @@ class Load(ABC):
 def _execution_devices(device_map: Any) -> set[torch.device]:
     """Where the model will compute. Offloaded weights visit an accelerator, if one is used."""
     cpu = torch.device("cpu")
-    if isinstance(device_map, str):  # "auto" and its kin
+    if isinstance(device_map, str):  # It is a strategy, such as "auto".
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return {torch.device(accelerator.type, 0) if accelerator else cpu}
     devices = {torch.device(each) for each in (device_map or {}).values() if each != "disk"}

@@ -4,34 +4,46 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import Layout
 
 from .. import host
 from ..checkpoint.checks import NOTICE, CheckpointFiles, check_part
-from ..config.manifest import CheckpointError
+from ..config import HfQuantConfig
+from ..config.manifest import CheckpointError, Manifest
 from ..nn.module import part_names
 from ..nn.restore import dequantize_model
-from ..nn.sites import drop_source
+from ..nn.sites import drop_float_parameter
 from ..plan import Plan
 from ..plan.roles import Role
 from .base import Load
 
 
 class PrequantizedLoad(Load):
-    def make_plan(self, conversions: list[Any]) -> list[Any]:
-        manifest = self.config._manifest
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: HfQuantConfig,
+        device_map: Any,
+        paths: list[str] | None,
+        conversions: list[Any],
+    ) -> None:
+        manifest = config.manifest
         if manifest is None:
             raise CheckpointError(
                 "The model's config has hf_quant settings but no format_version, so hf_quant did "
                 "not save it. To quantize, pass quantization_config to from_pretrained instead."
             )
-        self.plan = plan = Plan.empty(self.model)
-        files = CheckpointFiles(self.files)
+        plan = Plan.empty(model)
+        super().__init__(model, config, device_map, plan)
+        files = CheckpointFiles(paths)
+        # The tensors of a state dict or a .bin file can be checked only once they are loaded.
+        self.files_are_checked = CheckpointFiles.can_read(paths)
         float_keys = files.float_names(manifest)
         keys = [*manifest, *float_keys]
-        conversions = self._needed(conversions, keys)
-        conversions = conversions + self._tower_renamings(conversions, keys)
+        conversions = self._needed_conversions(conversions, keys)
+        conversions = conversions + self._submodel_renamings(conversions, keys)
         rename = host.key_renamer(self.model, conversions, self.float_state)
         self.saved_names = {rename(saved): saved for saved in manifest}
         self.lone_markers = {key: rename(key) for key in files.lone_markers()}
@@ -46,12 +58,16 @@ class PrequantizedLoad(Load):
                 for partner in unlisted:
                     self._adopt(partner, plan.layouts[name])
         if files:
+            _require_packed_files(files, manifest)
             self._check_files(files, float_names)
-        return conversions + self._part_renamings(conversions)
+        self.conversions = conversions + self._part_renamings(conversions)
 
-    def _needed(self, conversions: list[Any], keys: list[str]) -> list[Any]:
-        """We save under the model's own names, and converting those again could change a tensor
-        twice. The model's conversions apply only if its names have changed since."""
+    def _needed_conversions(self, conversions: list[Any], keys: list[str]) -> list[Any]:
+        """The conversions to apply: the user's, and the model's own only if they find more keys.
+
+        hf_quant saves under the model's own names, so the model's conversions could change a tensor
+        a second time. They are needed only if Transformers has renamed the weights since the save.
+        """
 
         def found(candidate: list[Any]) -> int:
             rename = host.key_renamer(self.model, candidate, self.float_state)
@@ -64,9 +80,12 @@ class PrequantizedLoad(Load):
             else conversions
         )
 
-    def _tower_renamings(self, conversions: list[Any], keys: list[str]) -> list[Any]:
-        """The class of one tower may know only its names in a float checkpoint, which we do not
-        use. A model that finds none of its tensors takes the one prefix that holds them all."""
+    def _submodel_renamings(self, conversions: list[Any], keys: list[str]) -> list[Any]:
+        """Renamings for a sub-model, such as CLIPTextModel, loaded from a whole model's files.
+
+        Its key mapping may not match the names that hf_quant saves. If none of its weights is
+        found, look for the one prefix under which all of them are stored.
+        """
         renamings: list[Any] = []
         for prefix, _ in host.submodels(self.model):
             rename = host.key_renamer(self.model, conversions + renamings, self.float_state)
@@ -91,8 +110,10 @@ class PrequantizedLoad(Load):
         return renamings
 
     def _require_placed(self, missing: set[str]) -> None:
-        """Another class may lack some packed weights and add others. It may not start at random
-        what the checkpoint holds under another name."""
+        """Raise if a layer would be left random though the checkpoint seems to hold it elsewhere.
+
+        Other missing and unused weights are allowed, as another class may have another head.
+        """
         spare = [name for name in self.saved_names if name not in self.float_state]
         layers = [name for name, role in self.plan.roles.items() if role is Role.LAYER]
         lost = [name for name in layers if name in missing]
@@ -132,7 +153,7 @@ class PrequantizedLoad(Load):
                 files.check_float(key, self.float_state[name])
 
     def _part_renamings(self, conversions: list[Any]) -> list[Any]:
-        """A renaming that mentions `.weight` moves the marker, but not the packed tensors."""
+        """Renamings that make the packed tensors follow a rule that matches only `.weight`."""
         if not conversions:
             return []
         known = {part: True for name in self.plan.layouts for part in part_names(name)}
@@ -153,7 +174,7 @@ class PrequantizedLoad(Load):
     def before_reading(self) -> None:
         super().before_reading()
         for site in self.sites:
-            drop_source(site)
+            drop_float_parameter(site)
 
     def after_reading(self, loading_info: Any) -> None:
         markers = {*self.saved_names, *self.lone_markers, *self.lone_markers.values()}
@@ -162,16 +183,16 @@ class PrequantizedLoad(Load):
         }
         missing = loading_info.missing_keys
         self._require_placed(missing | (set(self.lone_markers.values()) - set(self.plan.layouts)))
-        # Another class may add a head, which the host initialises and reports.
+        # Another class may add a head, which Transformers initialises and reports.
         if type(self.model).__name__ not in (self.model.config.architectures or ()):
             missing = missing & self.parts
-        missing = missing - set(self.model._keys_to_ignore_on_save or ())
+        missing = missing - host.never_saved_keys(self.model)
         if missing:
             raise CheckpointError(f"The checkpoint lacks {', '.join(sorted(missing)[:8])}.")
         for key, *_ in loading_info.mismatched_keys:
             if key in self.parts:
                 raise CheckpointError(f"{key} in the checkpoint does not have its format's shape.")
-        if not CheckpointFiles.can_read(self.files):
+        if not self.files_are_checked:
             for site in self.sites:
                 weight = site.module.packed(site.attribute)
                 for index, (key, part) in enumerate(
@@ -184,3 +205,13 @@ class PrequantizedLoad(Load):
     def finish(self) -> None:
         if self.config.dequantize:
             dequantize_model(self.model)
+
+
+def _require_packed_files(files: CheckpointFiles, manifest: Manifest) -> None:
+    has_packed = NOTICE in files or any(part_names(name)[0] in files for name in manifest)
+    if not has_packed and not files.lone_markers() and any(name in files for name in manifest):
+        raise CheckpointError(
+            "The config lists packed weights, but the checkpoint's files hold float ones. If a "
+            "float model was saved with a quantized model's config, remove quantization_config "
+            "from config.json."
+        )

@@ -3,29 +3,44 @@
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
-from ..calibration import Refinement
+from ..calibration import plan_refinement
+from ..config import HfQuantConfig
 from ..host.heap import release_freed_memory
 from ..methods import quantize_weight, require_finite
-from ..nn.module import part_names, placeholder
-from ..nn.sites import Site, drop_source, remove_slot
+from ..nn.module import part_names
+from ..nn.sites import Site, drop_float_parameter, install, remove_slot
 from ..plan import make_plan, warn_of_surprises
 from .base import Load
 from .rereading import SourceWeights
 
 
 class QuantizingLoad(Load):
-    def make_plan(self, conversions: list[Any]) -> list[Any]:
-        self.plan = make_plan(self.model, self.config)
-        self.arrived: set[str] = set()
-        warn_of_surprises(self.plan, self.config)
-        self.refinement = Refinement.of(self.plan, self.config)
-        if self.refinement:
-            self.source = SourceWeights(self.model, self.files, conversions)
-        return conversions
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: HfQuantConfig,
+        device_map: Any,
+        files: list[str] | None,
+        conversions: list[Any],
+    ) -> None:
+        plan = make_plan(model, config)
+        warn_of_surprises(plan, config)
+        self.refinement = plan_refinement(plan, config)
+        super().__init__(
+            model, config, device_map, self.refinement.draft if self.refinement else plan
+        )
+        self.conversions = conversions
+        self.arrived: set[str] = set()  # The loader has delivered these float weights.
+        # Calibration reads the float weights a second time.
+        self.float_weights = SourceWeights(model, files, conversions) if self.refinement else None
+
+    def workspace_bytes(self) -> int:
+        return self.refinement.workspace_bytes() if self.refinement else 0
 
     def bytes_per_element(self, name: str, parameter: Tensor) -> float:
         room = self.refinement.extra_bytes.get(name, 0) if self.refinement else 0
@@ -53,26 +68,26 @@ class QuantizingLoad(Load):
             if partner != name and partner in self.arrived:
                 continue
             site = self.plan.sites[partner]
-            # The placeholders may have changed: the scales' dtype depends on the values.
+            # The placeholders may need another layout, as the scales' dtype depends on the values.
             if sharding:
                 sharding.reserve(weight.layout)
             elif site.slot.layout != weight.layout:
-                site.module.set_packed(site.attribute, placeholder(weight.layout))
-            drop_source(site)
+                install([site], PackedWeight.empty(weight.layout, "meta"))
+            drop_float_parameter(site)
             missing_keys.discard(partner)
-            # The host ties tensors in memory, but looks each name up on disk.
+            # Transformers ties tensors that are in memory, but on disk each name needs its own.
             if partner == name or host.goes_to_disk(self.device_map, name):
                 pairs = zip(part_names(partner), tensors, strict=True)
                 converted |= {key: part for key, part in pairs if part is not None}
         self.arrived.add(name)
         return converted
 
-    def _quantize(self, site: Site, source: Tensor) -> PackedWeight:
-        self.require_shape(site.name, source)
-        require_finite(site.name, source)
-        if self.refinement:
-            self.source.remember(site.name, source)
-        matrices = site.orientation.to_matrices(source.detach())
+    def _quantize(self, site: Site, weight: Tensor) -> PackedWeight:
+        self.require_shape(site.name, weight)
+        require_finite(site.name, weight)
+        if self.float_weights is not None:
+            self.float_weights.remember(site.name, weight)
+        matrices = site.orientation.to_matrices(weight.detach())
         return quantize_weight(
             site.name, matrices, self.plan.layouts[site.name], self.plan.recipes[site.name]
         )
@@ -81,26 +96,27 @@ class QuantizingLoad(Load):
         missing = loading_info.missing_keys
         missing -= self.parts
         for site in self.sites:
-            source = site.source
-            if source is None:
+            weight = site.float_parameter
+            if weight is None:
                 continue
             alone = len(self.plan.ties[site.name]) == 1 and site.name not in self.shardings
-            if not alone or source.is_meta:
+            if not alone or weight.is_meta:
                 raise ValueError(
                     f"Cannot quantize {site.name}: the checkpoint does not hold it as a tensor of "
                     "its own. Name it in modules_to_not_convert."
                 )
-            if site.name in missing or not hasattr(source, "_is_hf_initialized"):
-                remove_slot(site, source)  # new, so it stays float for the user to train
-            else:  # cut out of a fused tensor whose first piece stays float, so we were not asked
-                site.module.set_packed(site.attribute, self._quantize(site, source))
-                drop_source(site)
+            if site.name in missing or not host.was_loaded(weight):
+                remove_slot(site, weight)  # A new layer stays float, for the user to train.
+            else:
+                # Transformers asks only whether a fused tensor's first output is to be quantized.
+                # That one is not, so this one arrived as floats.
+                install([site], self._quantize(site, weight))
         super().after_reading(loading_info)
 
     def is_mapped(self, name: str) -> bool:
         return name not in self.parts
 
     def finish(self) -> None:
-        if self.refinement:
-            self.refinement.run(self.source.read, self.device_map)
+        if self.refinement and self.float_weights is not None:
+            self.refinement.run(self.float_weights.read, self.device_map)
         release_freed_memory()

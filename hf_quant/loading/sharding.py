@@ -1,7 +1,8 @@
 """Tensor and expert parallelism.
 
-The host's plans name float weights, and would cut all four packed tensors alike. So the host
-shards the float placeholder, and each packed tensor gets the placement that follows from that.
+Transformers' parallel plans name float weights, and would cut all of a weight's packed tensors
+along the same axis. So Transformers shards the float parameter on the meta device, and each packed
+tensor's placement is derived from that parameter's.
 """
 
 import math
@@ -14,7 +15,6 @@ from torch import Tensor
 from hf_quant_kernels.formats import PARTS, Layout, PackedWeight
 from hf_quant_kernels.formats.parts import Part
 
-from ..nn.module import placeholder
 from ..nn.sites import Site
 
 
@@ -22,21 +22,21 @@ class Sharding:
     """How one weight is split across ranks."""
 
     def __init__(self, site: Site) -> None:
-        source: Any = site.source
-        self._site, self._mesh, self._placements = site, source.device_mesh, source.placements
-        self._shape, self._stride = source.shape, source.stride()
+        weight: Any = site.float_parameter
+        self._site, self._mesh, self._placements = site, weight.device_mesh, weight.placements
+        self._shape, self._stride = weight.shape, weight.stride()
         if site.kind.op == "embedding":
             raise self._refusal(
                 "packed embeddings cannot be split. Leave out embeddings= and lm_head="
             )
         if site.orientation.merged_experts:
             raise self._refusal("its experts share one axis with their rows")
-        self._local_shape = site.orientation.to_matrices(source.to_local()).shape
+        self._local_shape = site.orientation.to_matrices(weight.to_local()).shape
         self._check_columns(site.slot.layout)
 
     @staticmethod
     def applies_to(site: Site) -> bool:
-        return hasattr(site.source, "device_mesh")
+        return hasattr(site.float_parameter, "device_mesh")
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"hf_quant cannot split {self._site.name} across ranks: {reason}.")
@@ -73,7 +73,7 @@ class Sharding:
     def reserve(self, layout: Layout) -> None:
         """Give the module sharded placeholders for a weight of this layout."""
         site = self._site
-        site.module.set_packed(site.attribute, self._distribute(placeholder(layout)))
+        site.module.set_packed(site.attribute, self._distribute(PackedWeight.empty(layout, "meta")))
         *stack, rows, columns = self._local_shape
         site.slot.shard = replace(
             layout, rows=rows, columns=columns, experts=next(iter(stack), None)

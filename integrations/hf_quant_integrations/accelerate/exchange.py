@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from hf_quant_kernels.checks import require_choice, require_tensors
 from hf_quant_kernels.choose import require_backend
 from hf_quant_kernels.formats.gradient_codec import BITS
-from hf_quant_kernels.ops.gradient_codec import Codec, Quantized
+from hf_quant_kernels.ops.gradient_codec import GradientCodec, Quantized
 
 from .buckets import Bucket, Buckets, Part
 from .network import Network
@@ -63,7 +63,7 @@ class GradientExchange:
             if count is not None and (type(count) is not int or count < 1):
                 raise ValueError(f"{name} must be None or a positive integer, got {count!r}.")
         # DeepSpeed's grid clamps the top code, which would shrink every positive gradient's mean.
-        self._codec = Codec(bits, "balanced", backend)
+        self._codec = GradientCodec(bits, "balanced", backend)
         self._group_size, self._beta, self._reset_after = group_size, err_beta, reset_T
         self._settings = {"bits": bits, "group_size": group_size, "loco": loco}
         self._network = Network(process_group, devices_per_node, self._settings)

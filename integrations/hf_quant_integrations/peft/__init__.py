@@ -1,10 +1,9 @@
-"""PEFT on quantized models. Quantizing or loading a model activates it, so nothing need import it.
+"""PEFT on quantized models. It is activated once there is such a model and PEFT is imported.
 
-PEFT has no registry for a quantizer, so this wraps a few of its methods. Each wrapper changes
-nothing for a model that has no packed weight.
+PEFT has no registry for a quantizer, so this wraps the functions that `hf_quant.host.patches`
+lists. Each wrapper changes nothing for a model that has no packed weight.
 """
 
-import functools
 import importlib.util
 
 from packaging.version import Version
@@ -14,7 +13,6 @@ __all__ = ["activate"]
 _OLDEST_PEFT = "0.22"
 
 
-@functools.cache
 def activate() -> None:
     """Teach PEFT about packed weights, if it is installed.
 
@@ -26,7 +24,8 @@ def activate() -> None:
 
     if Version(peft.__version__).release < Version(_OLDEST_PEFT).release:
         raise ImportError(f"It needs peft {_OLDEST_PEFT} or later, and found {peft.__version__}.")
-    from . import _layers, _merging, _parameters
+    from hf_quant.host.patches import PEFT_PATCHES
 
-    for part in (_parameters, _merging, _layers):
-        part.install()
+    from . import _layers, _merging, _parameters  # noqa: F401 (they register the wrappers)
+
+    PEFT_PATCHES.apply()

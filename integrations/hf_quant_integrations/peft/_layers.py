@@ -5,31 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import ModulesToSaveWrapper, save_and_load
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.module import PackedModule
 from hf_quant.nn.restore import dequantize_model
 
-from ._patching import wrap
 
-_peft_weight: Any = vars(BaseTunerLayer)["weight"]
+@PEFT_PATCHES.replaces("BaseTunerLayer.weight")
+def _float_weight(original: Any) -> property:
+    def weight(layer: BaseTunerLayer) -> Tensor:
+        base: Any = layer.get_base_layer()
+        return base.weight if isinstance(base, PackedModule) else original.fget(layer)
 
-
-def install() -> None:
-    BaseTunerLayer.weight = property(_weight)  # type: ignore[assignment]
-    wrap(ModulesToSaveWrapper, "update", _update_module_to_save)
-    wrap(save_and_load, "get_embedding_layer_name", _embedding_to_save)
-    PreTrainedModel.hqq_quantized = _IsPacked()  # type: ignore[attr-defined]
+    return property(weight)
 
 
-def _weight(layer: BaseTunerLayer) -> Tensor:
-    """PEFT answers with `qweight` where there is one, and T5 casts its input to that dtype."""
-    base: Any = layer.get_base_layer()
-    return base.weight if isinstance(base, PackedModule) else _peft_weight.fget(layer)
-
-
+@PEFT_PATCHES.wraps("ModulesToSaveWrapper.update")
 def _update_module_to_save(
     original: Callable[..., None],
     wrapper: Any,
@@ -46,11 +38,14 @@ def _update_module_to_save(
     original(wrapper, adapter_name, tied_module=tied_module, **kwargs)
 
 
+@PEFT_PATCHES.wraps("get_embedding_layer_name")
 def _embedding_to_save(
     original: Callable[..., str | None], model: nn.Module, layer: Any, *args: Any, **kwargs: Any
 ) -> str | None:
-    """PEFT saves a targeted embedding in case it was resized. A packed one cannot have been, and
-    its tensors would overwrite those of whichever model the adapter is loaded into."""
+    """Keep a packed embedding out of a saved adapter.
+
+    PEFT saves a targeted embedding in case it was resized, which a packed one cannot have been.
+    """
     base = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
     if isinstance(base, nn.Module) and _has_packed_weights(base):
         return None
@@ -59,15 +54,3 @@ def _embedding_to_save(
 
 def _has_packed_weights(module: nn.Module) -> bool:
     return any(isinstance(each, PackedModule) for each in module.modules())
-
-
-class _IsPacked:
-    """`prepare_model_for_kbit_training` knows quantizers from a fixed list. For others it ignores
-    `use_gradient_checkpointing`, and casts the float tensors behind the packed layers' backs.
-
-    Users import it before we could wrap it, so our models answer to `hqq_quantized`, which is on
-    that list and which PEFT reads nowhere else. A value that is set on a model takes precedence.
-    """
-
-    def __get__(self, model: Any, owner: Any = None) -> bool:
-        return model is not None and _has_packed_weights(model)

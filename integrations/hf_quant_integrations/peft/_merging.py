@@ -1,4 +1,4 @@
-"""Merging adapters. Rounding a merged weight again would erase a small update: it stays float."""
+"""Merging adapters. A merged weight stays float, as rounding it would erase a small update."""
 
 import inspect
 import warnings
@@ -6,22 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
-from peft.tuners.mixed import MixedModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
+from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.restore import check_restorable, dequantize_weights, refresh_marks
 from hf_quant.nn.sites import Site, find_sites
 
-from ._patching import wrap
 
-
-def install() -> None:
-    wrap(BaseTuner, "merge_adapter", _merge)
-    for tuner in (BaseTuner, MixedModel):
-        wrap(tuner, "_unload_and_optionally_merge", _unload)
-
-
+@PEFT_PATCHES.wraps("BaseTuner.merge_adapter")
 def _merge(original: Callable[..., Any], tuner: BaseTuner, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(tuner, *args, **kwargs).arguments
     if given.get("merge", True):
@@ -29,6 +22,8 @@ def _merge(original: Callable[..., Any], tuner: BaseTuner, *args: Any, **kwargs:
     return original(tuner, *args, **kwargs)
 
 
+@PEFT_PATCHES.wraps("BaseTuner._unload_and_optionally_merge")
+@PEFT_PATCHES.wraps("MixedModel._unload_and_optionally_merge")
 def _unload(original: Callable[..., Any], tuner: BaseTuner, *args: Any, **kwargs: Any) -> Any:
     model = _merge(original, tuner, *args, **kwargs)
     refresh_marks(model)

@@ -6,33 +6,26 @@ from typing import Any
 
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTuner
-from peft.utils import transformers_weight_conversion
 from torch import Tensor, nn
 
+from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.embedding import PackedEmbedding
 from hf_quant.nn.low_rank import LowRank, Updates
 from hf_quant.nn.module import PackedModule, Slot
 
-from ._patching import wrap
-
-
-def install() -> None:
-    wrap(transformers_weight_conversion, "convert_peft_config_for_transformers", _convert_config)
-    wrap(BaseTuner, "_inject_parameters", _inject_parameters)
-    wrap(lora.LoraModel, "_create_and_replace", _create_and_replace)
-
 
 class ParamWrapper(lora.ParamWrapper):
-    """PEFT's own adds the update to a float copy of the weight. This hands the layer its factors.
+    """Hands LoRA's two factors to a packed layer, which multiplies each token by them.
 
-    PEFT finds these wrappers by the name of their class.
+    PEFT's own wrapper adds their product to a float copy of the weight. This class must keep that
+    one's name, because PEFT recognises the wrappers by it.
     """
 
     def forward(
         self, x: Tensor, *args: Any, updates: Updates | None = None, **kwargs: Any
     ) -> Tensor:
         slot = packed_slot(self.get_base_layer(), self.parameter_name)
-        if slot is None:  # merged or dequantized since
+        if slot is None:  # The weight has been merged or dequantized since it was wrapped.
             handed_on = {"updates": updates} if updates else {}
             return super().forward(x, *args, **handed_on, **kwargs)
         self._check_forward_args(x, *args, **kwargs)
@@ -44,7 +37,7 @@ class ParamWrapper(lora.ParamWrapper):
         return self.base_layer(x, *args, updates=updates, **kwargs)
 
     def _update(self, adapter: str, slot: Slot) -> LowRank:
-        """`get_delta_factors`, but left in the adapter's dtype, as on a Linear layer."""
+        """The factors that PEFT's `get_delta_factors` gives, but in the adapter's own dtype."""
         a: Any = self.lora_A[adapter].weight
         b: Any = self.lora_B[adapter].weight
         left, right = b, a
@@ -59,14 +52,16 @@ def packed_slot(module: nn.Module, name: str) -> Slot | None:
     return module.slots.get(name) if isinstance(module, PackedModule) else None
 
 
+@PEFT_PATCHES.wraps("convert_peft_config_for_transformers")
 def _convert_config(
     original: Callable[..., None], peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any
 ) -> None:
-    """This is where "all-linear", and the names of unfused experts, become parameters' names."""
+    """PEFT turns "all-linear" and the names of unfused experts into parameters' names here."""
     with _listed_as_float(model):
         original(peft_config, model, *args, **kwargs)
 
 
+@PEFT_PATCHES.wraps("BaseTuner._inject_parameters")
 def _inject_parameters(
     original: Callable[..., Any],
     tuner: BaseTuner,
@@ -79,6 +74,7 @@ def _inject_parameters(
         return original(tuner, peft_config, model, *args, **kwargs)
 
 
+@PEFT_PATCHES.wraps("LoraModel._create_and_replace")
 def _create_and_replace(
     original: Callable[..., None],
     tuner: BaseTuner,
@@ -123,7 +119,7 @@ class _FloatListing(dict[str, Any]):
 
 @contextlib.contextmanager
 def _listed_as_float(model: nn.Module) -> Iterator[None]:
-    """PEFT looks for its targets in `named_parameters`, where a packed weight's name is not."""
+    """Make `named_parameters`, where PEFT looks for targets, list packed weights as floats."""
     packed = {each: each._parameters for each in model.modules() if isinstance(each, PackedModule)}
     try:
         for module in packed:

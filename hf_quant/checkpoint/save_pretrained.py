@@ -1,0 +1,182 @@
+"""The wrapper of `PreTrainedModel.save_pretrained`, which saves a checkpoint whole or not at all.
+
+Transformers writes into a staging folder, and the finished files then replace the old ones.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.quantizers import AutoHfQuantizer
+
+from .. import host
+from ..config import QUANT_METHOD, HfQuantConfig
+from ..config.manifest import CheckpointError
+from ..host.patches import MODEL_PATCHES, HostError
+from ..nn.module import PackedModule
+from .card import add_to_card
+from .files import CONFIG, read_json_object
+from .folder import staging_folder
+from .replace import replace_checkpoint
+from .save import clear_nested_records, describe, has_record, tensors_to_save
+from .shards import writing_weights
+
+
+@dataclass
+class _Save:
+    """What the wrapper and the quantizer's hook tell each other during one save."""
+
+    state_dict: dict[str, Tensor] | None
+    hook_ran: bool = False
+
+
+_current_save: ContextVar[_Save] = ContextVar("hf_quant_save")
+
+
+def state_for_current_save(model: PreTrainedModel, settings: HfQuantConfig) -> dict[str, Tensor]:
+    """The quantizer's answer to Transformers, which saves it in place of `state_dict`."""
+    save = _current_save.get(None)
+    if save is None:
+        raise RuntimeError(
+            "This call of save_pretrained went around hf_quant, so it could save the wrong "
+            "weights. Call model.save_pretrained(...) itself, and not a reference to that method "
+            "from before the first model was quantized."
+        )
+    save.hook_ran = True
+    state = model.state_dict() if save.state_dict is None else save.state_dict
+    return tensors_to_save(model, settings, state)
+
+
+@MODEL_PATCHES.wraps("PreTrainedModel.save_pretrained")
+def _save_pretrained(
+    original: Callable[..., Any], model: PreTrainedModel, /, *args: Any, **kwargs: Any
+) -> Any:
+    if any(isinstance(module, PackedModule) for module in model.modules()):
+        return _save_quantized(original, model, host.save_arguments(original, *args, **kwargs))
+    if has_record(model):  # It was built from a quantized model's config, or has been emptied.
+        host.mark_float(model)
+    folder = args[0] if args else kwargs.get("save_directory")
+    if isinstance(folder, str | os.PathLike) and _packed_record(Path(folder)) is not None:
+        arguments = host.save_arguments(original, *args, **kwargs)
+        if not arguments.get("distributed_checkpoint"):
+            return _save_whole(lambda **given: original(model, **given), model, arguments)
+    return original(model, *args, **kwargs)
+
+
+def _save_quantized(
+    original: Callable[..., Any], model: PreTrainedModel, arguments: dict[str, Any]
+) -> None:
+    if arguments.get("distributed_checkpoint"):
+        raise ValueError(
+            "A model quantized by hf_quant cannot be saved with distributed_checkpoint=True, as "
+            "Transformers could not load the result. Leave it out: the ranks then gather the "
+            "packed weights, and the checkpoint loads on any number of ranks."
+        )
+
+    def write(**given: Any) -> None:
+        save = _Save(given.get("state_dict"))
+        token = _current_save.set(save)
+        try:
+            # Converting the keys back to a float checkpoint's would split the packed tensors.
+            original(model, **{**given, "save_original_format": False})
+        finally:
+            _current_save.reset(token)
+        if not save.hook_ran:
+            raise HostError.about(
+                "transformers", "save_pretrained did not call get_state_dict_and_metadata"
+            )
+
+    with _marked(model):
+        _save_whole(write, model, arguments)
+
+
+def _save_whole(
+    write: Callable[..., Any], model: PreTrainedModel, arguments: dict[str, Any]
+) -> None:
+    """Call `write(**arguments)` with a staging folder, then move its files in and upload them."""
+    os.makedirs(arguments["save_directory"], exist_ok=True)
+    target = Path(os.path.abspath(arguments["save_directory"]))
+    if not host.saves_only_adapter(model):  # Every rank checks, so that all of them raise.
+        _require_replaceable(model, target, arguments.get("variant") or "")
+    if host.saves_on_this_rank(model, arguments.get("is_main_process", True)):
+        upload = host.PostponedUpload()
+        with staging_folder(target) as staging:
+            default_repo = {"repo_id": target.name} if arguments.get("push_to_hub") else {}
+            with writing_weights(staging), upload.catching(model):
+                write(**{**default_repo, **arguments, "save_directory": str(staging)})
+            _require_other_variants_intact(staging, target, arguments.get("variant") or "")
+            if upload.repo_id is not None:
+                add_to_card(staging, upload.repo_id)
+            names = replace_checkpoint(staging, target)
+        upload.send(target, names)
+    else:  # This rank writes nothing, but it may have to send its part of each weight.
+        write(**{**arguments, "push_to_hub": False})
+    host.wait_for_saving_rank(model)
+
+
+def _require_replaceable(model: PreTrainedModel, target: Path, variant: str) -> None:
+    if host.holds_distributed_checkpoint(target):
+        raise FileExistsError(
+            f"{target} holds a distributed checkpoint, which would be loaded in place of this "
+            "model. Save to another folder."
+        )
+    replaced = [path for path in target.iterdir() if host.variant_of(path.name) == variant]
+    in_use = set(map(os.path.realpath, host.offload_files(model)))
+    for path in replaced:
+        if os.path.realpath(path) in in_use:
+            raise ValueError(
+                f"The model's offloaded weights are read from {path}, which this save would "
+                "replace. Save to another folder."
+            )
+
+
+def _require_other_variants_intact(staging: Path, target: Path, variant: str) -> None:
+    """All the variants in a folder share its config, which says how their weights are packed."""
+    others = [name for name in os.listdir(target) if host.variant_of(name) not in (None, variant)]
+    has_configs = (staging / CONFIG).is_file() and (target / CONFIG).is_file()
+    if others and has_configs and _packed_record(staging) != _packed_record(target):
+        raise FileExistsError(
+            f"{target} holds another variant, {min(others)}, which could not be loaded with this "
+            f"model's {CONFIG}. Save to another folder, or remove that variant."
+        )
+
+
+def _packed_record(folder: Path) -> Any:
+    """The list of packed weights in a folder's config, or None if hf_quant did not save it."""
+    try:
+        record = read_json_object(folder / CONFIG).get("quantization_config")
+    except (OSError, CheckpointError):
+        return None
+    is_ours = isinstance(record, dict) and record.get("quant_method") == QUANT_METHOD
+    return record.get("packed") if isinstance(record, dict) and is_ours else None
+
+
+@contextlib.contextmanager
+def _marked(model: PreTrainedModel) -> Iterator[None]:
+    """Make Transformers ask our quantizer about this model, however it came to be packed."""
+    method = host.quantization_method(model)
+    if method == QUANT_METHOD:
+        try:
+            yield
+        finally:
+            clear_nested_records(model)
+    elif method is None:
+        with host.marked_for_one_save(model, _quantizer_of_part(model), add_to_card):
+            yield
+    else:
+        raise ValueError(f"A model quantized by both hf_quant and {method} cannot be saved.")
+
+
+def _quantizer_of_part(model: nn.Module) -> Any:
+    """The quantizer of the first quantized part, or a new one if no part has brought its own."""
+    for quantizer in map(host.quantizer_of, model.modules()):
+        if isinstance(getattr(quantizer, "quantization_config", None), HfQuantConfig):
+            return quantizer
+    layout = next(iter(describe(model).values()))
+    return AutoHfQuantizer.from_config(HfQuantConfig(layout.format.weights), pre_quantized=False)

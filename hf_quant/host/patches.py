@@ -1,0 +1,192 @@
+"""The list of everything that hf_quant changes in other libraries, and how a change is applied.
+
+docs/patches.md repeats this list, and a test keeps the two equal. The targets are only named here.
+The code that replaces one registers itself with `PatchSet.wraps` or `PatchSet.replaces`.
+"""
+
+import functools
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_applying = threading.RLock()
+
+
+class HostError(RuntimeError):
+    """An installed library does not work as this release of hf_quant assumes."""
+
+    @classmethod
+    def about(cls, library: str, problem: str) -> "HostError":
+        version = getattr(sys.modules.get(library), "__version__", "(version unknown)")
+        return cls(
+            f"hf_quant does not work with {library} {version}: {problem}. Upgrade hf-quant, or "
+            f"install an earlier {library}."
+        )
+
+
+def require(target: str) -> Any:
+    """The object at "module:attribute.path". Raises a `HostError` that names it if it is gone."""
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError) as error:
+        library = target.partition(":")[0].partition(".")[0]
+        raise HostError.about(library, f"it has no {target.replace(':', '.')}") from error
+
+
+class PatchSet:
+    """Patches that last for the rest of the process, and are applied together or not at all."""
+
+    def __init__(self, when: str, reasons: dict[str, str]) -> None:
+        self.when, self.reasons = when, reasons
+        self.is_applied = False
+        self._makers: dict[str, Callable[[Any], Any]] = {}
+
+    def replaces(self, name: str) -> Callable[[Function], Function]:
+        """Register `make(original)`, which gives the new value of the listed target `name`."""
+        (target,) = (each for each in self.reasons if each.partition(":")[2] == name)
+
+        def register(make: Function) -> Function:
+            self._makers[target] = make
+            return make
+
+        return register
+
+    def wraps(self, name: str) -> Callable[[Function], Function]:
+        """Register `wrapper(original, ...)`, which is called in place of the listed function."""
+
+        def register(wrapper: Function) -> Function:
+            self.replaces(name)(functools.partial(_wrapped, wrapper))
+            return wrapper
+
+        return register
+
+    def apply(self) -> None:
+        """Apply the patches, unless that has been done. If this raises, nothing has changed."""
+        # Targets are found before the lock is taken, as finding one may wait for an import.
+        originals = {} if self.is_applied else {each: require(each) for each in self.reasons}
+        with _applying:
+            if self.is_applied:
+                return
+            changes = [
+                (*_owner_and_name(target), original, self._makers[target](original))
+                for target, original in originals.items()
+            ]
+            try:
+                for owner, name, _, replacement in changes:
+                    setattr(owner, name, replacement)
+                self.is_applied = True
+            except BaseException:
+                for owner, name, original, replacement in changes:
+                    if vars(owner).get(name) is replacement:
+                        setattr(owner, name, original)
+                self.is_applied = False
+                raise
+
+
+def _owner_and_name(target: str) -> tuple[Any, str]:
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    return require(f"{module}:{owner}"), name
+
+
+def _wrapped(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+CONFIG_PATCHES = PatchSet(
+    "When hf_quant is imported",
+    {
+        "transformers.quantizers.auto:LOADING_ATTRIBUTES_CONFIG_TYPES": (
+            "Only the config classes in this tuple can pass `backend` and `dequantize` to the load "
+            "of a quantized checkpoint."
+        ),
+    },
+)
+
+MODEL_PATCHES = PatchSet(
+    "When the first quantized model appears",
+    {
+        "transformers:PreTrainedModel.save_pretrained": (
+            "Transformers overwrites a checkpoint file by file, does not show a quantizer the "
+            "`state_dict` argument, and asks no quantizer about the parent of a quantized part."
+        ),
+        "transformers:PreTrainedModel._load_from_state_dict": (
+            "`load_state_dict` must accept the markers in a saved file, also on the parent of a "
+            "quantized part, where no hook can be registered."
+        ),
+    },
+)
+
+PEFT_PATCHES = PatchSet(
+    "When there is a quantized model and PEFT has been imported",
+    {
+        "peft.tuners.tuners_utils:BaseTunerLayer.weight": (
+            "PEFT returns the integer `qweight` where there is one, and T5 casts its input to that "
+            "dtype."
+        ),
+        "peft.utils:ModulesToSaveWrapper.update": (
+            "The copy of a module that is trained in full must be float."
+        ),
+        "peft.utils.save_and_load:get_embedding_layer_name": (
+            "A packed embedding that was saved with an adapter would overwrite that of the model "
+            "which loads it."
+        ),
+        "peft.tuners.tuners_utils:BaseTuner.merge_adapter": (
+            "A packed weight must become float before an adapter is added to it."
+        ),
+        "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge": (
+            "It merges too, and the model's config must then list the weights that are still "
+            "packed."
+        ),
+        "peft.tuners.mixed:MixedModel._unload_and_optionally_merge": (
+            "Mixed adapters have their own copy of that method."
+        ),
+        "peft.utils.transformers_weight_conversion:convert_peft_config_for_transformers": (
+            "It finds the experts that `all-linear` means in `named_parameters`, which does not "
+            "list a packed weight."
+        ),
+        "peft.tuners.tuners_utils:BaseTuner._inject_parameters": (
+            "It finds `target_parameters` in `named_parameters` too."
+        ),
+        "peft.tuners.lora:LoraModel._create_and_replace": (
+            "PEFT's wrapper for a parameter would make a float copy of all the experts at each "
+            "step."
+        ),
+    },
+)
+
+PATCH_SETS = (CONFIG_PATCHES, MODEL_PATCHES, PEFT_PATCHES)
+
+# These lasting changes are made on single objects that the user has handed to hf_quant.
+OBJECT_CHANGES = {
+    "model.hf_quantizer": "Transformers sets this on any quantized model, and `quantize` does too.",
+    "model.is_quantized": "Trainer and `model.half()` read this mark.",
+    "model.quantization_method": "It tells other libraries which quantizer made the model.",
+    "model.hqq_quantized": (
+        "`prepare_model_for_kbit_training` ignores `use_gradient_checkpointing` for a quantizer "
+        "that is not on its list. This flag is on the list, and PEFT reads it nowhere else."
+    ),
+    "model._upload_modified_files": (
+        "A push must add to the model card, and delete the weights that the new ones replace."
+    ),
+    "model._weight_conversions": (
+        "The loader's record is removed, because it refers to the finished load. Transformers "
+        "then uses the architecture's own conversions."
+    ),
+    "model._tied_weights_keys": "A tie of packed weights must name each of their tensors.",
+    "model.all_tied_weights_keys": "Transformers keeps a second list of the ties here.",
+    "module.__class__": "A quantized module becomes a subclass of its float class.",
+    "module._old_forward": "Accelerate's hook would otherwise call the float class's `forward`.",
+    "trainer.train": (
+        "`quantize_gradients` must learn which checkpoint training resumes from, to restore its "
+        "error buffers."
+    ),
+}
