@@ -72,7 +72,7 @@ def weight_readers(
 
 def original_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
     """What a float checkpoint calls these weights, where that is another name."""
-    renamings, _ = _undoing(_saving_conversions(model))
+    renamings, _ = _undoing(saving_conversions(model))
     renamed = {name: rename_source_key(name, renamings, [])[0] for name in names}
     return {name: original for name, original in renamed.items() if original != name}
 
@@ -83,7 +83,7 @@ class KeyMapping:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._router = _Router(model, own_conversions(model), model.state_dict())
-        vars(model)["_weight_conversions"] = saving = _saving_conversions(model)
+        vars(model)["_weight_conversions"] = saving = saving_conversions(model)
         self._undoing = _undoing(saving)
         # Some renamings apply only once they have seen another name, so they are shown them all.
         for name in model.state_dict():
@@ -159,7 +159,7 @@ def _by_kind(conversions: list[Any]) -> tuple[list[WeightRenaming], list[WeightC
     )
 
 
-def _saving_conversions(model: PreTrainedModel) -> list[Any]:
+def saving_conversions(model: PreTrainedModel) -> list[Any]:
     """Those that `save_pretrained` undoes for a model that was not loaded from a checkpoint."""
     conversions = get_model_conversion_mapping(model, add_legacy=False)
     return [each for each in conversions if not isinstance(each, PrefixChange)]

@@ -178,8 +178,8 @@ OBJECT_CHANGES = {
         "A push must add to the model card, and delete the weights that the new ones replace."
     ),
     "model._weight_conversions": (
-        "The loader's record is removed, because it refers to the finished load. Transformers "
-        "then uses the architecture's own conversions."
+        "The loader's record refers to the finished load, so the architecture's own conversions "
+        "replace it."
     ),
     "model._tied_weights_keys": "A tie of packed weights must name each of their tensors.",
     "model.all_tied_weights_keys": "Transformers keeps a second list of the ties here.",

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from .keys import saving_conversions
 from .models import nested_configs
 from .modules import replaced
 from .patches import HostError, require
@@ -42,7 +43,7 @@ def quantization_method(module: nn.Module) -> str | None:
 def mark_quantized(model: PreTrainedModel, quantizer: Any, before_upload: BeforeUpload) -> None:
     """Set a quantized model's attributes. `patches.OBJECT_CHANGES` gives the reason for each."""
     require(f"transformers:PreTrainedModel.{_UPLOAD}")
-    vars(model).pop("_weight_conversions", None)
+    _reset_conversions(model)
     vars(model).update(
         hf_quantizer=quantizer,
         is_quantized=True,
@@ -54,12 +55,23 @@ def mark_quantized(model: PreTrainedModel, quantizer: Any, before_upload: Before
 
 
 def mark_float(model: PreTrainedModel) -> None:
-    for name in (*_MARKS, "_weight_conversions", _UPLOAD):
+    _reset_conversions(model)
+    for name in (*_MARKS, _UPLOAD):
         vars(model).pop(name, None)
     for config in (model.config, *nested_configs(model.config)):
         for name in ("quantization_config", "_is_quantized"):
             vars(config).pop(name, None)
     vars(model)["is_quantized"] = False
+
+
+def _reset_conversions(model: PreTrainedModel) -> None:
+    """Replace the conversions that the loader has recorded by the architecture's own.
+
+    The recorded ones refer to the finished load, and may rename packed tensors. They cannot just be
+    removed, because `generate(use_mtp=True)` loads its draft layers with them.
+    """
+    if "_weight_conversions" in vars(model):
+        vars(model)["_weight_conversions"] = saving_conversions(model)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ..nn.module import part_names
 from ..nn.sites import Site, drop_float_parameter, install, remove_slot
 from ..plan import make_plan, warn_of_surprises
 from .base import Load
-from .rereading import SourceWeights
+from .rereading import FloatWeights
 
 
 class QuantizingLoad(Load):
@@ -37,7 +37,7 @@ class QuantizingLoad(Load):
         self.conversions = conversions
         self.arrived: set[str] = set()  # The loader has delivered these float weights.
         # Calibration reads the float weights a second time.
-        self.float_weights = SourceWeights(model, files, conversions) if self.refinement else None
+        self.float_weights = FloatWeights(model, files, conversions) if self.refinement else None
 
     def workspace_bytes(self) -> int:
         return self.refinement.workspace_bytes() if self.refinement else 0

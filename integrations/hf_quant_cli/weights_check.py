@@ -56,12 +56,12 @@ def _safetensors_names(model: NamedModel) -> list[str]:
 def _check_quantized(model: NamedModel, meta_model: Any, files: Any) -> Plan:
     assert model.quantization is not None
     # Planning a load checks the packed weights. The float ones are left to the loader.
-    load = PrequantizedLoad(meta_model, model.quantization, None, files or None)
-    conversions = load.make_plan(host.own_conversions(meta_model))
+    own = host.own_conversions(meta_model)
+    load = PrequantizedLoad(meta_model, model.quantization, None, files or None, own)
     if files:
         reader = CheckpointFiles(files)
         keys = reader.float_names(model.quantization.manifest or {})
-        held = check_float_shapes(meta_model, conversions, reader, keys)
+        held = check_float_shapes(meta_model, load.conversions, reader, keys)
         missing = missing_weights(meta_model, held | set(load.plan.layouts))
         # A load lets only another class than the one that saved the model add weights.
         if missing and type(meta_model).__name__ in (model.config.architectures or ()):

@@ -16,7 +16,6 @@ from transformers import AutoModelForSeq2SeqLM, Trainer, TrainingArguments
 import hf_quant
 from hf_quant import HfQuantConfig
 from hf_quant.host.entry_points import activate_integrations
-from hf_quant_integrations.peft import activate
 from support.adapters import (
     EVERYWHERE,
     adapted,
@@ -224,7 +223,6 @@ def test_what_cannot_work_is_refused():
 def test_without_a_usable_peft(monkeypatch):
     packed_model()
     monkeypatch.setattr(peft, "__version__", "0.17.1")
-    monkeypatch.setattr("hf_quant_integrations.peft.activate", activate.__wrapped__)
     with pytest.warns(UserWarning, match=r"peft integration is off.*0\.22 or later.*0\.17\.1"):
         activate_integrations.__wrapped__()
     monkeypatch.setitem(sys.modules, "peft", None)

@@ -70,6 +70,8 @@ class Handler(BaseHTTPRequestHandler):
                 if line["key"] == "file":
                     file = line["value"]
                     self.server.repos[repo][file["path"]] = base64.b64decode(file["content"])
+                elif line["key"] == "deletedFile":
+                    del self.server.repos[repo][line["value"]["path"]]
             sha, _ = self.commit(repo)
             return self.reply({"commitUrl": f"{url}/{repo}/commit/{sha}", "commitOid": sha})
         return self.reply({}, 404)

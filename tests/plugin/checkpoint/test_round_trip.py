@@ -25,7 +25,7 @@ from support.tiny import (
     twin,
 )
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoints" / "version_1"
+VERSION_1 = Path(__file__).parents[2] / "data" / "checkpoints" / "version_1"
 
 
 def test_every_format_reloads_and_saves_again_bit_for_bit_in_a_new_process(mixtral, tmp_path):
