@@ -65,12 +65,11 @@ class ModelRef:
             ) from error
         self.commit, self.folder = snapshot.name, snapshot / self.subfolder
         try:
-            files = huggingface_hub.model_info(self.name, revision=self.commit).siblings or []
+            names = huggingface_hub.list_repo_files(self.name, revision=self.commit)
         except Exception as error:  # Each release of the Hub's client has its own network errors.
             self.hub_error = str(error) or type(error).__name__
             return
         prefix = self.in_repository("")
-        names = (each.rfilename for each in files)
         self._on_hub = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def __str__(self) -> str:

@@ -46,7 +46,10 @@ def _line_ends(match: re.Match[str]) -> str:
 
 def decode(data: bytes) -> tuple[str, str] | None:
     """The text and its encoding, or None if it is in none of `DETECTED`."""
-    match = charset_normalizer.from_bytes(data, cp_isolation=list(DETECTED)).best()
+    # Scraped text may quote a web page's "charset=", which the detector would otherwise believe.
+    match = charset_normalizer.from_bytes(
+        data, cp_isolation=list(DETECTED), preemptive_behaviour=False
+    ).best()
     return None if match is None else (str(match), match.encoding)
 
 

@@ -67,6 +67,11 @@ def test_another_code_page_is_read_only_when_it_is_named(tmp_path):
             read_texts(tmp_path / "texts.txt", encoding)
 
 
+def test_a_quoted_charset_is_not_believed(tmp_path):
+    line = '<meta charset="windows-1252"> Un café très bon.'
+    assert read(tmp_path, line) == [line]
+
+
 def test_plain_text_may_start_as_json_does(tmp_path):
     assert read(tmp_path, "{}\n" + PLAIN) == ["{}", *TEXTS]
 

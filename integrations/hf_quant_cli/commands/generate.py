@@ -26,8 +26,9 @@ def run(arguments: Namespace) -> None:
     if not meta_model.can_generate() or meta_model.main_input_name != "input_ids":
         raise ValueError(f"{type(meta_model).__name__} does not generate from text.")
     new_tokens = _room(named, prompt["input_ids"].numel(), arguments.max_new_tokens)
-    named.add_tokenizer(config)
-    check_weights(named, download=True)
+    if quantizing_flags(arguments):
+        named.add_tokenizer(config)
+        check_weights(named, download=True)
     model = named.load(config if is_quantized else None, device_map="auto")
     model.generate(
         **{name: value.to(host.execution_device(model)) for name, value in prompt.items()},
