@@ -17,6 +17,8 @@ LINE_LIMIT, PASSAGE_LIMIT = 1000, 20_000
 # Control characters other than tab and newline, those that reverse the direction of text, and
 # halves of surrogate pairs, which no encoding can write.
 UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Transformers colours some of its logs. Escaped, those codes would only be clutter.
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def escape(text: str) -> str:
@@ -56,9 +58,6 @@ class _EscapingStream:
         self._stream.write(escape(text))
         return len(text)
 
-    def isatty(self) -> bool:
-        return False  # Otherwise Transformers would colour its logs, and the codes would show.
-
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
@@ -70,7 +69,7 @@ def _filtered_logs() -> Iterator[None]:
     def make_filtered_record(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*arguments, **options)
         message = record.getMessage
-        vars(record)["getMessage"] = lambda: shorten(message(), PASSAGE_LIMIT)
+        vars(record)["getMessage"] = lambda: shorten(COLOUR.sub("", message()), PASSAGE_LIMIT)
         return record
 
     logging.setLogRecordFactory(make_filtered_record)

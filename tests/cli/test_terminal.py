@@ -39,10 +39,11 @@ def test_what_a_model_writes(cli, llama, monkeypatch):
 def test_warnings_and_other_libraries_logs(cli, caplog, monkeypatch):
     def noisy(_):
         warnings.warn(CODES * 10_000, stacklevel=1)
-        logging.getLogger("library").warning("%s", CODES * 10_000)
+        logging.getLogger("library").warning("\x1b[1mbold\x1b[0m %s", CODES * 10_000)
 
     monkeypatch.setitem(commands.COMMANDS, "doctor", noisy)
     before = logging.getLogRecordFactory()
     for text, limit in ((cli("doctor").err, LINE_LIMIT), (caplog.messages[0], PASSAGE_LIMIT)):
         assert SHOWN in text and "\x1b" not in text and len(text) < limit + 100
+    assert caplog.messages[0].startswith("bold ")
     assert logging.getLogRecordFactory() is before
