@@ -33,4 +33,5 @@ GATE_NAMES = {0: "", **{gate.number: name for name, gate in GATES.items()}}
 
 def activate(y: Tensor, act_type: int) -> Tensor:
     """`y` through the gate of this number, or unchanged for 0."""
-    return GATES[GATE_NAMES[act_type]].function(y) if act_type else y
+    name = GATE_NAMES[int(act_type)]  # under torch.compile it may be a symbol, which has no hash
+    return GATES[name].function(y) if name else y

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -76,8 +77,8 @@ def _first_use_check(library: bindings.Library, request: Request) -> Fault | Non
     """
     op, layout = request.op, request.layout
     kernel = getattr(NativeKernels(library.functions), op)
-    cases = [(tokens, {}) for tokens in CHECKED_TOKENS]
-    cases += [(CHECKED_TOKENS[0], {**settings}) for settings in OPERATIONS[op].variants]
+    cases: list[tuple[int, Mapping[str, Any]]] = [(tokens, {}) for tokens in CHECKED_TOKENS]
+    cases += [(CHECKED_TOKENS[0], settings) for settings in OPERATIONS[op].variants]
     for tokens, settings in cases:
         rows = tokens * (layout.experts or 1) if layout else tokens
         arguments = selfcheck.sample_arguments(op, layout, request.dtype, rows, **settings)

@@ -206,6 +206,12 @@ def test_an_experts_block(gate, down_format, tokens, backend):
     assert relative_error(out, (rows * routing.unsqueeze(-1)).sum(1)) < 1e-5
 
 
+def test_an_unknown_gate_is_named(backend):
+    up, down, ids = make(INT4, 8, 64, 2), make(INT4, 64, 4, 2), torch.zeros(1, 1, dtype=torch.long)
+    with pytest.raises(ValueError, match=r"Invalid gate: 'swish'.*'silu'"):
+        run(experts_block, backend, torch.ones(1, 64), up, down, ids, torch.ones(1, 1), "swish")
+
+
 @pytest.mark.parametrize("stacked", [False, True])
 def test_gradients_reach_the_input_and_the_bias(stacked, backend):
     weight, ids = make(INT4, 21, 70, 3), torch.randint(4, (6, 2))
