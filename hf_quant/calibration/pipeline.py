@@ -35,13 +35,6 @@ class Refinement:
     batches: list[Batch]  # empty if the model is to write its own text
     extra_bytes: dict[str, float]  # by how much a weight may outgrow its draft
 
-    @classmethod
-    def of(cls, plan: Plan, config: HfQuantConfig) -> "Refinement | None":
-        refinement = plan_refinement(plan, config)
-        if refinement:
-            plan.layouts, plan.recipes = refinement.draft.layouts, refinement.draft.recipes
-        return refinement
-
     def workspace_bytes(self) -> int:
         """The memory that a device map must leave free on each GPU."""
         return block_calibration.workspace_bytes(self.target, calibrated_weights(self.target))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from .windows import split_into_windows
+
 WINDOW = 512
 MOST_TOKENS = 1 << 17
 
@@ -46,13 +48,11 @@ def _windows(texts: list[str], tokenizer: Any, length: int) -> Iterator[list[int
     bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     start = whole.index(bare[0]) if bare else 0
     before, after = whole[:start], whole[start + len(bare) :]
-    step = length - len(before) - len(after)
     for text in texts:
         # Tokenizers refuse a lone surrogate, such as half an emoji in JSON, so it becomes U+FFFD.
         valid = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         ids = tokenizer(valid, add_special_tokens=False, verbose=False)["input_ids"]
-        for first in range(0, len(ids), step):
-            yield [*before, *ids[first : first + step], *after]
+        yield from split_into_windows(ids, length, before, after)
 
 
 def _find_tokenizer(model: nn.Module, tokenizer: Any) -> Any:

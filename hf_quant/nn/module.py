@@ -242,8 +242,3 @@ def _blank_module(kind: type[PackedModule], float_class: type[nn.Module]) -> Pac
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
-
-
-def placeholder(layout: Layout) -> PackedWeight:
-    """A packed weight on the meta device, for the host to plan with and load into."""
-    return PackedWeight.empty(layout, "meta")

@@ -61,8 +61,6 @@ class Site(NamedTuple):
         """A packed weight has a float parameter only between `add_slot` and `install`."""
         return self.module._parameters.get(self.attribute)
 
-    source = float_parameter
-
     @property
     def matrix_shape(self) -> tuple[int, ...]:
         if self.is_packed:
@@ -150,9 +148,6 @@ def install(sites: Iterable[Site], weight: PackedWeight) -> None:
 def drop_float_parameter(site: Site) -> None:
     """For a load, in which Transformers fills the placeholders itself."""
     site.module._parameters.pop(site.attribute, None)
-
-
-drop_source = drop_float_parameter
 
 
 def remove_slot(site: Site, weight: nn.Parameter) -> None:

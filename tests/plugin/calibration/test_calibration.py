@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM
 import hf_quant
 from hf_quant import HfQuantConfig
 from hf_quant.calibration import pipeline, plan_refinement, sampled_text
-from hf_quant.loading.rereading import SourceWeights
+from hf_quant.loading.rereading import FloatWeights
 from hf_quant.plan import make_plan
 from hf_quant.quantizer import HfQuantQuantizer
 from hf_quant_kernels.formats import FAMILIES
@@ -118,7 +118,7 @@ def test_pickled_weights_and_state_dicts_are_sources_too(llama, tmp_path):
 
 
 def test_only_one_block_of_float_weights_is_held(mixtral, monkeypatch):
-    read, held, most = SourceWeights.read, [], []
+    read, held, most = FloatWeights.read, [], []
 
     def watched(self, name):
         weight = read(self, name)
@@ -126,7 +126,7 @@ def test_only_one_block_of_float_weights_is_held(mixtral, monkeypatch):
         most.append(len({layer for layer, storage in held if not storage.expired()}))
         return weight
 
-    monkeypatch.setattr(SourceWeights, "read", watched)
+    monkeypatch.setattr(FloatWeights, "read", watched)
     load(mixtral, HfQuantConfig(**CALIBRATED))
     assert len({layer for layer, _ in held}) > 1 == max(most)
 
