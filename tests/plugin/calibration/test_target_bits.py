@@ -58,11 +58,10 @@ def test_it_lands_on_the_target_and_the_choice_is_saved(llama, tmp_path, setting
 def test_no_device_gets_more_than_was_planned_for_it(llama, tmp_path, monkeypatch):
     planned, prepare = {}, QuantizingLoad.prepare
 
-    def watched(self, conversions):
-        conversions = prepare(self, conversions)
+    def watched(self):
+        prepare(self)
         for name, each in self.model.named_parameters():
             planned[name] = self.bytes_per_element(name, each) * each.numel()
-        return conversions
 
     monkeypatch.setattr(QuantizingLoad, "prepare", watched)
     rest = ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"]
