@@ -48,6 +48,7 @@ from .patches import HostError
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
+    mark_config_float,
     mark_float,
     mark_quantized,
     marked_for_one_save,
@@ -88,6 +89,7 @@ __all__ = [
     "is_unused_key",
     "key_renamer",
     "local_tensor",
+    "mark_config_float",
     "mark_float",
     "mark_initialized",
     "mark_quantized",

@@ -7,6 +7,6 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed temporaries that lie between packed tensors until it is asked."""
+    """Ask glibc to return the freed memory between live tensors, which it would otherwise keep."""
     if _TRIM:
         _TRIM(0)

@@ -1,4 +1,4 @@
-"""Between a checkpoint's keys and a model's names, through the host's conversions."""
+"""Mapping a checkpoint's keys to a model's names and back, with Transformers' conversions."""
 
 import copy
 import functools
@@ -48,8 +48,10 @@ def key_renamer(
 def weight_readers(
     model: PreTrainedModel, conversions: list[Any], stored: Mapping[str, Callable[[], Tensor]]
 ) -> dict[str, Callable[[], Tensor]]:
-    """From readers of a checkpoint's keys to readers of the float model's weights, which stack,
-    split or transpose them as the loader does."""
+    """Turn functions that read a checkpoint's keys into functions that read the model's weights.
+
+    The results stack, split or transpose the stored tensors as the loader does.
+    """
     router = _Router(model, conversions, model.state_dict())
     readers: dict[str, Callable[[], Tensor]] = {}
     pieces: dict[str, dict[str, str]] = {}
@@ -78,7 +80,7 @@ def original_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, st
 
 
 class KeyMapping:
-    """Between a float model's own names and its checkpoints', one group of tensors at a time."""
+    """Converts tensors between a float model's names and its checkpoint's, a group at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -90,7 +92,7 @@ class KeyMapping:
             self._route_back(name)
 
     def own_name(self, key: str) -> str:
-        """Keys that are loaded together get one name, that of the first tensor they give."""
+        """The model's name for a key. Keys that load together share that of their first result."""
         return self._router.route(key)[0]
 
     def is_converted(self, key: str) -> bool:
@@ -98,7 +100,7 @@ class KeyMapping:
         return self._router.route(key)[1] is not None
 
     def load(self, group: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The model's tensors, from a checkpoint's that have one `own_name`."""
+        """Convert a checkpoint's tensors that share an `own_name` into the model's tensors."""
         keys = sorted(group, key=dot_natural_key)
         name, pattern = self._router.route(keys[0])
         if pattern is None:
@@ -106,11 +108,11 @@ class KeyMapping:
         return self._router.convert(name, {key: self._router.route(key)[1] for key in keys}, group)
 
     def usual_name(self, name: str) -> str:
-        """Names that are saved together get one key, which may be a pattern."""
+        """The checkpoint's key for a name. Names that are saved together share a key or pattern."""
         return self._route_back(name)[0]
 
     def save(self, group: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A checkpoint's tensors, from the model's that have one `usual_name`."""
+        """Convert the model's tensors that share a `usual_name` into a checkpoint's tensors."""
         key, pattern = self._route_back(first := next(iter(group)))
         if pattern is None and len(group) == 1:
             return {key: group[first]}
@@ -143,8 +145,10 @@ class _Router:
     def convert(
         self, name: str, patterns: Mapping[str, str | None], stored: Mapping[str, Any]
     ) -> dict[str, Tensor]:
-        """The model's tensors from the keys, in order, that `route` gives this name and these
-        patterns. `stored` holds each key's tensor, or its reader."""
+        """Make the model's tensors from all the keys that `route` sends to `name`.
+
+        `patterns` gives each key's pattern, in order. `stored` holds its tensor, or its reader.
+        """
         converter = copy.deepcopy(self.converter(next(iter(patterns.values()))))
         for key, pattern in patterns.items():
             converter.add_tensor(name, key, pattern, stored[key])
@@ -160,7 +164,7 @@ def _by_kind(conversions: list[Any]) -> tuple[list[WeightRenaming], list[WeightC
 
 
 def saving_conversions(model: PreTrainedModel) -> list[Any]:
-    """Those that `save_pretrained` undoes for a model that was not loaded from a checkpoint."""
+    """The conversions that `save_pretrained` undoes for a model that was built from a config."""
     conversions = get_model_conversion_mapping(model, add_legacy=False)
     return [each for each in conversions if not isinstance(each, PrefixChange)]
 

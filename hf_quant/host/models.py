@@ -1,4 +1,4 @@
-"""Whole models: the ones within them, and building one without weights."""
+"""Whole models: finding their sub-models, and building one without weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +16,7 @@ def submodels(model: nn.Module) -> Iterator[tuple[str, PreTrainedModel]]:
 
 
 def nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """The configs within `config` that are a model's own, such as that of CLIP's text tower."""
+    """The configs within `config` that are a model's own, such as CLIP's `text_config`."""
     for value in list(vars(config).values()):
         if isinstance(value, PreTrainedConfig) and value.model_type:
             yield value
@@ -26,7 +26,7 @@ def nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
 def meta_model(
     model_class: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool = False
 ) -> Any:
-    """A model, or an Auto class's choice of one, on the meta device."""
+    """Build a model on the meta device. `model_class` may be an Auto class."""
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
         if issubclass(model_class, PreTrainedModel):
             return model_class._from_config(config, dtype=dtype)

@@ -1,7 +1,7 @@
-"""Single modules: the host's experts, and changing what a module runs."""
+"""Single modules: Transformers' fused experts, and changing what a module runs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ def uses_experts_interface(module: nn.Module) -> bool:
 
 
 def has_default_gate(experts: nn.Module) -> bool:
-    # Asked of the class: under torch.compile a bound method's `__func__` is never the function.
+    # The class is asked, because under torch.compile a bound method's `__func__` is a wrapper.
     gate = vars(experts).get("_apply_gate") or getattr(type(experts), "_apply_gate", None)
     return gate is moe._default_apply_gate
 
@@ -29,7 +29,7 @@ def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Te
 
 
 def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
-    """Also renews the bound `forward` that Accelerate's hooks hold, or leave behind."""
+    """Change a module's class, and the bound `forward` that Accelerate may have stored on it."""
     old_forward = type(module).forward
     module.__class__ = new_class
     for name in ("_old_forward", "forward"):
@@ -38,33 +38,37 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
 
 
 def innermost_forward(module: nn.Module) -> str:
-    """The attribute that runs once Accelerate has brought a module's offloaded weights."""
+    """The name of the method that runs inside Accelerate's hook, with the weights in memory."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 @contextlib.contextmanager
-def replaced(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Shadow a method on one module, then put back any of Accelerate's that was there."""
+def replaced(module: nn.Module, name: str, replacement: Any) -> Iterator[None]:
+    """Set an attribute or a method on one module, then restore what the instance had before."""
     state = vars(module)
-    previous = state.get(method)
-    state[method] = replacement
+    previous = state.get(name)
+    state[name] = replacement
     try:
         yield
     finally:
-        del state[method]
+        del state[name]
         if previous is not None:
-            state[method] = previous
+            state[name] = previous
 
 
 class LocalTensorsUnderParallelism:
-    """Makes the host's parallel styles call `forward` with plain tensors, with gradients on too."""
+    """Makes Transformers' parallel styles pass `forward` plain tensors, even with gradients on."""
 
     _hf_quantized_needs_local_tp = True
 
 
 @contextlib.contextmanager
 def weights_as_saved(model: nn.Module) -> Iterator[None]:
-    """RWKV divides some weights in place when it first runs, and again after a save and a load."""
+    """Undo what running the model in this block does to its weights.
+
+    RWKV divides some weights in place when it first runs. If it were saved like that, they would be
+    divided a second time after loading.
+    """
     fresh: list[Any] = [
         each for each in model.modules() if vars(each).get("layers_are_rescaled") is False
     ]

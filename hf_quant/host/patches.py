@@ -5,10 +5,12 @@ The code that replaces one registers itself with `PatchSet.wraps` or `PatchSet.r
 """
 
 import functools
+import inspect
 import pkgutil
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -71,10 +73,10 @@ class PatchSet:
         with _applying:
             if self.is_applied:
                 return
-            changes = [
-                (*_owner_and_name(target), original, self._makers[target](original))
-                for target, original in originals.items()
-            ]
+            changes: list[tuple[Any, str, Any, Any]] = []
+            for target, original in originals.items():
+                replacement = self._makers[target](original)
+                changes += [(*each, original, replacement) for each in _holders(target, original)]
             try:
                 for owner, name, _, replacement in changes:
                     setattr(owner, name, replacement)
@@ -87,10 +89,22 @@ class PatchSet:
                 raise
 
 
-def _owner_and_name(target: str) -> tuple[Any, str]:
+def _holders(target: str, original: Any) -> list[tuple[Any, str]]:
+    """Each object that holds the target, with the attribute's name there.
+
+    A module's function is also held by every module that has taken it with `from ... import`.
+    """
     module, _, path = target.partition(":")
     owner, _, name = path.rpartition(".")
-    return require(f"{module}:{owner}"), name
+    if owner or not inspect.isfunction(original):
+        return [(require(f"{module}:{owner}"), name)]
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    # Even `vars` would make a lazy module load itself.
+    return [
+        (each, name)
+        for each in modules
+        if object.__getattribute__(each, "__dict__").get(name) is original
+    ]
 
 
 def _wrapped(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,6 +152,10 @@ PEFT_PATCHES = PatchSet(
         "peft.utils.save_and_load:get_embedding_layer_name": (
             "A packed embedding that was saved with an adapter would overwrite that of the model "
             "which loads it."
+        ),
+        "peft.utils.other:prepare_model_for_kbit_training": (
+            "It must see `hqq_quantized` also on the parent of a quantized part, which is not "
+            "marked."
         ),
         "peft.tuners.tuners_utils:BaseTuner.merge_adapter": (
             "A packed weight must become float before an adapter is added to it."

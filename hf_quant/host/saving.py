@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from .keys import saving_conversions
@@ -58,10 +58,14 @@ def mark_float(model: PreTrainedModel) -> None:
     _reset_conversions(model)
     for name in (*_MARKS, _UPLOAD):
         vars(model).pop(name, None)
-    for config in (model.config, *nested_configs(model.config)):
-        for name in ("quantization_config", "_is_quantized"):
-            vars(config).pop(name, None)
+    mark_config_float(model.config)
     vars(model)["is_quantized"] = False
+
+
+def mark_config_float(config: PreTrainedConfig) -> None:
+    for each in (config, *nested_configs(config)):
+        for name in ("quantization_config", "_is_quantized"):
+            vars(each).pop(name, None)
 
 
 def _reset_conversions(model: PreTrainedModel) -> None:

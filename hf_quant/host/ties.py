@@ -1,4 +1,4 @@
-"""The host's record of which weights are tied."""
+"""Transformers' record of which weights are tied."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,13 +11,16 @@ Ties = dict[str, str]
 
 
 def declared_ties(model: nn.Module) -> Ties:
-    """Target to source, for all the weights that the loader will tie."""
+    """Maps each weight that the loader will tie to the weight whose tensor it will share."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
 class _ExactTies(dict[str, str]):
-    """Names, not patterns. The host would raise if asked to expand them once PEFT has wrapped or
-    replaced their modules."""
+    """Ties that hold exact names, and so need not be expanded as patterns again.
+
+    Transformers would raise if asked to expand them once PEFT has wrapped their modules. Pickles
+    refer to this class by its name and module.
+    """
 
 
 def rewrite_ties(

@@ -55,7 +55,7 @@ class Bucket:
         return owners, place, int(counts.max())
 
     def _sent_rows(self, owners: Tensor, place: Tensor) -> Tensor:
-        """The swizzle: by device, then by node, so that each stage sends consecutive pieces."""
+        """Order the groups by device and then by node, so that each stage sends whole slices."""
         devices = self.network.devices
         nodes = self.network.size // devices
         return (owners % devices * nodes + owners // devices) * self.share + place

@@ -13,17 +13,20 @@ STEM = "gradient_exchange"
 
 def save_errors(exchange: GradientExchange, folder: str | os.PathLike[str], stem: str) -> None:
     path = _file(folder, stem)
-    partial = path.with_suffix(".partial")  # so that a crash leaves no damaged file
+    partial = path.with_suffix(".partial")  # A crash must not leave a damaged file.
     torch.save(exchange.state_dict(), partial)
     partial.replace(path)
 
 
 def load_errors(exchange: GradientExchange, folder: str | os.PathLike[str], stem: str) -> None:
-    """Zero is a sound error, so a run may resume on other ranks, or from one without the hook."""
+    """Load this rank's error buffers, or warn and start from zeros if that cannot be done.
+
+    Zeros are a valid start, so training may resume on other ranks, or from a run without the hook.
+    """
     path = _file(folder, stem)
     try:
         exchange.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # what torch.load raises for a damaged file depends on the damage
+    except Exception as error:  # What torch.load raises depends on how the file is damaged.
         exchange.reset()
         warnings.warn(
             f"The gradient exchange starts with empty error buffers, as it cannot use {path}: "

@@ -17,7 +17,7 @@ from .buckets import Bucket, Buckets, Part
 from .network import Network
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-SMALLEST_GROUP = 64  # under this, the scales are over a ninth of the 4-bit traffic
+SMALLEST_GROUP = 64  # With smaller groups, scales would be over a ninth of the 4-bit traffic.
 STATE_VERSION = 1
 
 
@@ -93,7 +93,8 @@ class GradientExchange:
         rows = F.pad(slices, (0, -length % self._group_size)).view(-1, self._group_size)
         bucket = self._buckets.get((Part(name, len(rows), None),), tensor.device)
         groups = self._start(bucket, rows)
-        # Only a group's owner would hear of it, and the others would take the step.
+        # Spread a NaN to every group. Otherwise only the rank that owns its group would see it,
+        # and the other ranks would take the optimizer step.
         groups.params.masked_fill_(groups.params.isnan().any(), torch.nan)
         for stage in range(len(network.stages) - 1):
             groups = self._reduce(bucket, groups, stage)
@@ -136,7 +137,7 @@ class GradientExchange:
         }
 
     def _all_reduce(self, rows: Tensor, parts: tuple[Part, ...]) -> Tensor:
-        """The mean of float32 groups. Each rank, the owner too, decodes the same bytes."""
+        """Average float32 groups. All ranks decode the same bytes, so they get the same result."""
         bucket = self._buckets.get(parts, rows.device)
         groups = self._start(bucket, rows)
         for stage in range(len(self._network.stages)):

@@ -27,7 +27,7 @@ class Hook:
             groups = -(-parameter.numel() // exchange._group_size)
             self.parts[parameter] = Part(name, groups, dealt % exchange._network.size)
             dealt += groups
-        if model.skip_all_reduce_unused_params:  # the end of a step would then go unnoticed
+        if model.skip_all_reduce_unused_params:  # The hook might never see a step's last bucket.
             raise ValueError("Quantized gradients need skip_all_reduce_unused_params=False.")
         try:
             model.register_comm_hook(self, Hook.run)
@@ -54,7 +54,7 @@ class Hook:
         size, sizes = self.exchange._group_size, [each.numel() for each in parameters]
         gaps = [-each % size for each in sizes]
         rows = flat.float()
-        if any(gaps):  # gradients differ greatly in size, so no two share a group
+        if any(gaps):  # Gradients differ greatly in magnitude, so no two may share a group.
             zeros, pairs = rows.new_zeros(size), zip(rows.split(sizes), gaps, strict=True)
             rows = torch.cat([piece for each, gap in pairs for piece in (each, zeros[:gap])])
         # Errors are kept without the loss scale, and so stay right when it changes.
@@ -68,7 +68,7 @@ class Hook:
         flat.copy_(mean)
 
     def _watch_for_overflow(self, flat: Tensor, is_last: bool) -> None:
-        """All ranks hold the same mean, so all drop their errors in the same step."""
+        """Drop the errors after a step that overflowed. All ranks see the same mean, and agree."""
         if not self.exchange._buckets.has_errors:
             return
         overflowed = ~flat.isfinite().all()

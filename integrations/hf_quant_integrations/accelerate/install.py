@@ -71,7 +71,7 @@ def _is_a(value: object, package: str, name: str) -> bool:
 
 
 def _for_one_process(settings: dict[str, Any]) -> GradientExchange:
-    """A script that is written for several nodes must run alone too."""
+    """Ignore `devices_per_node`, so that a script for several nodes also runs in one process."""
     settings = {name: each for name, each in settings.items() if name != "devices_per_node"}
     return GradientExchange(**settings)
 
@@ -87,7 +87,10 @@ def _for_trainer(trainer: "Trainer", settings: dict[str, Any]) -> GradientExchan
 
 
 def _join_checkpoints(exchange: GradientExchange, accelerator: "Accelerator") -> None:
-    """`register_for_checkpointing` would save the first rank's errors, and give them to all."""
+    """Make the accelerator save and load each rank's own error buffers.
+
+    Its `register_for_checkpointing` would save only the first rank's, and give them to all.
+    """
     number = next(_numbers.setdefault(accelerator, itertools.count()))
     stem = f"{STEM}_{number}" if number else STEM
     accelerator.register_save_state_pre_hook(

@@ -23,7 +23,7 @@ class Network:
     def __init__(
         self, group: dist.ProcessGroup | None, devices: int | None, settings: dict[str, Any]
     ) -> None:
-        """A collective: it finds the nodes, and checks that all ranks have the same settings."""
+        """All ranks must call this together. It finds the nodes, and compares their settings."""
         self.group, self.bytes_sent = group, 0
         is_alone = group is None and not (dist.is_available() and dist.is_initialized())
         if is_alone and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -74,13 +74,13 @@ class Network:
 
 
 def devices_per_node(places: Sequence[Hashable]) -> int:
-    """The length of the runs of ranks on one node. Where they differ, 1: a single stage."""
+    """How many consecutive ranks each node has. If nodes differ, 1, which means a single stage."""
     lengths = {len(list(run)) for _, run in itertools.groupby(places)}
     return lengths.pop() if len(lengths) == 1 else 1
 
 
 def _join(groups: Quantized, pieces: int) -> Tensor:
-    """One row of bytes for each piece, so that a stage is one collective."""
+    """Put each piece's codes and scales in one row of bytes, so that one collective sends both."""
     params = groups.params.view(pieces, -1).view(torch.int8)
     return torch.cat((groups.codes.view(pieces, -1), params), 1)
 

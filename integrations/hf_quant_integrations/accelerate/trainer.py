@@ -56,5 +56,5 @@ class ExchangeCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         folder = Path(args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if not args.save_only_model and folder.is_dir():  # a search's trials save elsewhere
+        if not args.save_only_model and folder.is_dir():  # Hyperparameter trials save elsewhere.
             save_errors(self.exchange, folder, STEM)

@@ -7,6 +7,7 @@ from typing import Any
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from hf_quant import host
 from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.module import PackedModule
 from hf_quant.nn.restore import dequantize_model
@@ -50,6 +51,20 @@ def _embedding_to_save(
     if isinstance(base, nn.Module) and _has_packed_weights(base):
         return None
     return original(model, layer, *args, **kwargs)
+
+
+@PEFT_PATCHES.wraps("prepare_model_for_kbit_training")
+def _prepare_for_training(
+    original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """Have PEFT prepare any model with packed layers as a quantized one.
+
+    It would otherwise ignore `use_gradient_checkpointing`, and cast the other layers to float32.
+    """
+    if not _has_packed_weights(model):
+        return original(model, *args, **kwargs)
+    with host.replaced(model, "hqq_quantized", True):
+        return original(model, *args, **kwargs)
 
 
 def _has_packed_weights(module: nn.Module) -> bool:

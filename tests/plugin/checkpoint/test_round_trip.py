@@ -179,7 +179,10 @@ def test_a_part_of_a_model_saves_by_itself(tmp_path):
 def test_the_version_1_checkpoint_opens():
     """These files never change: every release must read them."""
     model, expected = load(VERSION_1), load_file(VERSION_1 / "expected.safetensors")
-    assert {each.format.split()[0] for each in packed_entries(model).values()} == set(FAMILIES)
+    assert {each.format.split()[0] for each in packed_entries(model).values()} == {
+        *("int2", "int3", "int4", "int5", "int6", "int8"),
+        *("fp6_e2m3", "fp6_e3m2", "fp8_e4m3", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"),
+    }
     assert relative_error(logits(model, expected.pop("input_ids")), expected.pop("logits")) < 1e-4
     decoded = model.dequantize().state_dict()
     # `expected` holds the first two rows of each packed matrix.
