@@ -16,8 +16,6 @@ def meta_model(
     `dtype` defaults to the config's, and then to float32. The config is not changed.
     """
     config = copy.deepcopy(config)
-    for each in (config, *host.nested_configs(config)):
-        vars(each).pop("quantization_config", None)
-        vars(each).pop("_is_quantized", None)
+    host.mark_config_float(config)
     dtype = dtype or config.dtype or torch.float32
     return host.meta_model(model_class, config, dtype, trust_remote_code)

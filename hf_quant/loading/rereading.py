@@ -44,9 +44,6 @@ class FloatWeights:
         return weight
 
 
-SourceWeights = FloatWeights
-
-
 def _sample(weight: Tensor) -> Tensor:
     places = torch.arange(SAMPLES) * (weight.numel() - 1) // (SAMPLES - 1)
     return weight.detach().take(places.to(weight.device)).cpu()

@@ -16,7 +16,7 @@ def preview(plan: Plan, config: HfQuantConfig | None) -> Report:
     model = plan.model
     if config:
         plan.pack(config.backend, lambda name: PackedWeight.empty(plan.layouts[name], "meta"))
-        vars(model)["hf_quantizer"] = HfQuantQuantizer(config)  # `report` reads the settings here.
+        host.set_quantizer(model, HfQuantQuantizer(config))  # `report` reads its settings.
     for name, parameter in model.named_parameters():
         # A load keeps some parameters in float32, whatever the model's dtype.
         if parameter.is_floating_point() and host.is_kept_in_float32(model, name, parameter.dtype):

@@ -55,7 +55,8 @@ def _safetensors_names(model: NamedModel) -> list[str]:
 
 def _check_quantized(model: NamedModel, meta_model: Any, files: Any) -> Plan:
     assert model.quantization is not None
-    # Planning a load checks the packed weights. The float ones are left to the loader.
+    # Planning a load checks the packed weights. It leaves the float ones for later, so they are
+    # checked here.
     own = host.own_conversions(meta_model)
     load = PrequantizedLoad(meta_model, model.quantization, None, files or None, own)
     if files:

@@ -14,7 +14,6 @@ from hf_quant.checkpoint.card import add_to_card
 from hf_quant.checkpoint.companions import copy_companions
 from hf_quant.checkpoint.files import CARD
 from hf_quant.checkpoint.folder import new_folder
-from hf_quant.checkpoint.shards import writing_weights
 from hf_quant.config import HfQuantConfig
 from hf_quant.plan import make_plan, warn_of_surprises
 from hf_quant.reporting import report
@@ -90,8 +89,7 @@ def _save(original: NamedModel, config: HfQuantConfig, folder: Path, **options: 
     if generation is not None:
         # Older releases load settings that they refuse to save, such as a greedy temperature.
         model.generation_config = GenerationConfig()
-    with writing_weights(folder):
-        model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
+    model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
     table = ""
