@@ -5,6 +5,7 @@ Transformers writes into a staging folder, and the finished files then replace t
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from .. import host
 from ..config import QUANT_METHOD, HfQuantConfig
@@ -102,21 +104,29 @@ def _save_whole(
     """Call `write(**arguments)` with a staging folder, then move its files in and upload them."""
     os.makedirs(arguments["save_directory"], exist_ok=True)
     target = Path(os.path.abspath(arguments["save_directory"]))
+    variant = arguments.get("variant") or ""
     if not host.saves_only_adapter(model):  # Every rank checks, so that all of them raise.
-        _require_replaceable(model, target, arguments.get("variant") or "")
+        _require_replaceable(model, target, variant)
+        if (target / ADAPTER_CONFIG_NAME).exists():
+            warnings.warn(
+                f"{target} also holds an adapter, which from_pretrained will apply to this model. "
+                f"If that is not intended, remove {ADAPTER_CONFIG_NAME}.",
+                stacklevel=2,
+            )
     if host.saves_on_this_rank(model, arguments.get("is_main_process", True)):
         upload = host.PostponedUpload()
         with staging_folder(target) as staging:
             default_repo = {"repo_id": target.name} if arguments.get("push_to_hub") else {}
             with writing_weights(staging), upload.catching(model):
                 write(**{**default_repo, **arguments, "save_directory": str(staging)})
-            _require_other_variants_intact(staging, target, arguments.get("variant") or "")
+            _require_other_variants_intact(staging, target, variant)
             if upload.repo_id is not None:
                 add_to_card(staging, upload.repo_id)
             names = replace_checkpoint(staging, target)
         upload.send(target, names)
     else:  # This rank writes nothing, but it may have to send its part of each weight.
         write(**{**arguments, "push_to_hub": False})
+    # Transformers has made the ranks wait once already, but the files were not in place then.
     host.wait_for_saving_rank(model)
 
 
@@ -153,8 +163,9 @@ def _packed_record(folder: Path) -> Any:
         record = read_json_object(folder / CONFIG).get("quantization_config")
     except (OSError, CheckpointError):
         return None
-    is_ours = isinstance(record, dict) and record.get("quant_method") == QUANT_METHOD
-    return record.get("packed") if isinstance(record, dict) and is_ours else None
+    if isinstance(record, dict) and record.get("quant_method") == QUANT_METHOD:
+        return record.get("packed")
+    return None
 
 
 @contextlib.contextmanager

@@ -46,9 +46,11 @@ class ReadingHooks:
 
         def on_keys_known(loading_info: Any) -> None:
             del vars(model)[_ADJUST_KEYS]
-            if self._errors:
-                # The loader would replace our error with a report of these that names no cause.
-                getattr(loading_info, "conversion_errors", {}).clear()
+            if self._errors or not self._before_ran:
+                # These follow from the error that is raised next. The loader would report them in
+                # its place, with no cause.
+                for name in ("conversion_errors", "mismatched_keys"):
+                    getattr(loading_info, name, {}).clear()
             self._require_weights_read()
             getattr(model, _ADJUST_KEYS)(loading_info)
             self._after(loading_info)

@@ -4,6 +4,7 @@ python exchange_worker.py FOLDER [SCENARIO ...]
 """
 
 import contextlib
+import functools
 import gc
 import io
 import multiprocessing
@@ -479,20 +480,25 @@ def one_rank_dies(rank, survivors):
     with pytest.raises(RuntimeError, match=r"Connection (closed|reset)|Broken pipe"):
         exchanged(model, gradients(2))
     survivors.wait(30)  # far under the group's timeout
-    print("survived with an error", flush=True)
 
 
-def four_ranks(rank, survivors):
-    for function in SCENARIOS:
-        if function.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            function(rank)
+def four_ranks(rank, scenarios, started, survivors):
+    """Run the scenarios that have not been started, and then let one rank die."""
+    last = functools.partial(one_rank_dies, survivors=survivors)
+    first = started.value
+    dist.barrier()  # Every rank has read the count before the first one changes it.
+    for function in [*scenarios, last][first:]:
+        if rank == 0:
+            started.value += 1
+        dist.barrier()
+        function(rank)
+        if function is not last:
             dist.barrier()
             report(f"passed {function.__name__}")
-    one_rank_dies(rank, survivors)
 
 
 def six_ranks(rank):
-    """Two by two cannot tell nodes from devices."""
+    """With two nodes of two devices, mixing up nodes and devices would go unnoticed."""
     grads = gradients(0, ranks=6)
     for devices in (2, 3):
         many, exchange = hooked(bits=8, devices_per_node=devices)
@@ -505,6 +511,7 @@ def six_ranks(rank):
         mine = exchange.reduce_scatter(grads[rank], "x")
         assert relative_error(mine, grads.mean(0).chunk(6)[rank]) < 0.012
     dist.barrier()
+    report("passed six_ranks")
 
 
 def run_rank(function, rank, ranks, *arguments):
@@ -540,8 +547,17 @@ def main():
     model = tiny_model(vocab_size=384, tie_word_embeddings=False, initializer_range=0.1)
     ByT5Tokenizer().save_pretrained(saved(model, FOLDER / "model"))
     gc.freeze()  # or each rank's collector would copy every page that the imports filled
-    assert exit_codes(four_ranks, RANKS, FORK.Barrier(RANKS - 1)) == [0, 0, 0, -signal.SIGKILL]
-    assert exit_codes(six_ranks, 6) == [0] * 6
+    waiting = [each for each in SCENARIOS if each.__name__ in sys.argv[2:] or not sys.argv[2:]]
+    started = FORK.Value("i", 0)
+    while started.value <= len(waiting):
+        # A failure ends all the ranks, so new ones take up the scenarios that follow it.
+        (FOLDER / f"store{RANKS}").unlink(missing_ok=True)
+        before = started.value
+        codes = exit_codes(four_ranks, RANKS, waiting, started, FORK.Barrier(RANKS - 1))
+        assert started.value > before, "The ranks did not start."
+    if codes == [0, 0, 0, -signal.SIGKILL]:
+        print("passed one_rank_dies", flush=True)
+    exit_codes(six_ranks, 6)
     gc.unfreeze()
 
 

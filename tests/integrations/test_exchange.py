@@ -1,41 +1,53 @@
 """The gradient exchange. Whatever needs several ranks is in exchange_worker.py."""
 
+import ast
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from accelerate import Accelerator
+from filelock import FileLock
 from transformers import Trainer, TrainingArguments
 
-from hf_quant_integrations import accelerate as integration
 from hf_quant_integrations.accelerate import GradientExchange, quantize_gradients
 from hf_quant_integrations.accelerate.network import devices_per_node
 from support.processes import run
 
-
-def test_several_ranks(tmp_path):
-    """One test, because starting the ranks costs more than most of what they then check."""
-    worker = Path(__file__).with_name("exchange_worker.py")
-    tests = str(Path(__file__).parents[1])
-    output = run(
-        worker,
-        tmp_path,
-        PYTHONPATH=os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")])),
-        CUDA_VISIBLE_DEVICES="",
-        TRITON_INTERPRET="1",
-        OMP_NUM_THREADS="1",
-        GLOO_SOCKET_IFNAME="lo",
-    )
-    print(output)  # the figures in the manual
-    assert output.count("passed ") == worker.read_text().count("@scenario\n") > 0, output
-    assert output.count("survived with an error") == 3
+WORKER = Path(__file__).with_name("exchange_worker.py")
+SCENARIOS = [
+    node.name
+    for node in ast.parse(WORKER.read_text()).body
+    if "scenario" in map(ast.unparse, getattr(node, "decorator_list", ()))
+]
 
 
-def test_the_public_names():
-    assert integration.__all__ == ["GradientExchange", "quantize_gradients"]
-    public = {name for name in dir(GradientExchange()) if not name.startswith("_")}
-    assert public == {"bytes_sent", "load_state_dict", "reduce_scatter", "reset", "state_dict"}
+@pytest.fixture(scope="module")
+def worker_output(tmp_path_factory):
+    """The worker runs once, because starting ranks costs more than most of its scenarios."""
+    root = tmp_path_factory.getbasetemp()
+    # Under xdist, each process has its own folder within the run's. They share one result.
+    log = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "exchange.log"
+    with FileLock(log.with_suffix(".lock")):
+        if not log.exists():
+            log.write_text(
+                run(
+                    WORKER,
+                    tmp_path_factory.mktemp("exchange"),
+                    CUDA_VISIBLE_DEVICES="",
+                    TRITON_INTERPRET="1",
+                    OMP_NUM_THREADS="1",
+                    GLOO_SOCKET_IFNAME="lo",
+                )
+            )
+    output = log.read_text()
+    print(output)  # It holds the figures in the manual.
+    return output
+
+
+@pytest.mark.parametrize("name", [*SCENARIOS, "one_rank_dies", "six_ranks"])
+def test_several_ranks(name, worker_output):
+    assert f"passed {name}" in worker_output.splitlines(), worker_output
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_quant.checkpoint.card import END, START, add_to_card
-from support.stand_in_hub import run_client
+from support.stand_in_hub import UNKNOWN_LICENCE, run_client
 from support.tiny import quantized, saved, tiny_model
 
 OWN_TEXT = "# My model\n\nIt has {{ braces }}, <b>markup</b> and a rule:\n\n---\n\nThe end.\n"
@@ -51,6 +51,19 @@ CLIENT = """
     push(model, "saved-shards", by_saving=True, max_shard_size="100KB")
     push(load("me/pushed-shards"), "reloaded-pushed")
     push(load(saved(model, folder / "local")), "reloaded-saved", by_saving=True)
+    for by_saving in (False, True):
+        push(model, f"{by_saving}-then-shards", by_saving)
+        push(load(source, "int8"), f"{by_saving}-then-shards", by_saving, max_shard_size="100KB")
+        push(model, f"{by_saving}-then-whole", by_saving, max_shard_size="100KB")
+        push(load(source, "int8"), f"{by_saving}-then-whole", by_saving)
+
+    (saved(load(source), folder / "used") / "private.txt").write_text("not for the Hub")
+    push(model, "used", by_saving=True)
+    try:  # The stand-in refuses this repository's card.
+        model.save_pretrained(folder / "refused", push_to_hub=True, repo_id="me/refused")
+    except ValueError:
+        results["refused"] = logits(load(folder / "refused"))
+
     push(model, "twice")
     push(load(source, "int8"), "twice", by_saving=True)
     for _ in range(2):
@@ -63,12 +76,16 @@ CLIENT = """
     torch.save(results, folder / "results.pt")
 """
 ROUTES = ["pushed", "pushed-shards", "saved", "saved-shards", "reloaded-pushed", "reloaded-saved"]
+RESHARDED = [f"{way}-then-{form}" for way in (False, True) for form in ("shards", "whole")]
 
 
 @pytest.fixture(scope="module")
 def hub(mixtral, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
-    repos = {"me/twice": {"README.md": OWN_CARD.encode()}}
+    repos = {
+        "me/twice": {"README.md": OWN_CARD.encode()},
+        "me/refused": {"README.md": f"---\nlicense: {UNKNOWN_LICENCE}\n---\n".encode()},
+    }
     run_client(repos, folder / "home", CLIENT, mixtral, folder, json.dumps(AWKWARD))
     files = {repo.removeprefix("me/"): each for repo, each in repos.items()}
     cards = {name: each["README.md"].decode() for name, each in files.items()}
@@ -84,7 +101,7 @@ def weight_files(files):
     return [data for name, data in files.items() if name.endswith(".safetensors")]
 
 
-@pytest.mark.parametrize("name", [*ROUTES, "twice", "awkward"])
+@pytest.mark.parametrize("name", [*ROUTES, *RESHARDED, "used", "twice", "awkward"])
 def test_a_pushed_model_loads_back_the_same(hub, name):
     (sent, packed), (received, packed_again) = hub.results[name]
     assert torch.equal(received, sent)
@@ -100,6 +117,22 @@ def test_the_card_gives_the_settings_the_size_and_the_repository(hub, name):
     assert f"{size / 2**20:.1f} MiB" in card
     assert f'from_pretrained("me/{name}"' in card
     assert ModelCard(card).data.library_name == "transformers"
+
+
+@pytest.mark.parametrize("name", RESHARDED)
+def test_a_push_deletes_the_weights_that_it_supersedes(hub, name):
+    assert ("model.safetensors" in hub.files[name]) == name.endswith("whole")
+    assert ("model.safetensors.index.json" in hub.files[name]) == name.endswith("shards")
+
+
+def test_a_save_uploads_only_its_own_files(hub):
+    assert hub.files["used"].keys() == hub.files["saved"].keys()
+
+
+def test_a_failed_upload_leaves_the_local_save(hub):
+    (sent, _), _ = hub.results["pushed"]
+    assert torch.equal(hub.results["refused"], sent)
+    assert list(hub.files["refused"]) == ["README.md"]
 
 
 def test_the_example_in_the_card_runs(hub):

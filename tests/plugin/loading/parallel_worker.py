@@ -56,8 +56,10 @@ def compare(label, model_type, config, settings, bound=1e-5):
 
     model = split(source, config, settings)
     check(model)
+    # The ranks save over other shards, and each must find the new files when its call returns.
+    model.save_pretrained(folder, max_shard_size="100KB")
     model.save_pretrained(folder)
-    dist.barrier()
+    assert not list(folder.glob("model-*"))
     assert same_tensors(load(folder).state_dict(), whole.state_dict())
     check(split(folder, None, settings))
     if dist.get_rank() == 0:
@@ -78,6 +80,8 @@ def refusals():
         split(ROOT / "llama", "int8", {"fsdp_size": 2})
     with pytest.raises(ValueError, match="split across ranks"):
         split(ROOT / "llama", "int8", TENSOR).dequantize()
+    with pytest.raises(ValueError, match="distributed_checkpoint=True"):
+        split(ROOT / "llama", "int8", TENSOR).save_pretrained(ROOT, distributed_checkpoint=True)
     if dist.get_rank() == 0:
         print("refused", flush=True)
 
