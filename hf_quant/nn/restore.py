@@ -66,10 +66,10 @@ def refresh_marks(model: nn.Module) -> None:
     marked = [
         submodel
         for _, submodel in host.submodels(model)
-        if vars(submodel).get("quantization_method") == QUANT_METHOD
+        if host.quantization_method(submodel) == QUANT_METHOD
     ]
     if marked:
-        quantizer = vars(marked[0])["hf_quantizer"]
+        quantizer = host.quantizer_of(marked[0])
         for submodel in marked:
             host.mark_float(submodel)
         quantizer.attach(model)
