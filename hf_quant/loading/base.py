@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .. import host
+from ..checkpoint.checks import require_shape
 from ..config import HfQuantConfig
 from ..nn.module import part_names
 from ..nn.sites import Site
@@ -78,7 +79,7 @@ class Load(ABC):
         # Transformers 5.17 compares no shapes while a quantizer is active.
         for name, tensor in self.model.state_dict().items():
             if name in self.float_state:
-                self.require_shape(name, tensor)
+                require_shape(name, tensor.shape, self.float_state[name].shape)
         # Copy the tensors that are views of the checkpoint. A view keeps the whole file mapped. It
         # is also unaligned, which slows our kernels and changes the last bits of torch's results.
         for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
@@ -91,14 +92,6 @@ class Load(ABC):
     def is_mapped(self, name: str) -> bool:
         """Whether the loader may have left this tensor as a view of the checkpoint's file."""
         return True
-
-    def require_shape(self, name: str, tensor: Tensor) -> None:
-        expected = self.float_state[name].shape
-        if tensor.shape != expected:
-            raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)} in the checkpoint, but the model's config "
-                f"gives it {tuple(expected)}."
-            )
 
     @abstractmethod
     def finish(self) -> None:

@@ -109,7 +109,7 @@ class PrequantizedLoad(Load):
                 renamings.append(host.prefix_renaming(whole[0], prefix))
         return renamings
 
-    def _require_placed(self, missing: set[str]) -> None:
+    def require_placed(self, missing: set[str]) -> None:
         """Raise if a layer would be left random though the checkpoint seems to hold it elsewhere.
 
         Other missing and unused weights are allowed, as another class may have another head.
@@ -182,7 +182,7 @@ class PrequantizedLoad(Load):
             key for key in loading_info.unexpected_keys if key not in markers and NOTICE not in key
         }
         missing = loading_info.missing_keys
-        self._require_placed(missing | (set(self.lone_markers.values()) - set(self.plan.layouts)))
+        self.require_placed(missing | (set(self.lone_markers.values()) - set(self.plan.layouts)))
         # Another class may add a head, which Transformers initialises and reports.
         if type(self.model).__name__ not in (self.model.config.architectures or ()):
             missing = missing & self.parts

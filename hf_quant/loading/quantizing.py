@@ -9,6 +9,7 @@ from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
 from ..calibration import plan_refinement
+from ..checkpoint.checks import require_shape
 from ..config import HfQuantConfig
 from ..host.heap import release_freed_memory
 from ..methods import quantize_weight, require_finite
@@ -83,7 +84,7 @@ class QuantizingLoad(Load):
         return converted
 
     def _quantize(self, site: Site, weight: Tensor) -> PackedWeight:
-        self.require_shape(site.name, weight)
+        require_shape(site.name, weight.shape, self.float_state[site.name].shape)
         require_finite(site.name, weight)
         if self.float_weights is not None:
             self.float_weights.remember(site.name, weight)
