@@ -71,11 +71,13 @@ def _product(
             return _product(op, x.to(dtype), weight, ids, bias, backend)
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     wants_gradient = wants_gradient and torch.is_grad_enabled()
-    if is_traced(x) or wants_gradient:
+    if is_traced(x) or (wants_gradient and bias is not None and is_traced(bias)):
         # A compiled graph that will never be differentiated can use the cheaper op.
         is_inference = torch.compiler.is_compiling() and not (wants_gradient or is_recording())
         traced = _inference_op if is_inference else _product_op
         return traced(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
+    if wants_gradient:
+        return _EagerProduct.apply(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
     return _multiply(op, x, weight, ids, bias, backend)
 
 
@@ -212,3 +214,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _product_op.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+class _EagerProduct(torch.autograd.Function):
+    """`_product_op` for eager training, where nothing traces and the dispatcher only costs time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out = _product_body(*inputs)
+        _save_for_backward(ctx, inputs, out)
+        return out
+
+    backward = staticmethod(_backward)

@@ -1,6 +1,6 @@
 """When a kernel may be called directly.
 
-Each operation is a custom op, for autograd and tracing. Plain eager inference calls the op's body
+Each operation is a custom op, for autograd and tracing. Plain eager code calls the op's body
 instead, because the dispatcher costs more than a small layer's product.
 
 Telling the two cases apart quickly takes private names of PyTorch. If a release drops one, its

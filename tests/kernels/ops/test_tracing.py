@@ -53,6 +53,22 @@ def test_this_pytorch_has_every_name_and_plain_calls_skip_the_dispatcher(dispatc
     assert dispatched == []
 
 
+def test_eager_training_skips_the_dispatcher_and_gets_its_gradient(dispatched):
+    x = X.clone().requires_grad_()
+    for _ in range(2):  # the second call is a bound one
+        (grad,) = torch.autograd.grad(layer(x).mul_(2).sum(), x)
+        torch.testing.assert_close(grad, 2 * WEIGHT.decode().sum(0).expand_as(x))
+    assert dispatched == []
+
+
+def test_eager_training_notices_a_weight_that_changed_before_the_backward():
+    weight = WEIGHT.map(torch.clone)
+    out = product.linear(X.clone().requires_grad_(), weight)
+    weight.qweight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_without_a_name_calls_use_the_dispatcher_and_stay_right(name, dispatched, monkeypatch):
     expected, doubled = layer(X), layer(2 * X)
