@@ -64,6 +64,7 @@ def _check_quantized(model: NamedModel, meta_model: Any, files: Any) -> Plan:
         keys = reader.float_names(model.quantization.manifest or {})
         held = check_float_shapes(meta_model, load.conversions, reader, keys)
         missing = missing_weights(meta_model, held | set(load.plan.layouts))
+        load.require_placed(set(missing))
         # A load lets only another class than the one that saved the model add weights.
         if missing and type(meta_model).__name__ in (model.config.architectures or ()):
             raise CheckpointError(f"The checkpoint lacks {missing[0]}.")

@@ -84,3 +84,12 @@ def test_pickled_weights_are_quantized_but_not_checked(cli, llama, tmp_path):
 def test_another_class_may_add_a_head(cli, int4):
     said = cli("inspect", int4, "--model-class", "LlamaForSequenceClassification").err
     assert "such as score.weight. They are random." in said
+
+
+def test_another_class_may_not_lose_the_layers(cli, int4, tmp_path):
+    folder = shutil.copytree(int4, tmp_path / "in")
+    change_config(folder, lambda config: config.update(model_type="gpt_neox"))
+    said = cli("inspect", folder, "--model-class", "GPTNeoXForCausalLM", status=1).err
+    assert "which it has no place for" in said
+    with pytest.raises(ValueError, match="which it has no place for"):
+        load(folder)
