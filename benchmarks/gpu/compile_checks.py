@@ -30,7 +30,7 @@ from hf_quant_kernels.triton.gradient_codec_variants import CodecSettings
 
 DENSE = (8192, 8192, None)
 EXPERTS = (1536, 2048, 128)  # the gate and up projections of Qwen3-30B-A3B
-PRODUCTS = ("one_row", "many_rows", "grouped_matmul", "input_gradient")
+PRODUCTS = ("one_row", "few_rows", "many_rows", "grouped_matmul", "input_gradient")
 BUDGETS = {4: 4.5, 6: 7.0}  # instructions per weight, by bits: sm_90, bf16, groups of 128
 
 
@@ -46,8 +46,8 @@ class Case(NamedTuple):
         if self.codec:
             return describe(self.op, self.dtype, self.codec)
         dtype = str(self.dtype).removeprefix("torch.")
-        ragged = " ragged" if self.shape[1] % 16 else ""
-        return f"{self.op} {self.format or '-'} {dtype}{ragged} rows={self.rows}"
+        kind = " ragged" if self.shape[1] % 16 else " tall" if self.shape[0] > DENSE[0] else ""
+        return f"{self.op} {self.format or '-'} {dtype}{kind} rows={self.rows}"
 
 
 def all_cases() -> list[Case]:
@@ -60,6 +60,10 @@ def all_cases() -> list[Case]:
     wide = (int4, searched("int6"), searched("int8"), searched("mxfp4"), w4a8)
     cases += [Case("linear", fmt, rows) for fmt in wide for rows in (32, 64)]
     cases += [Case("linear", w8a8, rows) for rows in (1, 64, 4096)]
+    tall = (14336, 4096, None)  # Llama-3-8B's largest matrix, which gets taller tiles
+    cases += [Case("linear", fmt, rows, shape=tall) for fmt in wide[:4] for rows in (8, 16)]
+    cases += [Case("linear", int4, rows, torch.float16) for rows in (8, 16)]
+    cases += [Case("fit_grids", None, 4096, torch.float32)]
     cases += [Case("linear", w4a8, 1), Case("linear", int4, 1024)]
     cases += [Case("linear", int4, rows, torch.float32) for rows in (1, 16, 64)]
     cases += [Case("linear", int4, rows, torch.float16, (1003, 4300, None)) for rows in (1, 16)]

@@ -26,6 +26,7 @@ TARGETS = {
     "sm_89": (128, 99 << 10),
     "sm_90": (132, 227 << 10),
     "sm_100": (148, 227 << 10),
+    "sm_120": (170, 99 << 10),
     "gfx942": (304, 64 << 10),
 }
 MATRIX = re.compile(r"[HI]G?MMA|UTC[HI]MMA|v_mfma")
@@ -104,19 +105,16 @@ class AbsentDriver:
 
 @contextlib.contextmanager
 def compiling_for(target: str) -> Iterator[list[Compiled]]:
-    """Inside, launches are compiled and listed, and nothing runs."""
+    """Inside, nothing runs. Afterwards, the list holds each launch, compiled."""
     triton.runtime.driver.set_active(AbsentDriver(target))
-    launches = []
-
-    def compile_only(self: launch.Launcher, grid: tuple[int, int], arguments: Any) -> None:
-        kernel = self.function.warmup(*arguments, grid=grid, **self.constants, **self.options)
-        launches.append(_inspect(kernel, self.constants))
-
+    compiled: list[Compiled] = []
     with (
-        mock.patch.object(launch.Launcher, "launch", compile_only),
         mock.patch.object(operations, "card_of", lambda device: card(target)),
+        launch.recording() as launches,
     ):
-        yield launches
+        yield compiled
+    for launcher, grid, arguments in launches:
+        compiled.append(_inspect(launcher.compile(grid, arguments), launcher.constants))
 
 
 def card(target: str) -> tiles.Card:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from gpu.steps import Machine, Result, Skip, Step, captured, large_weight, searched
 from hf_quant import HfQuantConfig, quantize
-from hf_quant_kernels import Format, Layout
+from hf_quant_kernels import Format, Layout, Request
 from hf_quant_kernels.ops.experts_block import experts_block
-from hf_quant_kernels.ops.gradient_codec import Codec
+from hf_quant_kernels.ops.gradient_codec import GradientCodec
 from hf_quant_kernels.ops.product import linear
+from hf_quant_kernels.triton import guard, operations, tiles, tuning
 
 BF16 = torch.bfloat16
 GROUP = 128
@@ -40,6 +41,9 @@ def timing_steps(machine: Machine) -> Iterator[Step]:
         yield f"time {op}", time_groups, op
     yield "time quantizing", time_quantizing
     yield "time GemLite", time_gemlite
+    for shape in [] if machine.tiny else LLAMA_SHAPES:
+        for rows in (1, 8, 16):
+            yield f"time tiles {shape} rows={rows}", time_tiles, shape, rows
 
 
 def microseconds(calls: list[Call]) -> dict[str, float]:
@@ -103,6 +107,20 @@ def time_linear(
     return race(machine, entrants)
 
 
+def time_tiles(machine: Machine, shape: tuple[int, int], rows: int) -> Result:
+    """The plans that the tuner would try. The first is that of `tiles.py`, and should win."""
+    layout, device = Layout(searched("int4"), *shape), machine.device
+    request = Request("linear", device, BF16, rows, layout)
+    packed = [large_weight(layout, device) for _ in copies(machine, layout.nbytes)]
+    x, entrants = torch.randn(rows, shape[1], dtype=BF16, device=device), {}
+    for plan in tuning.candidates(request, tiles.plan_for(request, tiles.card_of(device))):
+        if guard.fault(request, plan, None) is None:
+            kernel = operations.build(request, plan)
+            name = f"{plan.kernel} {plan.outputs}x{plan.columns} w{plan.warps} s{plan.stages}"
+            entrants[name] = [functools.partial(kernel, x, each, None) for each in packed]
+    return race(machine, entrants)
+
+
 def int4pack(x: Tensor, outputs: int, columns: int) -> Call:
     grid = torch.rand(columns // GROUP, outputs, 2, dtype=BF16, device=x.device)
     codes = torch.randint(256, (outputs, columns // 2), dtype=torch.uint8, device=x.device)
@@ -142,7 +160,7 @@ def time_groups(machine: Machine, op: str) -> Result:
     x = torch.randn(4 if machine.tiny else 102400, 64, device=machine.device)
     error, half, entrants = torch.zeros_like(x, dtype=BF16), len(x) // 2, {}
     for backend in ("triton", "torch"):
-        codec = Codec(4, "balanced", backend)
+        codec = GradientCodec(4, "balanced", backend)
         packed = codec.quantize(x)[:2]
         call = {
             "group_quantize": functools.partial(codec.quantize, x, None, error, 0.8),

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from gpu.steps import Machine, Result, Step, require_close
 from hf_quant_integrations.accelerate import quantize_gradients
-from hf_quant_kernels import reference
 from hf_quant_kernels.choose import find_kernel
+from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import results, to_device
 from hf_quant_kernels.triton.gradient_codec_variants import (
     READ_GROUP_SETTINGS,
@@ -47,7 +47,7 @@ def compare(machine: Machine, op: str, dtype: torch.dtype, settings: CodecSettin
     arguments = small_group_arguments(op, dtype, settings)
     kernel = find_kernel(op, machine.device, dtype, 1, None, "triton")
     actual = results(kernel(*(to_device(each, machine.device) for each in arguments)))
-    pairs = zip(actual, results(reference.KERNELS[op](*arguments)), strict=True)
+    pairs = zip(actual, results(OPERATIONS[op].reference(*arguments)), strict=True)
     return {"error": max(require_close(*pair, 0) for pair in pairs)}
 
 

@@ -3,6 +3,8 @@ inline assembly, subnormals, races, CUDA graphs and very large tensors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -17,27 +19,37 @@ from gpu.steps import (
     searched,
     tolerance,
 )
-from hf_quant_kernels import Layout, Request, reference
-from hf_quant_kernels.choose import find_kernel, size_class
+from hf_quant_kernels import Format, Layout, Request
+from hf_quant_kernels.choose import find_kernel, forget_choices, size_class
 from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.formats.weight import round_values
+from hf_quant_kernels.operations import OPERATIONS
+from hf_quant_kernels.ops.experts_block import experts_block
+from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.selfcheck import sample_arguments, to_device
-from hf_quant_kernels.triton import tiles, variants
+from hf_quant_kernels.triton import launch, tiles, variants
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def kernel_steps(machine: Machine) -> Iterator[Step]:
-    shape = (6, 70) if machine.tiny else (528, 4352)
+    shape = (6, 80) if machine.tiny else (528, 4352)
     int4, w8a8 = searched("int4", 128), searched("int8", activations="int8")
     w4a8, stack = searched("int4", activations="int8"), 2 if machine.tiny else 8
-    cases = []
+    cases, row_counts = [], (1, 13) if machine.tiny else (1, 13, 30)
     for weights in ["int6"] if machine.tiny else FAMILIES:
         layout = Layout(searched(weights), *shape)
-        cases += [("dequantize", layout, FP32, 1), *(("linear", layout, BF16, m) for m in (1, 13))]
+        cases += [
+            ("dequantize", layout, FP32, 1),
+            *(("linear", layout, BF16, m) for m in row_counts),
+        ]
     dense, experts = Layout(int4, *shape), Layout(int4, *shape, stack)
     ragged = Layout(searched("int4", 16), shape[0] - 1, shape[1] - 3)
-    cases += [("linear", dense, dtype, rows) for dtype in (FP16, FP32) for rows in (1, 30)]
-    cases += [("linear", dense, BF16, rows) for rows in (61, 300)]
+    cases += [("linear", dense, dtype, rows) for dtype in (FP16, FP32) for rows in (1, 7, 30)]
+    cases += [("linear", dense, BF16, rows) for rows in (2, 61, 300)]
+    if not machine.tiny:  # large enough for the tallest tiles
+        tall = [Layout(searched(weights), 14336, 1024) for weights in ("int4", "int6")]
+        cases += [("linear", layout, BF16, rows) for layout in tall for rows in (7, 13)]
     cases += [("linear", ragged, BF16, rows) for rows in (1, 13)]
     cases += [("linear", Layout(fmt, *shape), BF16, m) for fmt in (w8a8, w4a8) for m in (1, 130)]
     cases += [("experts_block", experts, BF16, rows) for rows in (2, 6 * stack)]
@@ -49,15 +61,27 @@ def kernel_steps(machine: Machine) -> Iterator[Step]:
         stored = f"{layout.format} {layout.shape}" if layout else "-"
         name = f"kernel {op} {stored} {dtype} rows={rows}"
         yield name, compare, op, layout, dtype, rows
-    for rows in (1, 13):
+    for rows in (1, 13, 30):
         yield f"subnormals rows={rows}", subnormals, Layout(searched("mxfp4"), *shape), rows
-        yield f"offsets past 2**31 rows={rows * 20}", last_expert, rows * 20
+    for rows in (20, 260):
+        yield f"offsets past 2**31 rows={rows}", last_expert, rows
     for op, layout, rows in [
         ("linear", dense, 1),
+        ("linear", dense, 7),
         ("linear", dense, 30),
         ("experts_block", experts, 48),
     ]:
         yield f"CUDA graph {op} rows={rows}", replay, op, layout, rows
+    for op, layout, rows in [
+        *(("linear", dense, rows) for rows in (1, 5)),
+        ("linear", Layout(w8a8, *shape), 5),
+        *(("experts_block", experts, rows) for rows in (2, 24)),
+    ]:
+        yield f"repeated {op} {layout.format} rows={rows}", repeated, op, layout, rows
+    searches = [("int4", 64, False), ("int4", 100, True), ("int8", 4096, False)]
+    for weights, size, whole_zeros in [*searches, ("fp6_e3m2", 4096, False)]:
+        if size == 64 or not machine.tiny:
+            yield f"kernel fit_grids {weights} size={size}", fitted, weights, size, whole_zeros
     yield "second GPU", second_gpu, dense
 
 
@@ -77,7 +101,7 @@ def compare(
         raise AssertionError("results vary from call to call")
     is_exact = layout is None or op in ("dequantize", "embedding")
     limit = 0 if is_exact else tolerance(dtype)
-    return {"error": require_close(actual, reference.KERNELS[op](*arguments), limit)}
+    return {"error": require_close(actual, OPERATIONS[op].reference(*arguments), limit)}
 
 
 def subnormals(machine: Machine, layout: Layout, rows: int) -> Result:
@@ -100,7 +124,7 @@ def last_expert(machine: Machine, rows: int) -> Result:
     x = torch.randn(rows, layout.columns, dtype=BF16, device=machine.device)
     ids = torch.full((rows,), shape[2] - 1, device=machine.device)
     kernel = find_kernel("experts", machine.device, BF16, rows, layout, "triton")
-    expected = reference.KERNELS["linear"](x, weight.expert(shape[2] - 1), None)
+    expected = OPERATIONS["linear"].reference(x, weight.expert(shape[2] - 1), None)
     return {"error": require_close(kernel(x, weight, ids, None), expected, tolerance(BF16))}
 
 
@@ -117,6 +141,44 @@ def replay(machine: Machine, op: str, layout: Layout, rows: int) -> Result:
         arguments[3].add_(1)
     graph.replay()
     return {"error": require_close(result, kernel(*arguments), 0)}
+
+
+@torch.no_grad()
+def repeated(machine: Machine, op: str, layout: Layout, rows: int) -> Result:
+    """A bound call, on another stream and with other tensors, gives the first call's very bits."""
+    machine.require_gpus()
+    if not launch.can_skip_dispatch():
+        raise Skip("calls are not bound here")
+    call = {"linear": linear, "experts_block": experts_block}[op]
+    arguments = sample_arguments(op, layout, BF16, rows)
+    forget_choices()
+    first = call(*to_device(arguments, machine.device), "triton")
+    refuse = AssertionError("a repeated call took the checked path")
+    with (
+        mock.patch.object(launch.Launcher, "launch", side_effect=refuse),
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
+        copies = [to_device(arguments, machine.device) for _ in range(3)]
+        later = torch.stack([call(*each, "triton") for each in copies]).cpu()
+    require_close(later, first.expand_as(later), 0)
+    return {"error": require_close(first, OPERATIONS[op].reference(*arguments), tolerance(BF16))}
+
+
+def fitted(machine: Machine, weights: str, size: int, whole_zeros: bool) -> Result:
+    """Near ties let two correct searches pick different grids, so their errors are compared."""
+    fmt = Format.of(weights)
+    groups = torch.randn(3 if machine.tiny else 67, 5, size, device=machine.device)
+    importance = torch.randn(5, size, device=machine.device).exp()
+    arguments = groups, importance, fmt, ((1, 1), (0.9, 0.95), (0.97, 0.9)), 2, whole_zeros
+
+    def squared_error(kernel: Any) -> torch.Tensor:
+        scale, offset = (each.unsqueeze(-1) for each in kernel(*arguments))
+        rounded = round_values((groups - offset) / scale, fmt) * scale + offset
+        return ((rounded - groups).square() * importance).sum()
+
+    kernel = find_kernel("fit_grids", machine.device, FP32, len(groups), None, "triton")
+    expected = squared_error(OPERATIONS["fit_grids"].reference)
+    return {"error": require_close(squared_error(kernel), expected, 1e-3)}
 
 
 def second_gpu(machine: Machine, layout: Layout) -> Result:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import Format, Layout, PackedWeight
-from hf_quant_kernels.selfcheck import random_weight
+from hf_quant_kernels.samples import random_weight
 
 Result = dict[str, Any]
 Step = tuple[Any, ...]  # a name, a function of the machine, and its other arguments
@@ -66,10 +66,13 @@ def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """A CUDA graph of `call`, and the result that each replay overwrites."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(side):
         call()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+        side.synchronize()
+        # `torch.cuda.graph` would also collect garbage, which takes longer than most timings.
+        graph.capture_begin()
         result = call()
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(side)
     return graph, result

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from typing import Any
 
 import torch
 
@@ -19,7 +20,14 @@ PACKED_OPS = (
     "embedding",
     "dequantize",
 )
-OPS = (*PACKED_OPS, "quant_gmm", "mx_quant_dequant", "mx_dequant", *READ_GROUP_SETTINGS)
+OPS = (
+    *PACKED_OPS,
+    "quant_gmm",
+    "mx_quant_dequant",
+    "mx_dequant",
+    "fit_grids",
+    *READ_GROUP_SETTINGS,
+)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -46,6 +54,11 @@ class TritonImplementation(Implementation):
         cached = functools.cache(variant)
         return lambda *arguments: cached(read_settings(*arguments))(*arguments)
 
+    def bind(self, request: Request, *example: Any) -> Kernel | None:
+        from . import repeats, tuning
+
+        return repeats.bind(request, tuning.best_plan(request), *example)
+
 
 def _unsupported(request: Request) -> str | None:
     op, layout = request.op, request.layout
@@ -54,7 +67,7 @@ def _unsupported(request: Request) -> str | None:
     if request.dtype not in DTYPES and (op, request.dtype) != ("quant_gmm", torch.int8):
         return f"it has no {request.dtype} kernel"
     if op == "experts_block" and layout is not None and layout.format.activations:
-        return "it fuses no block with quantized activations"
+        return "it has no fused experts block for quantized activations"
     return None
 
 
@@ -73,5 +86,20 @@ def _unavailable(request: Request) -> str | None:
         return Fault("TRITON_INTERPRET=1 would run it on the CPU")
     card = card_of(request.device)
     if card.family != "amd" and int(card.architecture[3:]) < 75:
-        return f"it needs sm_75 or later, not {card.architecture}"
+        return Fault(f"it needs sm_75 or later, not {card.architecture}")
+    return _start_fault()
+
+
+@functools.cache
+def _start_fault() -> Fault | None:
+    """Triton builds its bindings to the GPU's driver on first use, which slim containers cannot."""
+    from . import launch
+
+    try:
+        launch.stream_reader()
+    except Exception as error:  # Triton raises several kinds, as does the compiler's process
+        return Fault(
+            f"Triton cannot start ({type(error).__name__}: {error}). At run time it needs the "
+            "GPU's driver, a C compiler and Python.h (on Debian, `apt install gcc python3-dev`)"
+        )
     return None

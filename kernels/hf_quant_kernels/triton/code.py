@@ -1,4 +1,7 @@
-"""What a kernel is compiled for. Shapes are not part of it, so layers share their kernels."""
+"""The compile-time descriptions of a weight's format and of the activations that meet it.
+
+They hold no shapes, so layers of one format share their compiled kernels.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,21 +18,23 @@ LONGEST_RUN = 128
 class Code:
     """A stored format, as the decode step reads it."""
 
-    low: int  # the widths of the two planes
+    low: int  # the widths in bits of a code's two planes; see `formats/packing.py`
     high: int
     is_float: bool
     mantissa_bits: int
     exponent_bias: int
     twos_complement: bool
-    offset: int  # taken from the code, as an unsigned number, to give its value
-    gain: int  # values are decoded this much too small, since float16 cannot hold 2**24
-    byte_offset: int  # added to the value, so that a mask alone yields an int8
+    offset: int  # an integer's value is its code, read as unsigned, minus this
+    # Decoding gives each value divided by this. Undivided, an integer would need the factor 2**24,
+    # which float16 cannot hold.
+    gain: int
+    byte_offset: int  # decoding to int8 gives each value plus this, which takes only a mask
     has_zeros: bool
     scale_dtype: str
     group_size: int  # 0 for one group in a row
-    run: int  # the longest power of two of columns that never crosses a group's end
+    run: int  # a run is this many columns: the largest power of two that always shares a scale
     alignment: int  # rows start at a multiple of this many words
-    grid_alignment: int  # and of this many scales; 1 unless a run is a group
+    grid_alignment: int  # rows of scales start at a multiple of this; 1 unless a run is a group
 
     @classmethod
     def of(cls, layout: Layout) -> "Code":
@@ -60,9 +65,9 @@ class Feed:
     """How activations are prepared for the matrix units."""
 
     is_int8: bool
-    planes: int = 1  # float32 takes two float16 planes
-    has_sums: bool = False
-    gain: int = 1  # that of the weights that meet these activations
+    planes: int = 1  # the 16-bit terms whose sum stands for each activation
+    has_sums: bool = False  # whether each run's sum is needed, for a zero point to multiply
+    gain: int = 1  # the weights' `Code.gain`, if it applies to this product
     run: int = 0  # columns that share a scale
     unit: int = 0  # columns in one product, permuted among themselves; 0 keeps their order
     lanes: int = 0  # operands in a register
@@ -73,7 +78,7 @@ class Feed:
     def of(cls, code: Code, fmt: Format, dtype: torch.dtype, held: int, step: int) -> "Feed":
         is_int8 = fmt.activations == "int8"
         lanes = 4 if is_int8 else 2
-        # Given a step of one unit, the compiler passes decoded weights through shared memory.
+        # A loop step must hold two units, or the compiler moves decoded weights to shared memory.
         run = min(code.run, step // 2)
         # Four threads share a row, each with whole words, and a product needs 8 registers.
         unit = max(run, 4 * 32 // code.low, 8 * lanes)
@@ -91,10 +96,12 @@ class Feed:
 
 
 def rounds_safely(fmt: Format, dtype: torch.dtype) -> bool:
-    """Whether finished weights keep their precision in `dtype`. float16 lacks the range."""
+    """Whether decoded weights keep their precision in `dtype`. float16 may lack the range for
+    weights whose scales are stored in another type."""
     return dtype != torch.float16 or fmt.scale_dtype == "float16"
 
 
 def group_capacity(experts: int) -> int:
-    """Room for every expert and for the rows that have none, in few distinct sizes."""
+    """A power of two with room for each expert, and one more for rows that have none. It is at
+    least 32, so that small models share a compiled kernel."""
     return max(32, 1 << experts.bit_length())

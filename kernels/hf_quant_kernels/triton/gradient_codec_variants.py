@@ -1,4 +1,5 @@
-"""What selects the compiled code for integer groups, and small arguments that select the same."""
+"""The settings that make Triton compile a separate kernel for the gradient codec, and small test
+inputs that reach that same kernel."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +10,13 @@ from torch import Tensor
 from ..selfcheck import sample_arguments
 
 TILE = 2048  # values in a program: at 4 bits, each of 128 threads stores 64 bits
-UNALIGNED_TILE = 512  # there, each value takes registers for its own addresses
+UNALIGNED_TILE = 512  # smaller, as each unaligned value needs registers for its own address
 
 
 class CodecSettings(NamedTuple):
     bits: int = 4
     mode: str = "symmetric"
-    size: int = 64  # of a group, or of a shorter one that compiles alike
+    size: int = 64  # a group's size, cut down to one that compiles to the same kernel
     error_dtype: torch.dtype | None = None
     is_ordered: bool = False
     is_regrouped: bool = False  # a sum's groups differ in size from those of its pieces
@@ -30,7 +31,7 @@ class CodecSettings(NamedTuple):
 def _settings(
     bits: int, mode: str, size: int, error: Tensor | None = None, **flags: bool
 ) -> CodecSettings:
-    size = min(size, 2 * TILE + 32 + size % 32)  # with the same alignment, packed or not
+    size = min(size, 2 * TILE + 32 + size % 32)  # this keeps the values' and codes' alignment
     return CodecSettings(bits, mode, size, None if error is None else error.dtype, **flags)
 
 

@@ -28,7 +28,8 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def fault(request: Request, plan: TilePlan, settings: Settings) -> Fault | None:
-    """What is wrong with this variant. The check waits for the GPU, so a capture postpones it."""
+    """What is wrong with this variant, if anything. The check waits for the GPU, which a CUDA
+    graph capture forbids, so during one it is put off and the answer is None."""
     if not needs_check(request.device):
         return None
     key = variant_key(request, plan, settings)
@@ -36,7 +37,8 @@ def fault(request: Request, plan: TilePlan, settings: Settings) -> Fault | None:
         kernel = build(request, plan, settings)
 
         def twice(*arguments: Any) -> Any:
-            # The first launch goes through Triton's dispatch, and the second past it.
+            # The first call uses Triton's dispatch and the second goes around it. Where their
+            # results differ, NaN makes the comparison fail.
             pairs = zip(results(kernel(*arguments)), results(kernel(*arguments)), strict=True)
             return [torch.where(first == second, second, torch.nan) for first, second in pairs]
 
@@ -46,10 +48,16 @@ def fault(request: Request, plan: TilePlan, settings: Settings) -> Fault | None:
     return _verdicts.get(key)
 
 
+def is_trusted(request: Request, plan: TilePlan, settings: Settings) -> bool:
+    """Whether this variant has passed its check, or needs none."""
+    key = variant_key(request, plan, settings)
+    return not needs_check(request.device) or (key in _verdicts and _verdicts[key] is None)
+
+
 def guarded(request: Request, plan: TilePlan, settings: Settings) -> Kernel:
     """The variant's kernel. If it is unchecked, its first call outside a capture checks it."""
     kernel, key = build(request, plan, settings), variant_key(request, plan, settings)
-    if not needs_check(request.device) or (key in _verdicts and _verdicts[key] is None):
+    if is_trusted(request, plan, settings):
         return kernel
     trusted: Kernel | None = None
 

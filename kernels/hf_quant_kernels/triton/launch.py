@@ -1,15 +1,68 @@
-"""Starting kernels: on the right device, and with little Python."""
+"""Starts kernels on the right device, with little Python.
+
+Triton's own dispatch costs more than a small product, so calls go around it where they can. That
+relies on two things which Triton does not promise: which properties of its arguments a kernel is
+compiled for, and the signature of `CompiledKernel.run`. Other releases than the tested ones get
+Triton's dispatch, which is slower and always right.
+"""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from .device.numbers import INTERPRETED
 
-# These bound loops. Triton 3.6's interpreter cannot loop over a tensor with numpy 2.4.
-LOOP_BOUNDS = ("steps", "count")
+VERSION = tuple(int(each) for each in triton.__version__.split(".")[:2])
+TESTED_VERSIONS = ((3, 6), (3, 9))
+# The arguments that bound loops. Triton 3.6's interpreter cannot loop over a tensor with numpy 2.4.
+LOOP_BOUNDS = ("steps", "count", "rounds")
+STREAM = object()  # marks where the current stream goes among a direct call's arguments
+
+Grid = tuple[int, int]
+
+
+class Launch(NamedTuple):
+    launcher: "Launcher"
+    grid: Grid
+    arguments: tuple[Any, ...]
+
+
+_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Inside, this thread's launches are added to a list, and do not run."""
+    launches: list[Launch] = []
+    token = _recorded.set(launches)
+    try:
+        yield launches
+    finally:
+        _recorded.reset(token)
+
+
+def can_skip_dispatch() -> bool:
+    """On AMD GPUs, Triton also compiles for the size of each tensor's storage."""
+    return VERSION in TESTED_VERSIONS and not INTERPRETED and not torch.version.hip
+
+
+def stream_reader() -> Callable[[int], int]:
+    """The function that gives the handle of a device's current stream."""
+    return triton.runtime.driver.active.get_current_stream
+
+
+def is_current(device: torch.device) -> bool:
+    """Triton launches on the current device, wherever the tensors are."""
+    return device.type != "cuda" or device.index == torch.cuda.current_device()
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if is_current(device) else torch.cuda.device(device)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -17,7 +70,8 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Launcher:
-    """A kernel with its compile-time arguments, which come last, for one device."""
+    """A kernel for one device, with its compile-time arguments, which are named in capitals and
+    come last. Constants that the kernel does not take are ignored."""
 
     def __init__(
         self,
@@ -37,24 +91,22 @@ class Launcher:
         self._values = tuple(self.constants.values())
         self._compiled: dict[tuple[object, ...], Any] = {}
 
-    def __call__(self, grid: tuple[int, int], *arguments: Any) -> None:
-        # Triton launches on the current device, wherever the tensors are.
-        if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
-            guard: Any = torch.cuda.device(self.device)
-        else:
-            guard = contextlib.nullcontext()
-        with guard:
+    def __call__(self, grid: Grid, *arguments: Any) -> None:
+        if (launches := _recorded.get()) is not None:
+            launches.append(Launch(self, grid, arguments))
+            return
+        with made_current(self.device):
             self.launch(grid, arguments)
 
-    def launch(self, grid: tuple[int, int], arguments: tuple[Any, ...]) -> None:
+    def launch(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
         if INTERPRETED:
             self._interpret(grid, arguments)
             return
-        if torch.version.hip:  # there, Triton also specializes on the size of each storage
+        if not can_skip_dispatch():
             self.function[grid](*arguments, *self._values, **self.options)
             return
-        # Triton's own dispatch costs more than a small product. This key tells apart all that
-        # it specializes on: types, alignment, the number 1 and the width of integers.
+        # This key tells apart all that Triton compiles a separate kernel for: types, alignment,
+        # the number 1 and the width of integers.
         key = tuple(
             [
                 (each.dtype, each.data_ptr() & 15 == 0)
@@ -69,7 +121,22 @@ class Launcher:
         else:
             compiled[(*grid, 1)](*arguments, *self._values)
 
-    def _interpret(self, grid: tuple[int, int], arguments: tuple[Any, ...]) -> None:
+    def compile(self, grid: Grid, arguments: tuple[Any, ...]) -> Any:
+        """The compiled kernel that Triton picks for these arguments. Nothing runs."""
+        return self.function.warmup(*arguments, *self._values, grid=grid, **self.options)
+
+    def direct_call(
+        self, grid: Grid, arguments: tuple[Any, ...]
+    ) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """The lowest function that makes this launch, and its arguments. The caller must replace
+        `STREAM` with a stream's handle, and each tensor with an address that is as well aligned."""
+        with made_current(self.device):
+            compiled = self.compile(grid, arguments)
+            run = compiled.run  # reading this loads the kernel on the current device
+        kernel, no_hooks = (compiled.function, compiled.packed_metadata), (None, None, None)
+        return run, (*grid, 1, STREAM, *kernel, *no_hooks, *arguments, *self._values)
+
+    def _interpret(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
         import numpy
         import triton.language as tl
 
@@ -77,5 +144,5 @@ class Launcher:
             tl.constexpr(each) if name in LOOP_BOUNDS else each
             for name, each in zip(self.function.arg_names, arguments, strict=False)
         ]
-        with numpy.errstate(all="ignore"):  # a GPU overflows without a word
+        with numpy.errstate(all="ignore"):  # a GPU does not warn of overflow either
             self.function[grid](*bound, **self.constants)

@@ -14,12 +14,13 @@ from ..gates import GATE_NAMES
 from ..implementation import Kernel, Request
 from .code import Code
 from .device import floats, integer, microscaling
+from .fit import build_fit
 from .gradient_codec import build_groups
 from .gradient_codec_variants import CodecSettings
 from .launch import Launcher, ceil_div
-from .products import PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
+from .products import FewRows, PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
 from .tiles import TilePlan, card_of, plan_for
-from .variants import BlockSettings, GroupedSettings, MxSettings, Settings
+from .variants import BlockSettings, FitSettings, GroupedSettings, MxSettings, Settings
 
 SLAB_WEIGHTS = 1 << 27  # decode-then-dense holds no more than this many floats at once
 MX_BLOCKS = 64
@@ -31,6 +32,8 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
         return _quant_gmm(device, plan, settings)
     if isinstance(settings, CodecSettings):
         return build_groups(request, settings, card_of(device))
+    if isinstance(settings, FitSettings):
+        return build_fit(device, settings)
     if isinstance(settings, MxSettings):
         return (_mx_dequant if op == "mx_dequant" else _mx_quant_dequant)(device, settings)
     assert layout is not None
@@ -44,6 +47,8 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
         return (lambda x, *rest: dense(x.float(), *rest).to(x.dtype)) if plan.in_float32 else dense
     if op == "input_gradient":
         return _input_gradient(device, layout, plan)
+    if plan.kernel == "few_rows":
+        return FewRows(device, layout, plan, request.dtype)
     product = make_product(device, layout, request.dtype, plan)
     if op == "experts":
         return lambda x, weight, ids, bias: product(x, weight, ids, bias, x.dtype)
@@ -53,7 +58,8 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
 def _experts_block(
     request: Request, layout: Layout, plan: TilePlan, settings: BlockSettings
 ) -> Kernel:
-    """Float32 passes between the stages, so that nothing overflows before the routing weights."""
+    """Results stay in float32 between the stages, as float16 could overflow before the routing
+    weights have scaled them down."""
     device, dtype, down_layout = request.device, request.dtype, Layout.from_key(settings.down)
     down_plan = plan_for(replace(request, op="experts", layout=down_layout), card_of(device))
     project_up = make_product(device, layout, dtype, plan, settings.gate)

@@ -1,10 +1,13 @@
 """The launches that make up one product with a packed weight.
 
-Each class is called as `(x [T, K], weight, expert_ids [S] | None, bias, dtype) -> [S, outputs]`,
-and reads all shapes from its arguments: the first-use check runs the same code on a small weight.
-A last argument, the result of an earlier `route`, saves sorting the same ids again.
+A `Product` is called as `(x [T, K], weight, expert_ids [S] | None, bias, dtype) -> [S, outputs]`.
+An optional last argument, the result of an earlier `route`, saves sorting the same ids again.
+
+Every class here reads all shapes from its arguments, so that the first-use check can run the same
+code on a small weight. They only allocate and launch, so that `Replay` can record them.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from torch import Tensor
 from ..formats import Layout, PackedWeight
 from ..formats.table import SCALE_DTYPES
 from .code import Code, Feed, group_capacity
-from .device import integer, many_rows, one_row, outputs, prepare, routing
+from .device import few_rows, integer, many_rows, one_row, outputs, prepare, routing
 from .launch import Launcher, ceil_div
 from .tiles import TilePlan
 
@@ -27,7 +30,7 @@ def tile_launcher(function: object, device: torch.device, plan: TilePlan, **more
 
 
 def grouped_tiles(rows: int, experts: int, tile_rows: int) -> int:
-    """The most tiles that any grouping can need."""
+    """The most tiles that the rows can need, however they are shared among the experts."""
     return min(rows, rows // tile_rows + experts + 1)
 
 
@@ -51,7 +54,7 @@ class Router:
 
 
 class Preparer:
-    """The pass over the activations. Its rows are `width` long, a multiple of `step`."""
+    """Launches the pass over the activations, which pads each row to a multiple of `step`."""
 
     def __init__(self, device: torch.device, plan: TilePlan, feed: Feed, step: int) -> None:
         self.feed, self.step = feed, step
@@ -180,7 +183,7 @@ class ManyRows:
 
 
 class Integer:
-    """W8A8: the stored words are the int8 weight as they are."""
+    """W8A8, whose stored words are already the int8 weight and need no decoding."""
 
     def __init__(self, device: torch.device, layout: Layout, plan: TilePlan) -> None:
         self.plan, self.scale_dtype = plan, SCALE_DTYPES[layout.format.scale_dtype]
@@ -210,6 +213,32 @@ class Integer:
             *(row_scale, None, routes, order, out, *_optional(bias, x)),
             *(experts, rows // prepared_rows, rows, row_tiles, layout.rows, width),
             *(layout.rows * width, 1, width, ceil_div(width, plan.columns)),
+        )
+        return out
+
+
+class FewRows:
+    """A Linear only, called as `(x, weight, bias)`."""
+
+    def __init__(
+        self, device: torch.device, layout: Layout, plan: TilePlan, dtype: torch.dtype
+    ) -> None:
+        code = Code.of(layout)
+        feed = Feed.of(code, layout.format, dtype, plan.held, plan.columns // plan.warps)
+        # One bfloat16 plane has the precision of bfloat16 input. float16 input takes two.
+        feed = replace(feed, planes=1 if dtype == torch.bfloat16 else 2)
+        self.plan = plan
+        self.launch = tile_launcher(
+            few_rows.few_rows, device, plan, CODE=code, FEED=feed, SLICES=plan.warps
+        )
+
+    def __call__(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        layout, plan, rows = weight.layout, self.plan, x.shape[0]
+        out = x.new_empty((rows, layout.rows))
+        self.launch(
+            (ceil_div(layout.rows, plan.outputs), ceil_div(rows, plan.rows)),
+            *(x, *weight.tensors, out, *_optional(bias, x), rows, layout.rows),
+            *(layout.columns, layout.words, layout.groups, ceil_div(layout.columns, plan.columns)),
         )
         return out
 

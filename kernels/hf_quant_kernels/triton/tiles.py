@@ -46,13 +46,14 @@ def card_of(device: torch.device) -> Card:
 class TilePlan:
     """One way to run a request. Requests with equal plans and formats share compiled code."""
 
-    kernel: str  # "one_row", "many_rows", "integer", "gradient", "dense" or "elementwise"
+    # "one_row", "few_rows", "many_rows", "integer", "gradient", "dense" or "elementwise"
+    kernel: str
     rows: int = 1  # the tile: rows of input, by rows of the weight, by its columns
     outputs: int = 0
     columns: int = 0
     warps: int = 4
     stages: int = 1
-    parts: int = 1  # of K, summed in order by a second launch
+    parts: int = 1  # K is split into this many parts, which a later launch adds in order
     route: str = "dense"  # or "ids", or "counts" after a sort; see `routing.find_rows`
     held: int = 1  # see `Feed`
     prepare_columns: int = 0  # how much of a row the pass over the activations takes at once
@@ -60,11 +61,11 @@ class TilePlan:
     in_float32: bool = False  # multiply in float32, where the operands' own type will not do
 
 
-# By the tile's rows: outputs, columns, warps, stages.
+# For each number of input rows in a tile: (outputs, columns, warps, stages).
 MANY_ROWS = {
     "hopper": {16: (64, 256, 4, 3), 32: (64, 128, 4, 4), 64: (64, 128, 4, 3)},
     "ampere": {16: (64, 256, 4, 3), 32: (64, 128, 4, 3)},  # 64 rows would spill
-    # Two warps select the older matrix instructions, whose results need no trip through memory.
+    # With two warps Triton uses the older matrix instructions, which leave results in registers.
     "blackwell": {16: (32, 256, 2, 3), 32: (32, 128, 2, 3)},
     "turing": {16: (32, 128, 8, 1)},
     "amd": {16: (64, 128, 4, 2), 32: (64, 128, 4, 2), 64: (64, 128, 4, 2)},
@@ -78,19 +79,26 @@ INTEGER = {
 }
 GRADIENT = {16: (32, 128, 4, 2), 64: (32, 128, 8, 2)}
 PLAIN_GRADIENT = {16: (16, 64, 4, 1)}  # without matrix units
-LAST_FUSED_ROWS = 256  # beyond, decoding once for a dense product should cost less
+LAST_FUSED_ROWS = 256  # with more rows, decoding once for a dense product should cost less
 LAST_TURING_ROWS = 4
+LAST_FEW_ROWS = 16
 MOST_PARTS = 8
 
 
 def plan_for(request: Request, card: Card) -> TilePlan:
-    plan = _choose(request, card)
-    # Hopper's products spill nothing without the limit, and a fourth program then fits.
-    limited = {"amd": (), "hopper": ("one_row",)}.get(card.family, ("one_row", "many_rows"))
+    return _complete(_choose(request, card), request, card)
+
+
+def _complete(plan: TilePlan, request: Request, card: Card) -> TilePlan:
+    """Add the register limit, and the tile of the pass over the activations."""
+    # On Hopper the kernels for matrix units do not spill without the limit, and then use few
+    # enough registers for one more program to fit on each processor.
+    products = ("one_row", "few_rows", "many_rows")
+    limited = {"amd": (), "hopper": ("one_row",)}.get(card.family, products)
     if plan.kernel in limited:
         plan = replace(plan, registers=255)
     if plan.kernel in ("many_rows", "integer") and request.layout is not None:
-        # With few rows, that pass is bound by the latency of its steps.
+        # With few rows, each step of that pass costs a memory latency, so long rows take few steps.
         columns = request.layout.columns
         plan = replace(
             plan, prepare_columns=256 if columns <= 512 else 2048 if columns <= 4096 else 8192
@@ -121,8 +129,50 @@ def _choose(request: Request, card: Card) -> TilePlan:
     if fmt.is_w8a8 and layout.columns <= LONGEST_INT32_SUM:
         plan = _from_table("integer", INTEGER[family], share)
         return replace(plan, route=route, in_float32=is_turing)
+    if rows > 1 and (plan_of_one_launch := few_rows_plan(request, card)):
+        return plan_of_one_launch
     if not is_integer and (rows == 1 or route == "ids" or is_turing):
         return _one_row(layout, "dense" if route == "dense" else "ids", card)
+    return _many_rows(request, layout, card)
+
+
+def few_rows_plan(request: Request, card: Card) -> TilePlan | None:
+    """The plan of the one-launch kernel, if it can run this product.
+
+    Only the tile's rows depend on the number of rows, so the order of each sum does not, and a
+    row's result does not depend on its neighbours.
+    """
+    layout = request.layout
+    assert layout is not None
+    if layout.experts or layout.format.activations == "int8" or request.rows > LAST_FEW_ROWS:
+        return None
+    if card.family in ("turing", "amd") or request.dtype == torch.float32:
+        return None  # it multiplies in bfloat16, and decodes with NVIDIA's own instructions
+    code = Code.of(layout)
+    if code.run < 32 or layout.columns % 16:
+        return None  # every program would repeat masked products or narrow loads of the input
+    is_large_card = card.family in ("hopper", "blackwell")  # these have twice the shared memory
+    # Every program prepares the whole input, so taller tiles waste less, but leave fewer programs.
+    # Short groups, 3 or 5 bits, or float16's two planes would make the tallest tile spill.
+    has_registers = code.run >= 64 and code.high != 1 and request.dtype == torch.bfloat16
+    if is_large_card and has_registers and layout.rows >= 48 * card.processors:
+        outputs, warps = 64, 4
+    else:
+        outputs = 32 if layout.rows >= 16 * card.processors else 16
+        warps = 8 if is_large_card and layout.columns >= 2048 else 4
+    held = _held(card.family, code.high > 0, uses_wgmma=False)
+    return TilePlan("few_rows", max(request.rows, 8), outputs, 128 * warps, warps, 3, held=held)
+
+
+def many_rows_plan(request: Request, card: Card) -> TilePlan:
+    """The plan of the general kernel, which the tuner also tries for few rows."""
+    assert request.layout is not None
+    return _complete(_many_rows(request, request.layout, card), request, card)
+
+
+def _many_rows(request: Request, layout: Layout, card: Card) -> TilePlan:
+    family, rows, is_integer = card.family, request.rows, layout.format.activations == "int8"
+    route, share = _routing(rows, layout.experts)
     code, is_float32 = Code.of(layout), request.dtype == torch.float32
     # float32 has two planes of activations, and groups of 16 need a product each.
     plan = _from_table("many_rows", MANY_ROWS[family], min(share, 32) if is_float32 else share)
@@ -133,8 +183,8 @@ def _choose(request: Request, card: Card) -> TilePlan:
     return replace(
         plan,
         parts=parts,
-        held=_held(family, code.high > 0 and not is_integer),
-        in_float32=is_turing,
+        held=_held(family, code.high > 0 and not is_integer, uses_wgmma=family == "hopper"),
+        in_float32=family == "turing",
     )
 
 
@@ -144,16 +194,17 @@ def _routing(rows: int, experts: int | None) -> tuple[str, int]:
         return "dense", rows
     if rows <= max(8, experts // 2):  # hardly two share an expert, so a sort would gain nothing
         return "ids", 1
-    # The last size class has no upper end.
+    # A request for 4096 rows stands for any larger number too, so it gets a large tile.
     return "counts", max(rows // experts, 64 if rows >= 4096 else 1)
 
 
-def _held(family: str, merges_planes: bool) -> int:
-    """This mirrors the compiler's choice. A wrong guess costs shuffles, never the result."""
+def _held(family: str, merges_planes: bool, uses_wgmma: bool) -> int:
+    """A guess at the operand layout that Triton's compiler will pick; see `Feed.held`. A wrong
+    guess costs shuffles, and never changes the result."""
     import triton
 
     is_old = tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 6)
-    return 2 if family == "amd" or (family != "hopper" and (is_old or merges_planes)) else 1
+    return 2 if family == "amd" or (not uses_wgmma and (is_old or merges_planes)) else 1
 
 
 def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: int) -> TilePlan:
@@ -166,13 +217,14 @@ def _one_row(layout: Layout, route: str, card: Card) -> TilePlan:
     code = Code.of(layout)
     per_warp = (64 if card.family == "amd" else 32) * 32 * code.alignment // code.low
     across = 4 if layout.columns >= 4 * per_warp else 2 if layout.columns >= 2 * per_warp else 1
-    outputs = 64 if card is INTERPRETER else 8  # it pays by the program, whatever the tile
+    # The interpreter's time goes by the number of programs, whatever their size.
+    outputs = 64 if card is INTERPRETER else 8
     return TilePlan("one_row", 1, outputs, across * per_warp, warps=across, route=route)
 
 
 def _parts(plan: TilePlan, layout: Layout, rows: int, card: Card) -> int:
-    """Split K until every processor is full. From 2 to 16 rows the parts are the same, so a row's
-    result does not depend on its neighbours."""
+    """The number of parts of K that fills every processor. It is the same from 2 to 16 rows, so
+    that a row's result does not depend on how many others there are."""
     if plan.route != "dense" or rows > 64:
         return 1
     warps = card.processors * (16 if card.family == "hopper" else 12)

@@ -1,4 +1,4 @@
-"""Opt-in tuning: with HF_QUANT_TUNE=1, time the table's neighbours once and keep the fastest."""
+"""Opt-in tuning: with HF_QUANT_TUNE=1, time plans near the table's and keep the fastest."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from ..samples import random_weight
 from . import guard
 from .code import rounds_safely
 from .operations import build
-from .tiles import MOST_PARTS, TilePlan, card_of, plan_for
+from .tiles import MOST_PARTS, TilePlan, card_of, few_rows_plan, many_rows_plan, plan_for
 
 TUNED_OPS = ("linear", "head", "experts")
 
@@ -45,21 +45,24 @@ def best_plan(request: Request) -> TilePlan:
 
 
 def candidates(request: Request, plan: TilePlan) -> list[TilePlan]:
-    """The table's plan, then those one change away from it."""
+    """The table's plan, those one change away from it, and other kernels that could run."""
     assert request.layout is not None
+    card, fmt = card_of(request.device), request.layout.format
     if plan.kernel == "dense":
-        fused = plan_for(replace(request, rows=128), card_of(request.device))
-        return list(dict.fromkeys([plan, fused]))
+        return list(dict.fromkeys([plan, plan_for(replace(request, rows=128), card)]))
     plans = [plan, replace(plan, outputs=plan.outputs * 2)]
-    if plan.kernel == "one_row":
+    if plan.kernel in ("one_row", "few_rows"):
         plans.append(replace(plan, outputs=plan.outputs // 2))
         if plan.warps > 1:
             plans.append(replace(plan, warps=plan.warps // 2, columns=plan.columns // 2))
+        if plan.kernel == "few_rows":
+            plans.append(replace(plan, warps=plan.warps * 2, columns=plan.columns * 2))
+            plans.append(replace(plan, stages=plan.stages + 1))
+        plans += [few_rows_plan(request, card) or plan, many_rows_plan(request, card)]
     else:
         plans.append(replace(plan, outputs=plan.outputs * 2, warps=8))
         plans.append(replace(plan, stages=plan.stages + 1))
         plans.append(replace(plan, columns=128 if plan.columns == 256 else 256))
-    fmt = request.layout.format
     if plan.kernel == "many_rows" and plan.route == "dense":
         plans += [replace(plan, parts=each) for each in (1, min(2 * plan.parts, MOST_PARTS))]
         if request.rows >= 64 and fmt.activations != "int8" and rounds_safely(fmt, request.dtype):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import PER_ROW, Layout, PackedWeight
+from ..formats import PER_ROW, Format, Layout, PackedWeight
 from ..formats.elements import FP6_E3M2, Element
 from ..implementation import Request
 from ..samples import Sampler
@@ -41,7 +41,17 @@ class GroupedSettings(NamedTuple):
     ragged_outputs: bool = False
 
 
-Settings = BlockSettings | MxSettings | GroupedSettings | CodecSettings | None
+class FitSettings(NamedTuple):
+    is_float: bool = False
+    symmetric: bool = False
+    whole_zeros: bool = False
+
+
+Settings = BlockSettings | MxSettings | GroupedSettings | CodecSettings | FitSettings | None
+
+
+def _fit_settings(groups: Tensor, importance: Tensor, fmt: Format, *rest: Any) -> Settings:
+    return FitSettings(fmt.element.is_float, fmt.symmetric, rest[-1] and not fmt.symmetric)
 
 
 def _block_settings(x: Tensor, up: PackedWeight, down: PackedWeight, *rest: Any) -> Settings:
@@ -61,6 +71,7 @@ def _grouped_settings(x: Tensor, weight: Tensor, scale: Tensor, *rest: Any) -> S
 READ_SETTINGS: dict[str, Callable[..., Settings]] = {
     "experts_block": _block_settings,
     "quant_gmm": _grouped_settings,
+    "fit_grids": _fit_settings,
     "mx_quant_dequant": lambda x, element, mode: MxSettings(element, mode),
     "mx_dequant": lambda packed, scale, dtype, element: MxSettings(element, ""),
     **READ_GROUP_SETTINGS,
@@ -68,10 +79,12 @@ READ_SETTINGS: dict[str, Callable[..., Settings]] = {
 
 
 def usual_settings(request: Request) -> Settings:
-    """The settings that stand for a request before any call is seen."""
+    """Typical settings, with which a request is checked before any call has shown its own."""
     layout = request.layout
     if layout is None and request.op == "quant_gmm":
         return GroupedSettings()
+    if request.op == "fit_grids":
+        return FitSettings()
     if request.op in READ_GROUP_SETTINGS:
         return CodecSettings()
     if layout is None:
@@ -110,6 +123,10 @@ def small_arguments(request: Request, plan: TilePlan, settings: Settings) -> tup
     op, rows, layout, dtype = request.op, plan.rows + 3, request.layout, request.dtype
     if isinstance(settings, CodecSettings):
         return small_group_arguments(op, dtype, settings)
+    if isinstance(settings, FitSettings):
+        weights = "fp6_e3m2" if settings.is_float else "int4"
+        flags = {"symmetric": settings.symmetric, "whole_zeros": settings.whole_zeros}
+        return sample_arguments(op, None, dtype, rows, weights=weights, **flags)
     if isinstance(settings, MxSettings):
         mode = {"mode": settings.mode} if op == "mx_quant_dequant" else {}
         return sample_arguments(op, None, dtype, 40, element=settings.element, **mode)

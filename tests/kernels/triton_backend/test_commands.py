@@ -19,6 +19,7 @@ SPREAD = [
     r"sm_86 linear int8 row sym col bfloat16 rows=64$",
     r"sm_89 (embedding|input_gradient .*bfloat16 rows=16$)",
     r"sm_100 quant_gmm",
+    r"sm_120 (fit_grids|linear int4 g64 .* tall rows=8)",
     r"gfx942 linear mxfp4 .* rows=32$",
     r"(sm_80 group_quantize|sm_90 group_dequantize|gfx942 group_reduce) int4 balanced",
 ]
@@ -32,21 +33,16 @@ def command(name, *arguments):
 
 
 def launched_kernels():
-    """The device functions that a launch can start. They are the ones that read their own index."""
+    """The device functions that a launch can start, which are those with options for the JIT."""
     device = FOLDER.parents[1] / "kernels" / "hf_quant_kernels" / "triton" / "device"
-    sources = [path.read_text() for path in device.glob("*.py")]
-    functions = [each for source in sources for each in source.split("\ndef ")[1:]]
-    return {
-        each.split("(")[0]
-        for each in functions
-        if "-> None:" in each and re.search(r"program_id|tile_position", each) and each[0] != "_"
-    }
+    source = "".join(path.read_text() for path in device.glob("*.py"))
+    return set(re.findall(r"@triton\.jit\(.*?\ndef (\w+)", source, re.DOTALL))
 
 
 def test_machine_code_for_every_architecture(tmp_path):
     command("compile_checks.py", "--only", "|".join(SPREAD), "--json", tmp_path / "out.json")
     kernels = json.loads((tmp_path / "out.json").read_text())["kernels"]
-    assert len({each["target"] for each in kernels}) == 7
+    assert len({each["target"] for each in kernels}) == 8
     assert {each["kernel"] for each in kernels} == launched_kernels()
     assert not any(each["problems"] for each in kernels)
     # A decoded weight cannot cost less than this, so a lower count means a misread loop.

@@ -1,6 +1,7 @@
 """When the backend refuses, and the comparison with the reference on a kernel's first use."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import hf_quant_kernels.triton as backend
 from hf_quant_kernels import BackendError, Layout
 from hf_quant_kernels.choose import choose
 from hf_quant_kernels.implementation import Fault
@@ -85,6 +87,21 @@ def test_auto_passes_over_the_interpreter():
     assert not isinstance(choice.passed_over["triton"], Fault)
 
 
+def test_a_gpu_that_triton_cannot_serve_is_a_fault_with_its_cause(monkeypatch):
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler.")
+
+    request = request_for("linear", SMALL, device=torch.device("cuda:0"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(launch, "stream_reader", no_compiler)
+    monkeypatch.setattr(backend, "_start_fault", backend._start_fault.__wrapped__)
+    for architecture, cause in [("sm_70", "sm_75 or later"), ("sm_90", "Failed to find.*Python.h")]:
+        monkeypatch.setattr(backend, "card_of", lambda _, name=architecture: tiles.Card(name, 80))
+        reason = TRITON.refusal(request)
+        assert isinstance(reason, Fault)
+        assert re.search(cause, reason)
+
+
 def test_what_it_has_no_kernel_for():
     assert "float64" in TRITON.refusal(request_for("linear", SMALL, torch.float64))
     assert "activations" in TRITON.refusal(request_for("experts_block", Layout(W8A8, 6, 64, 2)))
@@ -92,7 +109,7 @@ def test_what_it_has_no_kernel_for():
 
 @pytest.mark.parametrize("op", sorted(set(OPS) - {"head"}))
 def test_sound_kernels_pass_and_are_checked_once(op, gpu):
-    is_packed = not op.startswith(("mx_", "quant_", "group_"))
+    is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_"))
     layout = replace(SMALL, experts=2 if op.startswith("experts") else None) if is_packed else None
     request = request_for(op, layout, torch.bfloat16, 16)
     assert TRITON.refusal(request) is None

@@ -128,7 +128,7 @@ def test_every_launch_runs_on_the_requests_device(op, rows, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", switch)
     monkeypatch.setattr(operations, "card_of", lambda device: H100)
     monkeypatch.setattr(launch.Launcher, "launch", lambda *_: devices.append(current[-1]))
-    is_packed = not op.startswith(("mx_", "quant_", "group_"))
+    is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_"))
     layout = Layout(INT4, 8, 1024, 2 if op.startswith("experts") else None) if is_packed else None
     kernel, variant = build(op, layout, rows, torch.device("cuda:1"))
     kernel(*variants.small_arguments(*variant))
@@ -160,6 +160,9 @@ def test_compiled_code_is_reused_only_for_arguments_of_the_same_kind(monkeypatch
         launcher((2, 1), *arguments)
     launcher((3, 1), x[4:], 48)
     assert calls == ["dispatch"] * len(kinds) + [("direct", (3, 1, 1), (48, 4))]
+    monkeypatch.setattr(launch, "VERSION", (4, 0))
+    launcher((3, 1), x[4:], 48)
+    assert calls[-1] == "dispatch"
 
 
 def test_no_tensor_outlives_a_call():

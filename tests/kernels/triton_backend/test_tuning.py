@@ -64,6 +64,19 @@ def test_nothing_is_timed_during_a_capture(timed, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("rows", "kernels"), [(1, {"one_row", "few_rows", "many_rows"}), (8, {"few_rows", "many_rows"})]
+)
+def test_few_rows_are_tried_on_each_kernel_that_can_run_them(rows, kernels):
+    request = request_for("linear", REQUEST.layout, torch.bfloat16, rows)
+    arguments = sample_arguments("linear", request.layout, torch.bfloat16, rows)
+    plans = tuning.candidates(request, tiles.plan_for(request, tiles.card_of(DEVICE)))
+    assert {plan.kernel for plan in plans} == kernels
+    for plan in plans:
+        actual = operations.build(request, plan)(*on("triton", arguments))
+        assert_matches("linear", actual, arguments)
+
+
+@pytest.mark.parametrize(
     ("op", "fmt", "rows"), [("linear", INT4, 1), ("linear", INT4, 64), ("experts", W8A8, 2)]
 )
 def test_every_candidate_is_right(op, fmt, rows):

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from hf_quant_kernels import Format, Layout
-from hf_quant_kernels.formats.weight import as_bytes
+from hf_quant_kernels.choose import find_kernel
+from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.formats.microscaling import encode_e8m0
+from hf_quant_kernels.formats.weight import as_bytes, round_values
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
 from hf_quant_kernels.triton import operations, products, tiles
@@ -70,6 +73,57 @@ def test_one_row_takes_several_steps_and_one_launch(launches):
     assert names(launches) == ["one_row"]
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize(
+    ("weights", "group_size"),
+    [*((name, None) for name in FAMILIES), ("int3", 96), ("int4", 32), ("int6", 256)],
+)
+def test_a_few_rows_take_one_launch(weights, group_size, dtype, launches):
+    fmt = Format.of(weights, group_size, column_scale=not weights.startswith("mx"))
+    layout = Layout(fmt, 19, 592)
+    arguments = sample_arguments("linear", layout, dtype, 3)
+    assert_matches("linear", run("linear", layout, dtype, 3, arguments), arguments)
+    assert set(names(launches)) == {"few_rows"}
+
+
+@pytest.mark.parametrize("weights", FAMILIES)
+def test_bfloat16_holds_every_code_exactly(weights):
+    """With scales of 1, each row of the identity reads one column of codes."""
+    fmt = Format.of(weights, symmetric=True)
+    layout = Layout(fmt, 128, 16)
+    _, weight, _ = sample_arguments("linear", layout, BF16, 1)
+    ones = torch.ones_like(weight.float_scales())
+    weight = weight._replace(scales=encode_e8m0(ones) if fmt.is_mx else as_bytes(ones.half()))
+    actual = run("linear", layout, BF16, 16, (torch.eye(16, dtype=BF16), weight, None))
+    assert torch.equal(actual.float(), weight.decode().T)
+
+
+def test_a_few_rows_do_not_depend_on_each_other():
+    layout = Layout(INT4, 9, 2112)
+    x, weight, bias = sample_arguments("linear", layout, BF16, 16)
+    whole = run("linear", layout, BF16, 16, (x, weight, bias))
+    assert torch.equal(run("linear", layout, BF16, 2, (x[:2], weight, bias)), whole[:2])
+
+
+@pytest.mark.parametrize("settings", [{}, *OPERATIONS["fit_grids"].variants], ids=str)
+def test_the_search_finds_the_references_grids(settings, launches):
+    groups, importance, *rest = sample_arguments("fit_grids", None, F32, 1, **settings)
+    # Three copies of a group have its grid, and take the kernel two steps, the last one partial.
+    groups, importance = groups.repeat(1, 1, 3), importance.repeat(1, 3)
+    groups[0, 0], groups[1, 0], groups[2] = 0, 3, groups[2] * 1e30
+    arguments = groups, importance, *rest
+    kernel = find_kernel("fit_grids", DEVICE, F32, len(groups), None, "triton")
+    actual = kernel(*on("triton", arguments))
+    expected, sizes = OPERATIONS["fit_grids"].reference(*arguments), groups.abs().amax(-1)
+    # Every start fits a constant group equally well, so only its decoded value is compared.
+    scale, offset = (each[1, 0].cpu() for each in actual)
+    assert (round_values((3 - offset) / scale, rest[0]) * scale + offset - 3).abs() < 1e-5
+    sizes[1, 0] = torch.inf
+    for got, wanted in zip(actual, expected, strict=True):
+        assert ((got.cpu() - wanted).abs() <= 1e-5 * sizes).all()
+    assert set(names(launches)) == {"fit_grids"}
+
+
 def test_split_sums_do_not_depend_on_other_rows(launches):
     layout = Layout(INT4, 9, 2100)
     x, weight, bias = sample_arguments("linear", layout, F32, 9)
@@ -110,9 +164,11 @@ def test_float16_inputs_that_overflow_with_their_column_scale(rows):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
-@pytest.mark.parametrize("fmt", [INT4, W4A8, W8A8], ids=str)
-def test_each_row_has_its_own_range(fmt, dtype):
-    layout = Layout(fmt, 7, 70)
+@pytest.mark.parametrize(
+    ("fmt", "columns"), [(INT4, 70), (INT4, 80), (W4A8, 70), (W8A8, 70)], ids=str
+)
+def test_each_row_has_its_own_range(fmt, columns, dtype):
+    layout = Layout(fmt, 7, columns)
     x, weight, _ = sample_arguments("linear", layout, dtype, 7)
     x *= torch.tensor([1e-30, 1, 1e5, 1e30, 0, 1, 1], dtype=dtype)[:, None]
     x[5, 3], x[6, 69] = torch.nan, torch.inf

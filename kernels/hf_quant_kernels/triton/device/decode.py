@@ -38,7 +38,8 @@ def load_words(
         low = _load_plane(rows, first + i // (2 * CODE.low) * BLOCK + i % (2 * CODE.low), words)
         first += 2 * CODE.low
         if BY_THREAD and CODE.high == 1:
-            # A word for each pair of low words, as one vector: that leaves no choice of layout.
+            # One high word is loaded for each pair of low words. Loading them as a flat vector
+            # keeps the compiler from picking a layout that would need a trip through memory.
             pair = 2 * tl.arange(0, LOW // 2)
             j = pair // CODE.low
             index = (first + j // 2 * BLOCK + j % 2)[None, :]
@@ -54,7 +55,7 @@ def load_words(
 
 @triton.jit
 def _load_plane(rows: tl.tensor, index: tl.tensor, words: tl.tensor) -> tl.tensor:
-    return tl.load(rows[:, None] + index[None, :], mask=(index < words)[None, :], other=0)
+    return tl.load(rows[:, None] + index[None, :], mask=index[None, :] < words, other=0)
 
 
 @triton.jit
@@ -91,56 +92,68 @@ def line_up(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
 def _move(
     word: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """In each lane, the WIDTH bits at FROM, moved to TO. LANES has each lane's lowest bit set."""
+    """The WIDTH bits at FROM, moved to TO, in each lane. A lane is a half or a byte of the word,
+    and LANES has the lowest bit of each set."""
     moved = word >> (FROM - TO) if FROM >= TO else word << (TO - FROM)
     MASK: tl.constexpr = ((1 << WIDTH) - 1 << TO) * LANES
     return moved & (MASK - (MASK >> 31 << 32))
 
 
 @triton.jit
-def _twice(VALUE: tl.constexpr) -> tl.tensor:
-    """A word of two float16. For 0 they are -0.0, which keeps the sign of what it is added to."""
-    bits = tl.full((), VALUE, tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+def _twice(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A word that holds VALUE twice. Zero becomes -0.0, which keeps the sign of a sum."""
+    bits = tl.full((), VALUE, DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
     bits |= 0x8000 if VALUE == 0 else 0
     return bits | (bits << 16)
 
 
 @triton.jit
-def _halves(word: tl.tensor, TIMES: tl.constexpr, PLUS: tl.constexpr) -> tl.tensor:
-    """`half * TIMES + PLUS`, which must be exact, for both float16 halves, on a new last axis."""
+def _halves(
+    word: tl.tensor, TIMES: tl.constexpr, PLUS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`half * TIMES + PLUS`, which must be exact, for both halves of a word, on a new last axis."""
     if not INTERPRETED and tl.target_info.is_cuda():
-        # Given the plain form, LLVM parts the halves, and spends an instruction to pair others.
+        # From the plain form, LLVM separates the halves and spends an instruction to pair others.
+        PAIR: tl.constexpr = "f16x2" if tl.float16 == DTYPE else "bf16x2"
         halves = tl.inline_asm_elementwise(
-            "{.reg .b32 both; fma.rn.f16x2 both, $2, $3, $4; mov.b32 {$0, $1}, both;}",
+            "{.reg .b32 both; fma.rn." + PAIR + " both, $2, $3, $4; mov.b32 {$0, $1}, both;}",
             "=h,=h,r,r,r",
-            [word, _twice(TIMES), _twice(PLUS)],
-            (tl.float16, tl.float16),
+            [word, _twice(TIMES, DTYPE), _twice(PLUS, DTYPE)],
+            (DTYPE.value, DTYPE.value),
             is_pure=True,
             pack=1,
         )
         pair = tl.join(halves[0], halves[1])
     else:
-        pair = tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        pair = tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+        if tl.bfloat16 == DTYPE:  # the interpreter cannot compute in bfloat16
+            pair = widen(pair)
         pair = pair * TIMES if PLUS == 0 else pair * TIMES + PLUS
     return pair
 
 
 @triton.jit
 def _integer_pair(
-    low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr
+    low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Masked in place, a code is a subnormal float16. One product scales it: no conversion."""
-    TO: tl.constexpr = AT % 8  # all codes of one byte share one shift
+    """A small integer, read as a float, is that multiple of the smallest subnormal. So a mask and
+    one product decode it, with no conversion."""
+    # Codes of one byte share a shift, as far as the float has room for them where they are.
+    FITS: tl.constexpr = AT % 8 + CODE.low + CODE.high <= DTYPE.fp_mantissa_width + 1
+    TO: tl.constexpr = AT % 8 if FITS else 0
     word = _move(low ^ SIGNS if CODE.twos_complement else low, AT, TO, CODE.low, 0x10001)
     if CODE.high > 0:
         word |= _move(high, AT, TO + CODE.low, CODE.high, 0x10001)
-    return _halves(word, (1 << (24 - TO)) // CODE.gain, -CODE.offset / CODE.gain)
+    SUBNORMAL: tl.constexpr = DTYPE.exponent_bias + DTYPE.fp_mantissa_width - 1
+    return _halves(word, 2.0 ** (SUBNORMAL - TO) / CODE.gain, -CODE.offset / CODE.gain, DTYPE)
 
 
 @triton.jit
-def _float_pair(low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
-    """The fields go where float16 has its own, and a product mends the exponent's bias."""
-    TO: tl.constexpr = 10 - CODE.mantissa_bits
+def _float_pair(
+    low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The code's fields go where DTYPE has its own, and a product corrects the exponent's bias."""
+    TO: tl.constexpr = DTYPE.fp_mantissa_width - CODE.mantissa_bits
     if CODE.high > 0:
         word = _move(low, AT, TO, CODE.low, 0x10001)
         word |= _move(high, AT, TO + CODE.low, CODE.high - 1, 0x10001)
@@ -148,12 +161,13 @@ def _float_pair(low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.cons
     else:
         word = _move(low, AT, TO, CODE.low - 1, 0x10001)
         word |= _move(low, AT + CODE.low - 1, 15, 1, 0x10001)
-    return _halves(word, 1 << (15 - CODE.exponent_bias), 0)
+    return _halves(word, 2.0 ** (DTYPE.exponent_bias - CODE.exponent_bias), 0, DTYPE)
 
 
 @triton.jit
 def _in_column_order(parts: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Part j holds code j of each lane of each word. Joins keep a word within one thread."""
+    """Interleave `parts`, of which number j holds code j of each lane of each word. Only joins
+    are used, because they keep a word's codes within one thread."""
     for level in tl.static_range(3):
         if len(parts) == 8 >> level:
             joined: tl.tuple = ()
@@ -164,15 +178,17 @@ def _in_column_order(parts: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def half_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """value(code) / CODE.gain as float16, which holds every element exactly: [rows, columns]."""
+def half_values(
+    low: tl.tensor, high: tl.tensor, CODE: tl.constexpr, DTYPE: tl.constexpr = tl.float16
+) -> tl.tensor:
+    """value(code) / CODE.gain as [rows, columns]. float16 and bfloat16 both hold it exactly."""
     high = line_up(low, high, CODE)
     parts: tl.tuple = ()
     for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
         if CODE.is_float:
-            parts += (_float_pair(low, high, at, CODE),)
+            parts += (_float_pair(low, high, at, CODE, DTYPE),)
         else:
-            parts += (_integer_pair(low, high, at, CODE),)
+            parts += (_integer_pair(low, high, at, CODE, DTYPE),)
     return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
 
 
@@ -230,7 +246,7 @@ def load_halves(stored: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tens
 
 @triton.jit
 def group_of(column: tl.tensor, columns: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """Columns past the end, whose inputs are zero, take the last group."""
+    """Each column's group. Columns past the end, whose inputs are zero, take the last one."""
     return tl.minimum(column, columns - 1) // CODE.group_size if CODE.group_size else column * 0
 
 
@@ -249,7 +265,8 @@ def load_weights(
     COLUMNS: tl.constexpr,
     CODE: tl.constexpr,
 ) -> tl.tensor:
-    """Finished float32 weights: tile number `tile` of the int64 rows `row` of the whole stack."""
+    """Fully decoded float32 weights: the columns of tile number `tile`, for the int64 `row`s,
+    which count through the whole stack of experts."""
     ROWS: tl.constexpr = row.shape[0]
     RUN: tl.constexpr = min(CODE.run, COLUMNS)
     low, high = load_words(qweight + row * words, tile, words, COLUMNS, CODE)

@@ -1,4 +1,4 @@
-"""Kernels that need finished weights: dequantize, the embedding lookup and the input gradient."""
+"""Kernels that decode weights fully: dequantize, the embedding lookup and the input gradient."""
 
 import triton
 import triton.language as tl

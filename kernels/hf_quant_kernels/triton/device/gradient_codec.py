@@ -1,4 +1,4 @@
-"""Integer groups. A program takes ROWS groups, COLUMNS values at a time.
+"""The gradient codec's kernels. A program takes ROWS groups, COLUMNS values at a time.
 
 The parameters are called `scales` here: Triton cannot launch a kernel with an argument `params`.
 """
@@ -191,7 +191,7 @@ def quantize_groups(
         radius, center = high * 0.5 - low * 0.5, tl.where(is_finite, high * 0.5 + low * 0.5, nan)
     else:
         radius, center = as_float(top), tl.full((ROWS, 1), 0.0, tl.float32)
-    # The plain quotient is approximate on a GPU.
+    # `/` is approximate on a GPU, and these results must match the reference bit for bit.
     gain = tl.where(radius < SMALLEST, ones, tl.div_rn(ones * REACH, radius))
     gain = tl.where(is_finite, gain, nan)
     scale = tl.div_rn(ones, gain)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numbers import as_float, clamp, decode_e8m0, magnitude_bits, saturate, widen
+from .numbers import clamp, decode_e8m0, magnitude_bits, round_to_element, saturate, widen
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -29,10 +29,8 @@ def quant_dequant(
     rounded = top + (1 << (22 - MANTISSA_BITS)) if EVEN else top
     byte = tl.minimum(tl.maximum((rounded >> 23) - TOP_EXPONENT, 0), 254)
     scaled = clamp(values * decode_e8m0(254 - byte), -LARGEST, LARGEST)
-    # The last place of `rounder` is the element's step there, so adding it rounds, ties to even.
-    exponent = tl.maximum(magnitude_bits(scaled) >> 23, 128 - EXPONENT_BIAS)
-    rounder = as_float(((exponent + (23 - MANTISSA_BITS)) << 23) | (1 << 22))
-    result = ((scaled + rounder) - rounder) * decode_e8m0(tl.where(top < 0x7F800000, byte, 255))
+    result = round_to_element(scaled, MANTISSA_BITS, EXPONENT_BIAS)
+    result *= decode_e8m0(tl.where(top < 0x7F800000, byte, 255))
     tl.store(out + index, saturate(result, out.dtype.element_ty), mask=inside)
 
 

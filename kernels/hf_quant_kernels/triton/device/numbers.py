@@ -19,7 +19,7 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED and x.dtype == tl.bfloat16:  # its own conversion loses subnormals
+    if INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter's conversion loses subnormals
         wide = as_float(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     else:
         wide = x.to(tl.float32)
@@ -27,12 +27,27 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_integer(x: tl.tensor) -> tl.tensor:
+    """Ties go to even. A float32 near 1.5 * 2**23 has no fraction, so adding that rounds x."""
+    return (x + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def round_to_element(x: tl.tensor, mantissa_bits: tl.tensor, exponent_bias: tl.tensor) -> tl.tensor:
+    """The nearest value of a small float element, with ties to even. x must be in its range."""
+    # The last place of `rounder` is the element's step near x, so adding it rounds x.
+    exponent = tl.maximum(magnitude_bits(x) >> 23, 128 - exponent_bias)
+    rounder = as_float(((exponent + (23 - mantissa_bits)) << 23) | (1 << 22))
+    return (x + rounder) - rounder
+
+
+@triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """float32 to DTYPE: nearest, ties to even. int8 saturates, and takes NaN to 0."""
     if tl.int8 == DTYPE:
         x = clamp(tl.where(x == x, x, 0.0), -128.0, 127.0)
-        result = ((x + 12582912.0) - 12582912.0).to(tl.int8)  # 1.5 * 2**23 has no fraction bits
-    elif INTERPRETED and tl.bfloat16 == DTYPE:  # its own conversion misrounds
+        result = round_to_integer(x).to(tl.int8)
+    elif INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter's conversion misrounds
         bits = x.to(tl.int32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         result = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
@@ -68,12 +83,19 @@ def decode_e8m0(byte: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def half_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """`a @ b + sums` for float16 tiles. Equal columns of `b` give equal results."""
+    """`a @ b + sums` for 16-bit float tiles. Equal columns of `b` give equal results."""
     if INTERPRETED:  # in float32, numpy's rounding depends on a column's position
         sums += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     else:
         sums = tl.dot(a, b, sums)
     return sums
+
+
+@triton.jit
+def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """An operand for `half_dot`. The interpreter cannot compute in bfloat16, so it gets float32."""
+    rounded = narrow(x, tl.bfloat16)
+    return widen(rounded) if INTERPRETED else rounded
 
 
 @triton.jit

@@ -18,7 +18,8 @@ def _load_inputs(
     THREADS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """[THREADS, SPAN] from column `start` on. The order gives each thread its own columns."""
+    """Inputs [THREADS, SPAN] from column `start` on. They are loaded in an order that leaves each
+    thread with the columns of its own weights."""
     PIECE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     i = tl.arange(0, THREADS * SPAN)
     column = start + i // PIECE % THREADS * SPAN + i // (PIECE * THREADS) * PIECE + i % PIECE
@@ -67,7 +68,7 @@ def one_row(
     if is_routed:
         row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
         x += assignment // repeat * columns
-        # Scales are loaded as one vector, which leaves the compiler no other layout to pick.
+        # Scales are loaded as a flat vector, so that the compiler gives them the weights' layout.
         i = tl.arange(0, OUTPUTS * THREADS)
         grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE) * groups
         for step in range(steps):
@@ -78,7 +79,7 @@ def one_row(
             for run in tl.static_range(0, SPAN, RUN):
                 group = group_of(start + i % THREADS * SPAN + run, columns, CODE)
                 scale, zero = load_grid(scales, zeros, grid_row + group, None, CODE)
-                # A chain of fused products: a sum over a tile would take half as many again.
+                # This is a chain of fused multiply-adds. `tl.sum` would take 50% more instructions.
                 sums = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
                 input_sum = tl.full((1, THREADS), 0.0, tl.float32)
                 for k in tl.static_range(run, run + RUN):

@@ -10,9 +10,10 @@ from .numbers import activate, narrow, widen
 def weight_rows(
     i: tl.tensor, expert: tl.tensor, outputs: tl.tensor, GATE: tl.constexpr
 ) -> tl.tensor:
-    """Where in the whole stack an expert's rows `i` are. Gate and up rows alternate.
+    """Where in the whole stack an expert's rows `i` are. With a GATE, even `i` are gate rows and
+    odd ones up rows, so that one program has both.
 
-    Rows past the last repeat it, so that loads need no mask.
+    An `i` past the last row gives the last row again, so that loads need no mask.
     """
     if GATE == "":
         row = expert * outputs + tl.minimum(i, outputs - 1)

@@ -85,7 +85,7 @@ def prepare(
         scale = tl.math.div_rn(as_float(top), tl.full((ROWS,), 127.0, tl.float32))
         scale = tl.where(top < 0x7F800000, scale, float("nan"))
     else:
-        exponent = tl.maximum((top >> 23) - 14, 1)  # the largest goes just under 2**15
+        exponent = tl.maximum((top >> 23) - 14, 1)  # scales the row's maximum to under 2**15
         scale = as_float(exponent << 23)
         inverse = as_float((254 - exponent) << 23)
     tl.store(statistics + tl.cast(rows, tl.int64) * runs + row, scale, mask=exists)

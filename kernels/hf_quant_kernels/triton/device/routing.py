@@ -22,7 +22,8 @@ def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _group_ends(
     routes: tl.tensor, group: tl.tensor, experts: tl.tensor, rows: tl.tensor, ROUTE: tl.constexpr
 ) -> tl.tensor:
-    """Ends that never decrease and lie in 0..rows, whatever the list holds."""
+    """Where each group's rows end. The ends never decrease and lie in 0..rows, even for a bad
+    list, so that no program reads outside its tensors."""
     listed = tl.load(routes + group, mask=(group >= 0) & (group < experts), other=0)
     listed = tl.minimum(tl.maximum(tl.where(group < experts, listed, rows), 0), rows)
     ends = tl.associative_scan(listed, 0, _maximum) if ROUTE == "ends" else tl.cumsum(listed, 0)

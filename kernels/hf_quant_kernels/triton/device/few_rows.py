@@ -1,0 +1,153 @@
+"""A few rows of input against a weight, on matrix units, in a single launch.
+
+`many_rows` needs a launch before it to prepare the activations, and one after it to add the parts
+of K. Here each program prepares what it reads, and its own warps share K between them. The operands
+are bfloat16, which has float32's range, so a row needs no scale and therefore no earlier pass.
+"""
+
+import triton
+import triton.language as tl
+
+from .decode import cut, group_of, half_values, line_up, load_grid, load_halves, load_words
+from .numbers import half_dot, round_to_bfloat16, widen
+from .outputs import store_products, weight_rows
+from .prepare import dot_order
+
+
+@triton.jit
+def _stack_slices(tile: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """Cut the columns into SLICES, and put each slice below the one before."""
+    ROWS: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1] // SLICES
+    slices = tl.permute(tl.reshape(tile, (ROWS, SLICES, WIDTH)), (1, 0, 2))
+    return tl.reshape(slices, (SLICES * ROWS, WIDTH))
+
+
+@triton.jit
+def _by_slice(tile: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """Give stacked slices an axis of their own. A product gives each entry of it to one warp."""
+    return tl.reshape(tile, (SLICES, tile.shape[0] // SLICES, tile.shape[1]))
+
+
+@triton.jit
+def _ones_like(values: tl.tensor) -> tl.tensor:
+    """Ones that seem to depend on `values`. Triton picks the layout of a product's operands by
+    where they come from, so both products of an input get one layout, and it is prepared once.
+    LLVM then folds this to a constant."""
+    return tl.minimum(tl.maximum(values.to(tl.int32), 1), 1).to(tl.float32).to(values.dtype)
+
+
+@triton.jit
+def _load_grids(
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row: tl.tensor,
+    step: tl.tensor,
+    columns: tl.tensor,
+    groups: tl.tensor,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    CODE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scales and the zeros of one step: [rows, RUNS]."""
+    run = (step * RUNS + tl.arange(0, RUNS))[None, :]
+    if CODE.grid_alignment > 1 and CODE.group_size == RUN:
+        groups = groups // CODE.grid_alignment * CODE.grid_alignment  # allows wide loads
+        grid = load_grid(scales, zeros, row[:, None] * groups + run, run < groups, CODE)
+    else:
+        index = row[:, None] * groups + group_of(run * RUN, columns, CODE)
+        grid = load_grid(scales, zeros, index, None, CODE)
+    return grid
+
+
+@triton.jit
+def _unit_product(
+    values: tl.tensor,
+    inputs: tl.tensor,
+    zero: tl.tensor,
+    CODE: tl.constexpr,
+    FEED: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> tl.tensor:
+    """`(values - zero) @ inputs.T` for each slice. The float32 inputs are rounded to FEED.planes
+    bfloat16 terms, and the zero point multiplies the sum of those same terms."""
+    values = _by_slice(dot_order(values, FEED), SLICES)
+    rest = tl.permute(_by_slice(dot_order(inputs, FEED), SLICES), (0, 2, 1))
+    sums = tl.full((SLICES, values.shape[1], rest.shape[2]), 0.0, tl.float32)
+    input_sums = sums
+    for _ in tl.static_range(tl.constexpr(FEED.planes)):
+        plane = round_to_bfloat16(rest)
+        rest -= plane.to(tl.float32)
+        sums = half_dot(values, plane, sums)
+        if CODE.has_zeros:  # a product with ones gives these sums in the layout of the others
+            input_sums = half_dot(_ones_like(values), plane, input_sums)
+    if CODE.has_zeros:
+        sums -= _by_slice(zero * (1 / CODE.gain), SLICES) * input_sums
+    return sums
+
+
+@triton.jit(do_not_specialize=["has_bias", "rows", "words", "groups", "steps"])
+def few_rows(
+    x: tl.tensor,
+    qweight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    column_scale: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    has_bias: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
+    steps: tl.tensor,
+    CODE: tl.constexpr,
+    FEED: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The grid is (tiles of the weight's rows, tiles of the input's rows). Each step takes COLUMNS
+    columns, and each of the SLICES warps multiplies one slice of them."""
+    WIDTH: tl.constexpr = COLUMNS // SLICES
+    UNITS: tl.constexpr = WIDTH // FEED.unit
+    RUNS: tl.constexpr = FEED.unit // FEED.run
+    tile, expert = tl.program_id(0), tl.full((), 0, tl.int64)
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    weight_row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, "")
+    words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
+    # Codes are loaded with their slices already stacked. Whole rows would start in the same banks
+    # of shared memory, and the threads of a warp would have to take turns to read them.
+    i = tl.arange(0, SLICES * OUTPUTS)
+    skipped = i // OUTPUTS * (WIDTH * (CODE.low + CODE.high) // 32)
+    slices = qweight + weight_rows(tile * OUTPUTS + i % OUTPUTS, expert, outputs, "") * words
+    total = tl.full((SLICES, OUTPUTS, ROWS), 0.0, tl.float32)
+    for step in tl.range(steps, num_stages=STAGES):
+        words_left = (words - skipped)[:, None]
+        low, high = load_words(slices + skipped, step * SLICES, words_left, WIDTH, CODE)
+        lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
+        scale, zero = _load_grids(
+            scales, zeros, weight_row, step, columns, groups, COLUMNS // FEED.run, FEED.run, CODE
+        )
+        run_scales = cut(_stack_slices(scale, SLICES), UNITS * RUNS)
+        run_zeros = cut(_stack_slices(zero, SLICES), UNITS * RUNS)
+        column = (step * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        inside = (row < rows)[:, None] & (column < columns)
+        loaded = widen(tl.load(x + row[:, None] * columns + column, mask=inside, other=0.0))
+        if column_scale is not None:
+            loaded *= load_halves(column_scale, column, column < columns)
+        unit_inputs = cut(_stack_slices(loaded, SLICES), UNITS)
+        for unit in tl.static_range(UNITS):
+            values = half_values(lows[unit], highs[unit], CODE, tl.bfloat16)
+            for run in tl.static_range(unit * RUNS, (unit + 1) * RUNS):
+                inputs = unit_inputs[unit]
+                if RUNS > 1:  # a run is too short for a product, so the other runs are masked
+                    run_of = tl.arange(0, FEED.unit) // FEED.run
+                    inputs = tl.where((run_of == run % RUNS)[None, :], inputs, 0.0)
+                sums = _unit_product(values, inputs, run_zeros[run], CODE, FEED, SLICES)
+                total += sums * _by_slice(run_scales[run], SLICES)
+    result = tl.trans(tl.sum(total, 0)) * CODE.gain
+    store_products(result, out, bias, has_bias, expert, row, row < rows, tile, outputs, "")

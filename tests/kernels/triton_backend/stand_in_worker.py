@@ -1,0 +1,112 @@
+"""Makes calls through Triton's real compiler and launcher, on CPU tensors and a stand-in driver,
+and prints what the driver received as JSON. `test_stand_in_driver.py` starts it."""
+
+import ctypes
+import json
+import re
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+
+import hf_quant_kernels.triton as backend
+from hf_quant_kernels import Format, Layout
+from hf_quant_kernels.choose import forget_choices
+from hf_quant_kernels.ops.experts_block import experts_block
+from hf_quant_kernels.ops.product import linear
+from hf_quant_kernels.selfcheck import results, sample_arguments
+from hf_quant_kernels.triton import launch
+
+STREAM = 0x5150
+INT4, BF16 = Format.of("int4", column_scale=True), torch.bfloat16
+kernels, received = {}, []
+
+
+def note_kernel(module, function, name, files, digest):
+    ptx = Path(files[f"{name}.ptx"]).read_text()
+    kernels[function] = name, digest, re.findall(r"\.param \.[ub](32|64)", ptx.split(".entry")[1])
+
+
+@ctypes.CFUNCTYPE(
+    None,
+    ctypes.c_size_t,
+    ctypes.POINTER(ctypes.c_uint),
+    ctypes.c_size_t,
+    ctypes.POINTER(ctypes.c_void_p),
+)
+def observe(function, grid, stream, parameters):
+    name, digest, widths = kernels[function]
+    types = [ctypes.c_int32 if width == "32" else ctypes.c_uint64 for width in widths]
+    values = [kind.from_address(parameters[i]).value for i, kind in enumerate(types)]
+    received.append((name, digest, grid[:3], stream, list(zip(widths, values, strict=True))))
+
+
+def launches_of(call, arguments):
+    """Each launch. Addresses are replaced by names, which are the same from call to call."""
+    received.clear()
+    allocated, new_empty = [], torch.Tensor.new_empty
+
+    def allocate(*given, **keywords):  # keeps each tensor alive, so that no address is used twice
+        allocated.append(new_empty(*given, **keywords))
+        return allocated[-1]
+
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", allocate),
+        mock.patch.object(
+            launch.Launcher, "launch", autospec=True, side_effect=launch.Launcher.launch
+        ) as checked,
+    ):
+        out = call(*arguments, "triton")
+    names = {tensor.data_ptr(): f"input {i}" for i, tensor in enumerate(results(arguments))}
+    names |= {0: "null", out.data_ptr(): "result"}
+
+    def named(width, value):
+        return value if width == "32" else names.setdefault(value, f"scratch {len(names)}")
+
+    launches = [(*head, [named(*each) for each in values]) for *head, values in received]
+    return {"launches": launches, "shape": out.shape, "is_replay": not checked.called}
+
+
+def both_ways(call, op, layout, rows, change=lambda arguments: arguments):
+    def arguments():
+        return sample_arguments(op, layout, BF16, rows)
+
+    forget_choices()
+    with mock.patch.object(launch, "TESTED_VERSIONS", ()):
+        launches_of(call, arguments())
+        dispatched = launches_of(call, change(arguments()))
+    forget_choices()
+    launches_of(call, arguments())
+    return {"dispatched": dispatched, "repeated": launches_of(call, change(arguments()))}
+
+
+def misaligned(arguments):
+    x, *rest = arguments
+    return torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view_as(x), *rest
+
+
+def main():
+    driver = CudaDriver()
+    driver.get_device_capability = lambda device: (9, 0)
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda device: STREAM
+    triton.runtime.driver.set_active(driver)
+    triton.knobs.runtime.kernel_load_end_hook.add(note_kernel)
+    observer = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "observer")
+    observer.value = ctypes.cast(observe, ctypes.c_void_p).value
+    backend._unavailable = lambda request: None
+    dense, stack = Layout(INT4, 64, 512), Layout(INT4, 64, 128, 4)
+    cases = {
+        "one row": (linear, "linear", dense, 1),
+        "several rows": (linear, "linear", dense, 5),
+        "no bias": (linear, "linear", dense, 5, lambda arguments: (*arguments[:2], None)),
+        "misaligned": (linear, "linear", dense, 5, misaligned),
+        "experts": (experts_block, "experts_block", stack, 2),
+    }
+    print(json.dumps({name: both_ways(*case) for name, case in cases.items()}))
+
+
+if __name__ == "__main__":
+    main()
