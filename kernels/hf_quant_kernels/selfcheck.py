@@ -13,7 +13,6 @@ from .formats import Layout
 from .implementation import Fault, Kernel, Request
 from .operations import OPERATIONS
 from .samples import Arguments, Sampler
-from .samples import random_weight as random_weight  # to be removed
 
 
 def sample_arguments(

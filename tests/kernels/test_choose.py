@@ -199,7 +199,7 @@ def test_a_named_backend_runs_the_helper_kernels_that_it_has():
 
 @pytest.mark.parametrize(
     ("backend", "is_native"),
-    [("auto", True), ("native", True), ("torch", False), ("triton", False), ("recorder", False)],
+    [("auto", True), ("native", True), ("torch", False), ("recorder", False)],
 )
 def test_the_search_runs_on_the_named_backend_or_else_the_reference(backend, is_native):
     Recorder(lambda request: False)

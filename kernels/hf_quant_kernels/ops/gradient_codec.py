@@ -51,9 +51,6 @@ class GradientCodec(NamedTuple):
         return Quantized(*results)
 
 
-Codec = GradientCodec  # to be removed
-
-
 def _run(op: str, dtype: torch.dtype, backend: str, first: Tensor, *rest: object) -> Any:
     kernel = find_kernel(op, first.device, dtype, 1, None, backend)  # one choice for all sizes
     others = (each.contiguous() if isinstance(each, Tensor) else each for each in rest)
