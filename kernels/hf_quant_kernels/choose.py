@@ -43,6 +43,8 @@ _helpers: dict[tuple[object, ...], Kernel] = {}
 _shortcuts: dict[tuple[object, ...], Found | None] = {}
 # What `Implementation.bind` returned, by the operator's own key. Operators read this directly.
 repeats: dict[tuple[object, ...], Kernel | None] = {}
+# Whoever keeps a kernel must choose again once this entry is another object.
+state = {"epoch": object()}
 _reported_faults: set[str] = set()
 
 
@@ -173,6 +175,12 @@ def find_shortcut(
     return _shortcuts[key]
 
 
+def is_outranked(implementation: Implementation, request: Request, backend: str) -> bool:
+    """Whether "auto" would give the request to a backend above this one."""
+    above = _implementations[: _implementations.index(implementation)]
+    return backend == "auto" and any(_refusal(each, request) is None for each in above)
+
+
 def remember_repeat(key: tuple[object, ...], found: Found, tokens: int, *example: object) -> None:
     """Let the backend bind a call that has just been checked, and keep the result in `repeats`.
 
@@ -186,6 +194,7 @@ def forget_choices() -> None:
     """Empty every cache of kernels, so that the next calls choose again."""
     for cache in (repeats, _found, _helpers, _shortcuts):
         cache.clear()
+    state["epoch"] = object()
 
 
 def _refusal(implementation: Implementation, request: Request) -> str | None:

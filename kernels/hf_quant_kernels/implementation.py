@@ -72,3 +72,13 @@ class Implementation(ABC):
         then takes the checked path. Like a kernel, it must keep no tensor.
         """
         return None
+
+    def capture(self, request: Request, block: Any) -> Kernel:
+        """The kernel of a fused operation, with its second argument fixed as `block`.
+
+        Unlike a kernel, the result may keep the block's tensors and their addresses. The caller
+        drops it as soon as one of those tensors is replaced or moved, but not when one is edited
+        in place, so it must keep no copy of their values.
+        """
+        kernel = self.kernel(request)
+        return lambda x, *rest: kernel(x, block, *rest)

@@ -11,10 +11,20 @@ activations the kernel quantizes them, but MX activations arrive already rounded
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from . import samples
+from . import block_samples, samples
+from .blocks import ClampedGate
 from .gates import GATE_NAMES, GATES
 from .implementation import Kernel
-from .reference import fit, gradient_codec, grouped_matmul, matmul, microscaling
+from .reference import (
+    attention,
+    blocks,
+    fit,
+    gradient_codec,
+    grouped_matmul,
+    matmul,
+    microscaling,
+    norms,
+)
 
 
 class Operation(NamedTuple):
@@ -76,5 +86,34 @@ _ROWS = (
         samples.fit_grids,
         variants=({"whole_zeros": True}, {"symmetric": True}, {"weights": "fp6_e3m2"}),
     ),
+    # The fused operations. blocks.py describes their arguments. The request's dtype is the model's,
+    # and only the last axis of their keys, values, masks, cosines and sines need be contiguous.
+    Operation("pre_norm", norms.pre_norm, block_samples.pre_norm, opt_in=True),
+    Operation("post_norm", norms.post_norm, block_samples.post_norm, opt_in=True),
+    Operation("float_linear", blocks.float_linear, block_samples.float_linear, opt_in=True),
+    Operation("projections", blocks.projections, block_samples.projections, opt_in=True),
+    Operation("rotary_append", attention.rotary_append, block_samples.rotary_append, opt_in=True),
+    Operation(
+        "attention",
+        attention.attention,
+        block_samples.attention,
+        variants=({"mask": "boolean"}, {"mask": "float", "soft_cap": 2.0, "has_sinks": True}),
+        opt_in=True,
+    ),
+    Operation(
+        "gated_mlp",
+        blocks.gated_mlp,
+        block_samples.gated_mlp,
+        variants=tuple({"gate": gate} for gate in GATES if gate != "silu"),
+        opt_in=True,
+    ),
+    Operation(
+        "moe_block",
+        blocks.moe_block,
+        block_samples.moe_block,
+        variants=({"uses_sigmoid": True}, {"gate": ClampedGate(1.702, 1.0)}),
+        opt_in=True,
+    ),
+    Operation("decoder_layers", blocks.decoder_layers, block_samples.decoder_layers, opt_in=True),
 )
 OPERATIONS = {operation.name: operation for operation in _ROWS}

@@ -49,6 +49,9 @@ class NativeImplementation(Implementation):
         binder = repeats.BINDERS.get(request.op)
         return None if binder is None else binder(_loaded_library().functions, *example)
 
+    def capture(self, request: Request, block: Any) -> Kernel:
+        return NativeKernels(_loaded_library().functions).capture(request.op, block)
+
 
 def _loaded_library() -> bindings.Library:
     library = bindings.load()

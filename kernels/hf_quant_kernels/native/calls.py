@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
-from ..formats import Layout
+from ..formats import Layout, PackedWeight
 from ..gates import GATES
-from .bindings import CExpertsBlock, CLayout, CProduct, packer
+from .interface import CExpertsBlock, CLayout, CProduct, packer
 
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 TYPES = {**FLOAT_TYPES, torch.int8: 4}
 SCALE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "e8m0": 3}
 OUT_OF_MEMORY = 1
 
-_layouts: dict[str, CLayout] = {}
+_layouts: dict[object, CLayout] = {}
 _forked = False
 _pack_product, _pack_experts_block = packer(CProduct), packer(CExpertsBlock)
 
@@ -59,6 +60,24 @@ def describe(layout: Layout) -> int:
             ),
         )
     return ctypes.addressof(described)
+
+
+def describe_unpacked(weight: Tensor) -> int:
+    """Like `describe`, for a float matrix or stack."""
+    key = (weight.shape, weight.dtype)
+    if key not in _layouts:
+        sizes = (1, *weight.shape)[-3:]
+        _layouts.setdefault(key, CLayout(*sizes, is_unpacked=1, float_type=TYPES[weight.dtype]))
+    return ctypes.addressof(_layouts[key])
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def weight_fields(weight: PackedWeight) -> tuple[int, ...]:
+    """The fields of `CWeight`."""
+    return describe(weight.layout), *map(address, weight.tensors)
 
 
 def check(status: int) -> None:

@@ -1,23 +1,22 @@
 """The kernels, as calls into the native library. The operators have checked every size."""
 
-import ctypes
-
 import torch
 from torch import Tensor
 
 from ..formats import Format, PackedWeight
 from ..reference import matmul
-from .bindings import CGridSearch, CGroupedMatmul, CWeight
-from .calls import FLOAT_TYPES, TYPES, check, describe, experts_block_call, product_call, threads
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _weight(weight: PackedWeight) -> tuple[int, ...]:
-    """The fields of `CWeight`."""
-    return describe(weight.layout), *map(_address, weight.tensors)
+from .blocks import NativeBlockKernels
+from .calls import (
+    FLOAT_TYPES,
+    TYPES,
+    address,
+    check,
+    experts_block_call,
+    product_call,
+    threads,
+    weight_fields,
+)
+from .interface import CGridSearch, CGroupedMatmul, CWeight
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -25,11 +24,8 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in FLOAT_TYPES else tensor.float()
 
 
-class NativeKernels:
+class NativeKernels(NativeBlockKernels):
     """The kernels of one build of the library. Each method runs the operation of its name."""
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         return self.experts(x, weight, None, bias)
@@ -44,7 +40,7 @@ class NativeKernels:
         out = x.new_empty((assignments, weight.layout.rows))
         bias_dtype = x.dtype if bias is None else bias.dtype
         call = product_call(self._library, x.dtype, bias_dtype, assignments, assignments // len(x))
-        call(_weight(weight), *map(_address, (x, bias, expert_ids, out)))
+        call(weight_fields(weight), *map(address, (x, bias, expert_ids, out)))
         return out
 
     def experts_block(
@@ -60,7 +56,7 @@ class NativeKernels:
         out = x.new_empty((len(x), down.layout.rows))
         tokens, top_k = expert_ids.shape
         call = experts_block_call(self._library, x.dtype, routing.dtype, tokens, top_k, gate)
-        call(_weight(up), _weight(down), *map(_address, (x, routing, expert_ids, out)))
+        call(weight_fields(up), weight_fields(down), *map(address, (x, routing, expert_ids, out)))
         return out
 
     def embedding(self, ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
@@ -76,8 +72,8 @@ class NativeKernels:
         rows = out.shape[:-1].numel()
         check(
             self._library.hfq_decode(
-                CWeight(*_weight(weight)),
-                _address(ids),
+                CWeight(*weight_fields(weight)),
+                address(ids),
                 rows,
                 out.data_ptr(),
                 TYPES[dtype],
@@ -107,7 +103,7 @@ class NativeKernels:
         tensors = (x, weight, scale.float(), offset, per_token_scale, bias, group_list, out)
         sizes = (len(x), columns, rows, experts, *weight.stride())
         problem = CGroupedMatmul(
-            *map(_address, tensors), *sizes, cumulative, TYPES[output_dtype], act_type
+            *map(address, tensors), *sizes, cumulative, TYPES[output_dtype], act_type
         )
         check(self._library.hfq_grouped_matmul(problem, threads()))
         return out
@@ -126,7 +122,7 @@ class NativeKernels:
         factors = groups.new_tensor(starts)
         scales, offsets = groups.new_empty(2, *groups.shape[:2])
         problem = CGridSearch(
-            *map(_address, (groups, importance, factors, scales, offsets)),
+            *map(address, (groups, importance, factors, scales, offsets)),
             *groups.shape,
             *fmt.value_range,
             2.0 ** (1 - element.exponent_bias) if element.is_float else 0,

@@ -107,6 +107,11 @@ def is_plain_call(x: Tensor, other: Tensor | None) -> bool:
     )
 
 
+def is_inference(*tensors: Tensor | None) -> bool:
+    """Whether a kernel that has no custom op may take these tensors."""
+    return all(is_plain_call(tensor, None) for tensor in tensors if tensor is not None)
+
+
 def op_without_gradient(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Register a custom op that autograd never sees. A compiled model calls it several times
     faster than one made by `torch.library.custom_op`."""

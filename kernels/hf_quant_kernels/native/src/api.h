@@ -1,4 +1,4 @@
-// The library's C interface. ../bindings.py mirrors these structs, so change both together, and
+// The library's C interface. ../interface.py mirrors these structs, so change both together, and
 // raise hfq_interface_version. The library trusts every size: Python has checked the tensors.
 #pragma once
 
@@ -13,6 +13,9 @@ struct Layout {
   int64_t experts, rows, columns, words, groups, group_size;
   int32_t bits, exponent_bits, twos_complement, code_offset, int8_activations;
   Type scale_type;
+  // A weight that is not packed has only a shape and a type, and its numbers lie at `codes`.
+  int32_t is_unpacked;
+  Type float_type;
 };
 
 struct Weight {

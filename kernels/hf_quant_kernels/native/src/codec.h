@@ -20,7 +20,7 @@ struct Codec {
   static constexpr int kBits = Bits;
   static constexpr bool kIsFloat = ExponentBits > 0, kTwosComplement = TwosComplement;
   static constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
-  static constexpr int kSteps = 32 / kLow, kParts = 8 / kLow;
+  static constexpr int kSteps = 32 / kLow, kParts = 8 / kLow, kPairs = kSteps / 2;
   static constexpr int kChunkCodes = kSteps * kLanes, kChunkBytes = kChunkCodes * Bits / 8;
 
   Words low, high;
@@ -51,6 +51,21 @@ struct Codec {
       return codes | ((high << kLow) & every_byte(kHighMask));
     else
       return codes | ((high >> (shift - kLow)) & every_byte(kHighMask));
+  }
+
+  // Two integer codes a lane, as 16-bit numbers: those of steps Pair and Pair + kPairs.
+  template <int Pair>
+  HFQ_INLINE Words pairs() const {
+    using Unsigned = uint16_t __attribute__((vector_size(sizeof(Words))));
+    if constexpr (TwosComplement) {
+      return (Words)((Shorts)((Unsigned)low << (8 - 8 * Pair)) >> 8);
+    } else if constexpr (kHigh > 0) {
+      const Unsigned codes = (Unsigned)bytes<Pair % kParts>();
+      return (Words)(Pair < kParts ? codes & 0xFF : codes >> 8);
+    } else {
+      const Unsigned codes = (Unsigned)low >> int(Bits * Pair);
+      return (Words)(Pair == kPairs - 1 ? codes : codes & uint16_t((1 << Bits) - 1));
+    }
   }
 
   // Returns the step's values divided by unit(Step), a power of two. Masking a field where it lies

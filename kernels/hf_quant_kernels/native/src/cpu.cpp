@@ -1,7 +1,7 @@
 // What the library tells Python about itself and about the processor.
 #include <cstring>
 
-#include "api.h"
+#include "block_api.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -9,7 +9,7 @@
 #include <sys/auxv.h>
 #endif
 
-int32_t hfq_interface_version() { return 3; }
+int32_t hfq_interface_version() { return 4; }
 
 int64_t hfq_size_of(const char* name) {
 #define HFQ_STRUCT(type) \
@@ -20,6 +20,19 @@ int64_t hfq_size_of(const char* name) {
   HFQ_STRUCT(ExpertsBlock);
   HFQ_STRUCT(GroupedMatmul);
   HFQ_STRUCT(GridSearch);
+  HFQ_STRUCT(Values);
+  HFQ_STRUCT(Strided);
+  HFQ_STRUCT(Matrix);
+  HFQ_STRUCT(Norm);
+  HFQ_STRUCT(Mlp);
+  HFQ_STRUCT(Router);
+  HFQ_STRUCT(Moe);
+  HFQ_STRUCT(Heads);
+  HFQ_STRUCT(Scoring);
+  HFQ_STRUCT(Layer);
+  HFQ_STRUCT(Positions);
+  HFQ_STRUCT(LayerCache);
+  HFQ_STRUCT(Rows);
 #undef HFQ_STRUCT
   return -1;
 }

@@ -100,13 +100,7 @@ struct IntegerDot {
 // Rounds `length` activations in place to whole numbers of at most 127, and returns their scale.
 // It must agree with quantize_rows in ../../formats/activations.py.
 inline float quantize_row(float* x, int64_t length) {
-  Ints largest{};  // as integers, magnitudes keep their order and NaN is above them all
-  for (int64_t k = 0; k < length; k += kLanes) {
-    const Ints bits = (Ints)magnitude(load<Floats>(x + k));
-    largest = bits > largest ? bits : largest;
-  }
-  int32_t bits = 0;
-  for (int i = 0; i < kLanes; ++i) bits = std::max(bits, largest[i]);
+  const int32_t bits = largest_bits(x, length);
   const float scale = bits >= 0x7F800000 ? __builtin_nanf("") : load<float>(&bits) / 127;
   for (int64_t k = 0; k < length; k += kLanes) {
     store(x + k, scale > 0 ? round_small(clamp(load<Floats>(x + k) / scale, -127, 127)) : Floats{});

@@ -125,8 +125,10 @@ Status hfq_grouped_matmul(const GroupedMatmul* problem, int32_t threads) {
     }
     const int64_t row_bytes = p.rows * size_of(p.out_type);
     std::memset(static_cast<char*>(p.out) + done * row_bytes, 0, (p.tokens - done) * row_bytes);
-    run_batches<GroupedKernel<Int8Matmul>, GroupedKernel<WideInt8Matmul>>(p, batches, p.rows,
-                                                                          threads);
+    Tasks tasks;
+    add_kernels<GroupedKernel<Int8Matmul>, GroupedKernel<WideInt8Matmul>>(tasks, p, batches,
+                                                                          p.rows);
+    tasks.run(threads);
     return true;
   });
 }

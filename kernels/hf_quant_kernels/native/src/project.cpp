@@ -1,4 +1,5 @@
 // Linear layers and experts: routes tokens to batches, and picks the kernel.
+#include "project.h"
 #include "float_kernel.h"
 #include "integer_kernel.h"
 #include "w8a8_kernel.h"
@@ -15,35 +16,6 @@ constexpr int64_t kBlockFloats = 1 << 23;
 // Longer rows go to IntegerKernel, which adds up short integer sums as floats.
 constexpr int64_t kLongestInt32Sum = INT32_MAX / (128 * 128);
 
-bool in_stack(int64_t id, const Layout& layout) { return id >= 0 && id < layout.experts; }
-
-// The assignments (pairs of a token and an expert), sorted by expert and cut into batches. An
-// expert without tokens gets no batch, and so costs nothing.
-struct Routes {
-  std::vector<int64_t> order;
-  std::vector<Batch> batches;
-
-  Routes(const int64_t* ids, int64_t assignments, const Layout& layout) {
-    if (!ids) {
-      add_batches(batches, 0, 0, assignments);
-      return;
-    }
-    // Each id is read once: another thread may be writing to the caller's tensor.
-    std::vector<std::pair<int64_t, int64_t>> routed;
-    for (int64_t assignment = 0; assignment < assignments; ++assignment) {
-      if (const int64_t id = ids[assignment]; in_stack(id, layout))
-        routed.emplace_back(id, assignment);
-    }
-    std::sort(routed.begin(), routed.end());
-    for (size_t first = 0, end = 0; first < routed.size(); first = end) {
-      for (; end < routed.size() && routed[end].first == routed[first].first; ++end) {
-        order.push_back(routed[end].second);
-      }
-      add_batches(batches, routed[first].first, first, end - first);
-    }
-  }
-};
-
 // Counts the tokens that each expert receives in the whole call.
 std::vector<int64_t> count_tokens(const ExpertsBlock& block) {
   std::vector<int64_t> counts(block.up.layout->experts);
@@ -53,31 +25,11 @@ std::vector<int64_t> count_tokens(const ExpertsBlock& block) {
   return counts;
 }
 
-template <class Narrow, class Wide>
-void run(const Projection& p, const Routes& routes, int threads) {
-  run_batches<Narrow, Wide>(p, routes.batches, p.weight.layout->rows, threads);
-}
-
 bool project(const Projection& p, const Routes& routes, int threads) {
-  const Layout& layout = *p.weight.layout;
-  if (!p.weight.codes || !p.weight.scales || !p.x || !p.out) return false;
-  if (layout.int8_activations && layout.twos_complement && layout.groups == 1 &&
-      layout.columns <= kLongestInt32Sum) {
-    run<W8A8Kernel<Int8Matmul>, W8A8Kernel<WideInt8Matmul>>(p, routes, threads);
-    return true;
-  }
-  return with_codec(layout, [&](auto codec) {
-    using C = decltype(codec);
-    if constexpr (!C::kIsFloat) {
-      if (layout.int8_activations)
-        return run<IntegerKernel<C>, WideIntegerKernel<C>>(p, routes, threads);
-    }
-    if constexpr (kHasBfloat16) {
-      if (p.model_type == kBfloat16)
-        return run<FloatKernel<C>, WideFloatKernel<C, Bfloat16Operands>>(p, routes, threads);
-    }
-    run<FloatKernel<C>, WideFloatKernel<C, Float32Operands>>(p, routes, threads);
-  });
+  Tasks tasks;
+  if (!add_projection(tasks, p, routes.batches)) return false;
+  tasks.run(threads);
+  return true;
 }
 
 // Writes one token's result: its experts' rows, weighted and summed in the order of `ids`.
@@ -95,6 +47,37 @@ void combine(const ExpertsBlock& block, const float* rows, int64_t token) {
 }
 
 }  // namespace
+
+bool add_projection(Tasks& tasks, const Projection& p, const std::vector<Batch>& batches) {
+  const Layout& layout = *p.weight.layout;
+  const int64_t rows = layout.rows;
+  if (!p.weight.codes || !p.x || !p.out) return false;
+  if (layout.is_unpacked) return add_unpacked_projection(tasks, p, batches), true;
+  if (!p.weight.scales) return false;
+  if (layout.int8_activations && layout.twos_complement && layout.groups == 1 &&
+      layout.columns <= kLongestInt32Sum) {
+    add_kernels<W8A8Kernel<Int8Matmul>, W8A8Kernel<WideInt8Matmul>>(tasks, p, batches, rows);
+    return true;
+  }
+  return with_codec(layout, [&](auto codec) {
+    using C = decltype(codec);
+    if constexpr (!C::kIsFloat) {
+      if (layout.int8_activations)
+        return add_kernels<IntegerKernel<C>, WideIntegerKernel<C>>(tasks, p, batches, rows);
+    }
+    const bool is_bfloat16 = p.model_type == kBfloat16;
+    using Wide = WideFloatKernel<C, Float32Operands>;
+    using WideBfloat16 =
+        std::conditional_t<kHasBfloat16, WideFloatKernel<C, Bfloat16Operands>, Wide>;
+    std::vector<Batch> few = is_bfloat16 ? add_wide_kernel<WideBfloat16>(tasks, p, batches, rows)
+                                         : add_wide_kernel<Wide>(tasks, p, batches, rows);
+    if (kHasInt16Kernels && !C::kIsFloat && is_bfloat16)
+      add_int16_projection(tasks, p, std::move(few));
+    else
+      add_kernel<FloatKernel<C>>(tasks, p, std::move(few), rows);
+  });
+}
+
 }  // namespace hfq
 
 using namespace hfq;

@@ -18,6 +18,7 @@ struct Projection {
   Type out_type;
   const int64_t* order;  // maps a position in the batches to a row of `out`; null if they are equal
   int64_t repeat;        // how many rows of `out` each row of `x` gives
+  int64_t out_stride = weight.layout->rows;  // longer where other products fill the rest of a row
 
   int64_t assignment(const Batch& batch, int64_t token) const {
     return order ? order[batch.first + token] : batch.first + token;
@@ -44,7 +45,8 @@ struct Projection {
   // Adds the bias to a token's results for `count` rows from `first_row`, and stores them.
   HFQ_INLINE void write_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count,
                                const float* results) const {
-    const int64_t rows = weight.layout->rows, start = assignment(batch, token) * rows + first_row;
+    const int64_t rows = weight.layout->rows,
+                  start = assignment(batch, token) * out_stride + first_row;
     for (int64_t n = 0; n < count; n += kLanes) {
       Floats values = load<Floats>(results + n);
       if (bias) values += read(bias, bias_type, batch.expert * rows + first_row + n, count - n);

@@ -37,6 +37,8 @@ constexpr int kRegisters = 16;
 #endif
 
 constexpr bool kHasWideKernels = kLanes == 16;  // see wide.h
+// See int16_kernel.h. With four lanes, multiplying pairs of 16-bit numbers gains little.
+constexpr bool kHasInt16Kernels = kLanes > 4;
 #if defined(__AVX512BF16__) || (HFQ_LANES == 16 && !defined(HFQ_AVX512))
 constexpr bool kHasBfloat16 = true;  // the build for tests emulates it
 #else
@@ -218,6 +220,15 @@ template <class V>
 HFQ_INLINE auto sum_lanes(V v) {
   unroll<__builtin_ctz(kLanes)>(
       [&](auto i) HFQ_LAMBDA { v += shuffle<Swap<(kLanes / 2 >> i.value)>>(v, v); });
+  return v[0];
+}
+
+template <class V>
+HFQ_INLINE auto largest_lane(V v) {
+  unroll<__builtin_ctz(kLanes)>([&](auto i) HFQ_LAMBDA {
+    const V other = shuffle<Swap<(kLanes / 2 >> i.value)>>(v, v);
+    v = other > v ? other : v;
+  });
   return v[0];
 }
 

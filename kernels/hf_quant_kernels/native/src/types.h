@@ -107,4 +107,22 @@ HFQ_INLINE void write(void* base, Type type, int64_t index, int64_t count, Float
   store_some(bytes + index, __builtin_convertvector(to_int8(x, -128), Bytes), count);
 }
 
+// The bits of the largest magnitude among `length` floats, which fill whole vectors.
+inline int32_t largest_bits(const float* x, int64_t length) {
+  Ints largest{};  // as integers, magnitudes keep their order and NaN is above them all
+  for (int64_t k = 0; k < length; k += kLanes) {
+    const Ints bits = (Ints)magnitude(load<Floats>(x + k));
+    largest = bits > largest ? bits : largest;
+  }
+  return largest_lane(largest);
+}
+
+// Calls f with one of the three float types as a compile-time constant.
+template <class F>
+void with_float_type(Type type, F&& f) {
+  if (type == kFloat16) return f(std::integral_constant<Type, kFloat16>{});
+  if (type == kBfloat16) return f(std::integral_constant<Type, kBfloat16>{});
+  f(std::integral_constant<Type, kFloat32>{});
+}
+
 }  // namespace hfq

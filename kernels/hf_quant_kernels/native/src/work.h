@@ -1,68 +1,9 @@
-// Cutting a product into tasks, and running them on threads with private scratch memory.
-//
-// One task computes each of its results whole, in a fixed order, so results do not depend on the
-// number of threads.
+// Cutting a product into tasks: batches of tokens by slices of the weight's rows.
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <vector>
-
-#include "api.h"
-#include "simd.h"
+#include "tasks.h"
 
 namespace hfq {
-
-// Uninitialised memory that starts on a cache line.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(int64_t count) : memory_(new char[count * sizeof(T) + 64]) {}
-  T* data() const { return reinterpret_cast<T*>((uintptr_t(memory_.get()) + 63) & ~uintptr_t(63)); }
-  T& operator[](int64_t i) const { return data()[i]; }
-
- private:
-  std::unique_ptr<char[]> memory_;
-};
-
-// Each thread calls `make_worker()` once, then calls that worker on runs of consecutive tasks. The
-// first runs are long, so that a worker can reuse the input that it prepared. Later ones shrink, so
-// that the threads finish together.
-template <class MakeWorker>
-void run_tasks(int64_t tasks, int threads, MakeWorker&& make_worker) {
-  threads = int(std::min<int64_t>(threads, tasks));
-  std::atomic<int64_t> next{0};
-  std::atomic<bool> out_of_memory{false};
-  auto work = [&] {
-    try {
-      auto worker = make_worker();
-      for (int64_t first = next; first < tasks; first = next) {
-        const int64_t end = first + ceil_div(tasks - first, 2 * threads);
-        if (!next.compare_exchange_weak(first, end)) continue;
-        for (int64_t task = first; task < end; ++task) worker(task);
-      }
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;  // an exception must not leave an OpenMP region
-    }
-  };
-  if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-    work();
-  } else if (tasks > 0) {
-    work();
-  }
-  if (out_of_memory) throw std::bad_alloc();
-}
-
-// Runs the body of an entry point, which no exception may leave.
-template <class F>
-Status guarded(F&& f) {
-  try {
-    return f() ? kOk : kBadArgument;
-  } catch (const std::bad_alloc&) {
-    return kOutOfMemory;
-  }
-}
 
 // Some of the tokens that go to one expert: positions first .. first + count - 1 of the caller's
 // order of the tokens.
@@ -94,12 +35,11 @@ using Tile = T[kBatchTokens][kTaskRows];
 // Each thread makes a `Kernel(problem, longest batch)`. It runs `kernel.prepare(batch)` when it
 // comes to a batch, then `kernel.compute(batch, first_row, rows)` for slices of the weight's rows.
 template <class Kernel, class Problem>
-void run_kernel(const Problem& problem, const std::vector<Batch>& batches, int64_t rows,
-                int threads) {
-  const int64_t slices = ceil_div(rows, kTaskRows);
+void add_kernel(Tasks& tasks, const Problem& problem, std::vector<Batch> batches, int64_t rows) {
+  const int64_t slices = ceil_div(rows, kTaskRows), count = int64_t(batches.size()) * slices;
   int64_t longest = 0;
   for (const Batch& batch : batches) longest = std::max(longest, batch.count);
-  run_tasks(int64_t(batches.size()) * slices, threads, [&] {
+  tasks.add(count, [=, batches = std::move(batches)] {
     return [&, kernel = Kernel(problem, longest), prepared = int64_t(-1)](int64_t task) mutable {
       const Batch& batch = batches[task / slices];
       if (std::exchange(prepared, task / slices) != task / slices) kernel.prepare(batch);
@@ -109,19 +49,26 @@ void run_kernel(const Problem& problem, const std::vector<Batch>& batches, int64
   });
 }
 
-// Gives the experts with many tokens to the Wide kernel, where the build has one.
-template <class Narrow, class Wide, class Problem>
-void run_batches(const Problem& problem, const std::vector<Batch>& batches, int64_t rows,
-                 int threads) {
+// Gives the experts with many tokens to the Wide kernel, where the build has one, and returns the
+// other batches.
+template <class Wide, class Problem>
+std::vector<Batch> add_wide_kernel(Tasks& tasks, const Problem& problem,
+                                   const std::vector<Batch>& batches, int64_t rows) {
   if constexpr (kHasWideKernels) {
     std::vector<Batch> few, many;
     for (const Batch& batch : batches)
       (batch.expert_tokens < Wide::kLeastTokens ? few : many).push_back(batch);
-    run_kernel<Wide>(problem, many, rows, threads);
-    run_kernel<Narrow>(problem, few, rows, threads);
+    add_kernel<Wide>(tasks, problem, std::move(many), rows);
+    return few;
   } else {
-    run_kernel<Narrow>(problem, batches, rows, threads);
+    return batches;
   }
+}
+
+template <class Narrow, class Wide, class Problem>
+void add_kernels(Tasks& tasks, const Problem& problem, const std::vector<Batch>& batches,
+                 int64_t rows) {
+  add_kernel<Narrow>(tasks, problem, add_wide_kernel<Wide>(tasks, problem, batches, rows), rows);
 }
 
 // Calls f with `count`, which is 1 to Most, as a compile-time constant.

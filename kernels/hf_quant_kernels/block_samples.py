@@ -1,0 +1,150 @@
+"""Small arguments for the fused operations, as samples.py has them for the others.
+
+No size fills a vector or a tile, and each sample mixes packed and float weights.
+"""
+
+import torch
+from torch import Tensor
+
+from .blocks import (
+    CacheSpan,
+    ClampedGate,
+    DecoderLayer,
+    Heads,
+    KeyValueBuffer,
+    Mlp,
+    Moe,
+    Norm,
+    Positions,
+    Projection,
+    Router,
+    Scoring,
+)
+from .formats import Format, Layout
+from .samples import Arguments, Sampler
+
+WIDTH, INNER, EXPERTS, CACHED = 70, 26, 6, 135
+QUERY_HEADS, KEY_HEADS, HEAD_SIZE, ROTATED_SIZE = 4, 2, 38, 22
+QUERY_WIDTH, KEY_WIDTH = QUERY_HEADS * HEAD_SIZE, KEY_HEADS * HEAD_SIZE
+INT4 = Format.of("int4", 32, column_scale=True)
+
+
+def packed(
+    make: Sampler, rows: int, columns: int, experts: int | None = None, fmt: Format = INT4
+) -> Projection:
+    layout = Layout(fmt, rows, columns, experts)
+    return Projection(make.weight(layout), make.normal(*layout.shape[:-1]))
+
+
+def unpacked(make: Sampler, *shape: int) -> Projection:
+    return Projection(make.normal(*shape) / shape[-1] ** 0.5, make.normal(*shape[:-1]))
+
+
+def norm(make: Sampler, size: int) -> Norm:
+    return Norm(make.normal(size) / 8, epsilon=0.01, offset=0.5)
+
+
+def mlp(make: Sampler, gate: str | ClampedGate = "silu", fmt: Format = INT4) -> Mlp:
+    up = packed(make, INNER, WIDTH, fmt=fmt), unpacked(make, INNER, WIDTH)
+    return Mlp(up, packed(make, WIDTH, INNER, fmt=fmt), gate)
+
+
+def moe(make: Sampler, router: Router, gate: str | ClampedGate = "silu", fmt: Format = INT4) -> Moe:
+    up = packed(make, 2 * INNER, WIDTH, EXPERTS, fmt)
+    experts = Mlp((up,), packed(make, WIDTH, INNER, EXPERTS, fmt), gate)
+    return Moe(router, experts, mlp(make, fmt=fmt), unpacked(make, 1, WIDTH))
+
+
+def heads(make: Sampler) -> Heads:
+    norms = norm(make, HEAD_SIZE), norm(make, KEY_WIDTH)
+    return Heads(QUERY_HEADS, KEY_HEADS, HEAD_SIZE, *norms, clip=3.0)
+
+
+def _wide(make: Sampler, *shape: int) -> Tensor:
+    return make.normal(*shape, dtype=torch.float32)
+
+
+def _angles(make: Sampler) -> tuple[Tensor, Tensor]:
+    angles = _wide(make, 1, make.rows, ROTATED_SIZE)
+    return angles.cos().to(make.dtype), angles.sin().to(make.dtype)
+
+
+def _cached(make: Sampler, batch: int) -> Tensor:
+    return make.normal(batch, KEY_HEADS, CACHED + make.rows, HEAD_SIZE)
+
+
+def pre_norm(make: Sampler) -> Arguments:
+    return _wide(make, make.rows, WIDTH), norm(make, WIDTH)
+
+
+def post_norm(make: Sampler) -> Arguments:
+    return _wide(make, make.rows, WIDTH), *pre_norm(make), 0.5
+
+
+def float_linear(make: Sampler) -> Arguments:
+    return make.normal(make.rows, WIDTH), *unpacked(make, INNER, WIDTH)
+
+
+def projections(make: Sampler) -> Arguments:
+    return _wide(make, make.rows, WIDTH), mlp(make).up, make.dtype
+
+
+def rotary_append(make: Sampler) -> Arguments:
+    qkv = _wide(make, 2, make.rows, QUERY_WIDTH + 2 * KEY_WIDTH)
+    return qkv, heads(make), *_angles(make), _cached(make, 2), _cached(make, 2)
+
+
+def attention(
+    make: Sampler, mask: str | None = None, soft_cap: float | None = None, has_sinks: bool = False
+) -> Arguments:
+    query = make.normal(2, QUERY_HEADS, make.rows, HEAD_SIZE)
+    noise = make.normal(2, 1, make.rows, CACHED + make.rows)
+    masks = {
+        None: None,
+        "boolean": noise > 0,
+        "float": noise.masked_fill(noise < 0, torch.finfo(make.dtype).min),
+    }
+    scoring = Scoring(0.3, soft_cap, make.normal(QUERY_HEADS) + 4 if has_sinks else None)
+    return query, _cached(make, 2), _cached(make, 2), masks[mask], mask is None, scoring
+
+
+def gated_mlp(make: Sampler, gate: str = "silu", fmt: Format = INT4) -> Arguments:
+    return make.normal(make.rows, WIDTH) / 4, mlp(make, gate, fmt), make.dtype
+
+
+def moe_block(
+    make: Sampler, uses_sigmoid: bool = False, gate: str | ClampedGate = "silu", fmt: Format = INT4
+) -> Arguments:
+    router = Router(unpacked(make, EXPERTS, WIDTH), top_k=2, normalizes=False)
+    if uses_sigmoid:
+        bias = _wide(make, EXPERTS) / 8
+        router = Router(router.projection, 2, True, True, 2.5, bias, groups=3, top_groups=2)
+    return make.normal(make.rows, WIDTH) / 4, moe(make, router, gate, fmt), make.dtype
+
+
+def decoder_layers(make: Sampler, fmt: Format = INT4) -> Arguments:
+    # Every expert is picked, so that rounding cannot send a token elsewhere.
+    router = Router(unpacked(make, EXPERTS, WIDTH), top_k=EXPERTS, normalizes=True)
+    layers, spans = [], []
+    for feed_forward in (mlp(make, fmt=fmt), moe(make, router, fmt=fmt)):
+        query = packed(make, QUERY_WIDTH, WIDTH, fmt=fmt)
+        layer = DecoderLayer(
+            norm(make, WIDTH),
+            (query, packed(make, KEY_WIDTH, WIDTH, fmt=fmt), unpacked(make, KEY_WIDTH, WIDTH)),
+            heads(make),
+            Scoring(0.5),
+            packed(make, WIDTH, QUERY_WIDTH, fmt=fmt),
+            norm(make, WIDTH),
+            norm(make, WIDTH),
+            feed_forward,
+            norm(make, WIDTH),
+            residual_scale=0.75,
+        )
+        kind = layer.buffer_kind(1, make.dtype, torch.device("cpu"))
+        buffer = KeyValueBuffer.empty(kind, CACHED + make.rows)
+        buffer.keys.copy_(_cached(make, 1))
+        buffer.values.copy_(_cached(make, 1))
+        layers.append(layer)
+        spans.append(CacheSpan(buffer, 3, buffer.capacity))
+    positions = Positions(*_angles(make), mask=None, is_causal=True)
+    return make.normal(1, make.rows, WIDTH) / 2, layers, [positions] * len(layers), spans

@@ -1,0 +1,63 @@
+// Attention over a cache: picks the kernel, and cuts the work into tasks.
+#include "few_queries.h"
+#include "many_queries.h"
+
+namespace hfq {
+namespace {
+
+constexpr int64_t kMostFewTokens = 16;
+
+void attend_few(Call& call, const Attention& a, const Visibility& visibility) {
+  const int64_t groups = a.batch * a.heads.key_heads, blocks = ceil_div(a.cache.length, kBlockKeys);
+  const int64_t queries = a.tokens * (a.heads.query_heads / a.heads.key_heads);
+  const int64_t stride = queries * partial_size(a);
+  float* partials = call.partial_attention.take(groups * blocks * stride);
+  with_float_type(Type(a.cache.keys.type), [&](auto type) {
+    run_tasks(groups * blocks, call.threads, [&] {
+      return [&, kernel = FewQueriesKernel<type.value>(a, visibility)](int64_t task) mutable {
+        kernel.compute(task / blocks, task % blocks, partials + task * stride);
+      };
+    });
+  });
+  for_rows(groups, call.threads, [&](int64_t index) {
+    const QueryGroup group(a, index);
+    for (int64_t query = 0; query < queries; ++query) {
+      join_partials(a, sink_of(a.scoring, group.head(query)),
+                    partials + index * blocks * stride + query * partial_size(a), blocks, stride,
+                    group.output(a, query));
+    }
+  });
+}
+
+void attend_many(Call& call, const Attention& a, const Visibility& visibility) {
+  constexpr int64_t kTile = ManyQueriesKernel::kTileQueries;
+  const int64_t queries = a.tokens * (a.heads.query_heads / a.heads.key_heads);
+  const int64_t tiles = ceil_div(queries, kTile);
+  run_tasks(a.batch * a.heads.key_heads * tiles, call.threads, [&] {
+    return [&, kernel = ManyQueriesKernel(a, visibility)](int64_t task) mutable {
+      // Late tokens see more keys. Taking early and late tiles in turn makes runs of tasks even.
+      const int64_t turn = task % tiles, tile = turn % 2 ? turn / 2 : tiles - 1 - turn / 2;
+      kernel.compute(QueryGroup(a, task / tiles), tile * kTile,
+                     std::min(kTile, queries - tile * kTile));
+    };
+  });
+}
+
+}  // namespace
+
+void attend(Call& call, const Attention& a) {
+  const Visibility visibility(a, call.threads);
+  (a.tokens <= kMostFewTokens ? attend_few : attend_many)(call, a, visibility);
+}
+
+}  // namespace hfq
+
+using namespace hfq;
+
+Status hfq_attention(const Rows* rows, const Strided* query, const Heads* heads,
+                     const Scoring* scoring, const Positions* positions, const LayerCache* cache) {
+  return run_call(*rows, [&](Call& call) {
+    attend(call, {*query, *heads, *scoring, *positions, *cache, rows->out, rows->batch,
+                  rows->tokens, rows->width});
+  });
+}

@@ -1,0 +1,144 @@
+"""Preparing fused blocks for inference: an MLP, an MoE block, or a stack of decoder layers.
+
+A prepared block may hold the addresses of its tensors. Its owner must prepare it again once one of
+them is replaced or moved, or `choose.state` changes. It has no gradient and cannot be traced.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..blocks import BufferKind, CacheSpan, DecoderLayer, Mlp, Moe, Positions
+from ..choose import Found, choose, find, find_kernel, is_outranked, size_class
+from ..formats import PackedWeight
+from ..formats.table import MX_FAMILIES
+from ..implementation import BackendError, Kernel, Request
+from ..reference.blocks import STEPS, decoder_layers
+from ..torch_backend import TorchImplementation
+from .block_checks import (
+    NotFusable,
+    check_feed_forward,
+    check_layer,
+    check_memory,
+    is_plain_float,
+    is_readable_mask,
+    require,
+    weights_of,
+)
+
+
+def find_fused(op: str, device: torch.device, dtype: torch.dtype, rows: int, backend: str) -> Found:
+    """The kernel for a fused operation. The reference does not count: it is no faster than a
+    model's own code."""
+    try:
+        found = find(op, device, dtype, rows, None, backend)
+    except BackendError:
+        raise NotFusable(f"backend={backend!r} cannot run {op} in {dtype} on {device}") from None
+    if isinstance(found.implementation, TorchImplementation):
+        raise NotFusable(
+            f"only PyTorch can run {op} in {dtype} on {device} with backend={backend!r}"
+        )
+    return found
+
+
+def _find_for_block(op: str, block: Any, x: Tensor, backend: str) -> Found:
+    """A fused kernel never takes a product away from the backend that would run it alone."""
+    rows = size_class(x.shape[:-1].numel())
+    found = find_fused(op, x.device, x.dtype, rows, backend)
+    check_memory(block, x.device)
+    for layout in {each.layout for each in weights_of(block) if isinstance(each, PackedWeight)}:
+        require(layout.format.activations not in MX_FAMILIES, "MX activations are emulated")
+        product = "experts" if layout.experts else "linear"
+        chosen = choose(Request(product, x.device, x.dtype, rows, layout), backend).implementation
+        require(chosen is found.implementation, f"the {chosen.name!r} backend runs its products")
+    return found
+
+
+def _takes_a_step_elsewhere(found: Found, backend: str) -> bool:
+    device, dtype, rows = found.request.device, found.request.dtype, found.request.rows
+    requests = (Request(step, device, dtype, rows) for step in STEPS)
+    return any(is_outranked(found.implementation, request, backend) for request in requests)
+
+
+class FusedFeedForward:
+    """An MLP or MoE block, for inputs with the dtype, device, width and size class of `example`."""
+
+    def __init__(self, block: Mlp | Moe, example: Tensor, backend: str) -> None:
+        check_feed_forward(block, example.shape[-1])
+        op = "moe_block" if isinstance(block, Moe) else "gated_mlp"
+        found = _find_for_block(op, block, example, backend)
+        self.backend = found.implementation.name
+        self._run = found.implementation.capture(found.request, block)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._run(x.reshape(-1, x.shape[-1]).contiguous(), x.dtype).view(x.shape)
+
+
+class FusedLayers:
+    """Decoder layers, for inputs with the dtype, device, width and size class of `example`."""
+
+    def __init__(self, layers: Sequence[DecoderLayer], example: Tensor, backend: str) -> None:
+        for layer in layers:
+            check_layer(layer, example.shape[-1])
+        found = _find_for_block("decoder_layers", layers, example, backend)
+        self.layers, self.backend = layers, found.implementation.name
+        self._dtype, self._device = example.dtype, example.device
+        self._kinds: dict[int, list[BufferKind]] = {}
+        self._smallest_head = min(layer.heads.size for layer in layers)
+        if any(isinstance(layer.mlp, Moe) for layer in layers):
+            # Finding this kernel compares it with the reference, on routing that the layers' own
+            # comparison leaves out.
+            find_fused("moe_block", self._device, self._dtype, found.request.rows, backend)
+        if _takes_a_step_elsewhere(found, backend):
+            self._run = _step_by_step(layers, found.request, backend)
+        else:
+            self._run = found.implementation.capture(found.request, layers)
+
+    def buffer_kinds(self, batch: int) -> list[BufferKind]:
+        """What each layer's span must lie in."""
+        if batch not in self._kinds:
+            kinds = [layer.buffer_kind(batch, self._dtype, self._device) for layer in self.layers]
+            self._kinds[batch] = kinds
+        return self._kinds[batch]
+
+    def __call__(
+        self, x: Tensor, positions: Sequence[Positions], spans: Sequence[CacheSpan]
+    ) -> Tensor:
+        """Run x [batch, tokens, width]. If this raises NotFusable, it has written nothing."""
+        batch, tokens, _ = x.shape
+        lengths = {}
+        for where, kind, (buffer, first, end) in zip(
+            positions, self.buffer_kinds(batch), spans, strict=True
+        ):
+            if buffer.kind != kind or not 0 <= first <= end - tokens <= buffer.capacity - tokens:
+                raise NotFusable("the cache does not fit the layers")
+            lengths[id(where), end - first] = where
+        for (_, length), where in lengths.items():
+            self._check_positions(where, batch, tokens, length)
+        return self._run(x.contiguous(), positions, spans)
+
+    def _check_positions(self, where: Positions, batch: int, tokens: int, length: int) -> None:
+        size = where.cos.shape[-1]
+        for angles in (where.cos, where.sin):
+            fits = angles.shape in ((batch, tokens, size), (1, tokens, size))
+            require(
+                fits and is_plain_float(angles, self._device) and angles.stride(2) == 1,
+                "the rotary embedding is of an unknown kind",
+            )
+        require(size % 2 == 0 and size <= self._smallest_head, "the rotary embedding does not fit")
+        require(
+            where.mask is None
+            or is_readable_mask(where.mask, (batch, 1, tokens, length), self._device),
+            "the attention mask is of an unknown kind",
+        )
+
+
+def _step_by_step(layers: Sequence[DecoderLayer], request: Request, backend: str) -> Kernel:
+    """Run each step on the backend that the chooser picks for that step."""
+    step = functools.partial(
+        find_kernel, device=request.device, dtype=request.dtype, rows=request.rows, backend=backend
+    )
+    return lambda x, positions, spans: decoder_layers(x, layers, positions, spans, step)
