@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_quant_kernels.formats import PackedWeight
 
-from . import host
+from . import fusion, host
 from .calibration import plan_refinement
 from .config import QUANT_METHOD, HfQuantConfig
 from .methods import quantize_weight, require_finite
@@ -46,6 +46,7 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
 
     before = Snapshot(model)
     try:
+        fusion.remove(model)  # Calibration must see inside every module.
         plan.pack(config.backend, quantized)
         if refinement:
             refinement.run(floats.__getitem__)

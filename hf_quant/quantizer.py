@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from . import host
+from . import fusion, host
 from .checkpoint.card import add_to_card
 from .checkpoint.save import write_record
 from .checkpoint.save_pretrained import state_for_current_save
@@ -95,7 +95,10 @@ class HfQuantQuantizer(HfQuantizer):
         self.attach(model)
 
     def attach(self, model: nn.Module) -> None:
-        """Mark each model within `model` that has packed weights, so that any can be saved."""
+        """Mark each model within `model` that has packed weights, so that any can be saved.
+
+        This also sets up fused generation, for what the model holds now.
+        """
         activate_integrations()
         self.quantization_config = self.quantization_config.checked_copy(keep_data=False)
         marked: list[str] = []
@@ -109,6 +112,9 @@ class HfQuantQuantizer(HfQuantizer):
             if not any(map(prefix.startswith, marked)):
                 write_record(submodel, self.quantization_config)
             marked.append(prefix)
+        fusion.remove(model)
+        if self.quantization_config.fused:
+            fusion.install(model, self.quantization_config.backend)
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
         return state_for_current_save(model, self.quantization_config), {}
@@ -117,6 +123,7 @@ class HfQuantQuantizer(HfQuantizer):
         self, model: PreTrainedModel, dtype: torch.dtype | None = None
     ) -> PreTrainedModel:
         dequantize_model(model, dtype)
+        fusion.remove(model)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

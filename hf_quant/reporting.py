@@ -1,4 +1,4 @@
-"""`report(model)`: what was quantized, what runs it, and why the rest is float."""
+"""`report(model)`: what was quantized, what runs it, what is fused, and why the rest is not."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from hf_quant_kernels.implementation import BackendError, Request
 
 from . import host
 from .config import HfQuantConfig
+from .fusion import FusionEntry, fusion_entries
 from .nn.module import part_names
 from .nn.sites import Site
 from .nn.ties import identity
@@ -40,6 +41,7 @@ class Report:
     """Prints as a table, in which entries that differ only in a layer's number share a line."""
 
     entries: tuple[Entry, ...]
+    fusion: tuple[FusionEntry, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +71,7 @@ class Report:
             ).rstrip()
             for row in rows
         ]
-        return "\n".join([*lines, "", *self._summary()])
+        return "\n".join([*lines, "", *self._summary(), *self._fusion_lines()])
 
     def _summary(self) -> Iterator[str]:
         packed = [entry for entry in self.entries if entry.backend and entry.nbytes]
@@ -85,6 +87,19 @@ class Report:
             {pair for entry in packed for pair in entry.passed_over.items()}
         ):
             yield f"Passed over {backend}: {reason}."
+
+    def _fusion_lines(self) -> Iterator[str]:
+        alike: dict[tuple[str, str, int, str | None, str | None], list[str]] = {}
+        for entry in self.fusion:
+            pattern = NUMBER.sub("*", f"{entry.name}.")[:-1]
+            key = pattern, entry.part, entry.tier, entry.backend, entry.reason
+            alike.setdefault(key, []).append(entry.name)
+        for (pattern, part, tier, backend, reason), names in alike.items():
+            name = f"{pattern} x {len(names)}" if len(names) > 1 else names[0] or "the model"
+            where = f"{part} (tier {tier}) in {name}"
+            yield (
+                f"Fused on {backend}: {where}." if backend else f"Not fused: {where}, as {reason}."
+            )
 
 
 def _numbered(pattern: str, entries: list[Entry]) -> str:
@@ -127,7 +142,8 @@ def report(model: nn.Module) -> Report:
         elif site.name not in entries:
             entries[site.name] = _packed_entry(site, parameter.device, is_shared=key in seen)
         seen.add(key)
-    return Report(tuple(entries.values()))
+    fusion = fusion_entries(model, config.fused) if config and packed else ()
+    return Report(tuple(entries.values()), tuple(fusion))
 
 
 def _packed_entry(site: Site, device: torch.device, is_shared: bool) -> Entry:

@@ -31,7 +31,7 @@ SAVED = (
     *SETTINGS,
     *("embeddings", "lm_head", "modules_to_not_convert", "overrides", "target_bits", "portable"),
 )
-LOAD_ONLY = ("backend", "dequantize")
+LOAD_ONLY = ("backend", "dequantize", "fused")
 DATA = ("dataset", "tokenizer")  # may be large or private, so they are neither copied nor saved
 ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
 
@@ -61,7 +61,10 @@ class HfQuantConfig(QuantizationConfigMixin):
         portable: Use whole zero points and no column scale, so that an export is lossless.
         backend: "auto", or "triton", "native" or "torch" to use that one or raise. Not saved.
         dequantize: Load a quantized checkpoint as a float model. Not saved.
+        fused: Run recognised layers as fused operations, where that is safe. Not saved.
     """
+
+    fused = True  # for configs in release 1's pickles, which lack the attribute
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         portable: bool = False,
         backend: str = "auto",
         dequantize: bool = False,
+        fused: bool = True,
         **unknown: Any,
     ) -> None:
         require_names("HfQuantConfig", unknown, ARGUMENTS)
@@ -103,6 +107,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.portable = tidy(portable)
         self.backend = backend if backend in backend_names() else tidy(backend)
         self.dequantize = tidy(dequantize)
+        self.fused = tidy(fused)
         self._manifest: Manifest | None = None
         self._check()
 
@@ -118,6 +123,7 @@ class HfQuantConfig(QuantizationConfigMixin):
     def _check(self) -> None:
         require_choice("backend", self.backend, backend_names())
         require_choice("dequantize", self.dequantize, (True, False))
+        require_choice("fused", self.fused, (True, False))
         require_choice("portable", self.portable, (True, False))
         base = {name: getattr(self, name) for name in SETTINGS}
         make_recipe(**base)
@@ -174,8 +180,6 @@ class HfQuantConfig(QuantizationConfigMixin):
         duplicate = HfQuantConfig(**copy.deepcopy(attributes), **(data if keep_data else {}))
         duplicate.manifest = self.manifest
         return duplicate
-
-    _checked_copy = checked_copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HfQuantConfig":
         duplicate = copy.copy(self)

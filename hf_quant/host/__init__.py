@@ -1,5 +1,6 @@
 """Every use of a private or unstable name of Transformers and Accelerate."""
 
+from .attention import ATTENTION_SETTING, attention_tables
 from .keys import (
     KeyMapping,
     exact_renaming,
@@ -23,8 +24,10 @@ from .loading import (
     unsupported_parallelism,
     was_loaded,
 )
+from .model_code import is_copy_of, is_unpatched, modeling_module
 from .models import meta_model, nested_configs, require_no_adapter_or_other_quantizer, submodels
 from .modules import (
+    GATE_METHOD,
     LocalTensorsUnderParallelism,
     apply_gate,
     apply_post_expert_norm,
@@ -35,6 +38,7 @@ from .modules import (
     uses_experts_interface,
     weights_as_saved,
 )
+from .observers import CALL_OVERRIDES, has_hooks, hook_tables, is_watched, remove_hook
 from .offload import (
     execution_device,
     goes_to_disk,
@@ -44,7 +48,7 @@ from .offload import (
     placement,
     replace_offloaded,
 )
-from .patches import HostError
+from .patches import ATTENTION_PATCHES, HostError
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
@@ -65,6 +69,10 @@ from .ties import declared_ties, rewrite_ties
 from .weight_files import superseded_files, variant_of
 
 __all__ = [
+    "ATTENTION_PATCHES",
+    "ATTENTION_SETTING",
+    "CALL_OVERRIDES",
+    "GATE_METHOD",
     "HostError",
     "KeyMapping",
     "LoadOperation",
@@ -74,19 +82,25 @@ __all__ = [
     "accept_loading_attributes",
     "apply_gate",
     "apply_post_expert_norm",
+    "attention_tables",
     "change_class",
     "declared_ties",
     "exact_renaming",
     "execution_device",
     "goes_to_disk",
     "has_default_gate",
+    "has_hooks",
     "holds_distributed_checkpoint",
+    "hook_tables",
     "innermost_forward",
+    "is_copy_of",
     "is_kept_in_float32",
     "is_offloaded",
     "is_offloaded_module",
     "is_optional_key",
+    "is_unpatched",
     "is_unused_key",
+    "is_watched",
     "key_renamer",
     "local_tensor",
     "mark_config_float",
@@ -95,6 +109,7 @@ __all__ = [
     "mark_quantized",
     "marked_for_one_save",
     "meta_model",
+    "modeling_module",
     "nested_configs",
     "never_saved_keys",
     "offload_files",
@@ -104,6 +119,7 @@ __all__ = [
     "prefix_renaming",
     "quantization_method",
     "quantizer_of",
+    "remove_hook",
     "replace_offloaded",
     "replaced",
     "require_no_adapter_or_other_quantizer",

@@ -7,16 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations import moe
 
+GATE_METHOD = "_apply_gate"  # on a module of fused experts
+
 
 def uses_experts_interface(module: nn.Module) -> bool:
     return all(
-        hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+        hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", GATE_METHOD)
     )
 
 
 def has_default_gate(experts: nn.Module) -> bool:
     # The class is asked, because under torch.compile a bound method's `__func__` is a wrapper.
-    gate = vars(experts).get("_apply_gate") or getattr(type(experts), "_apply_gate", None)
+    gate = vars(experts).get(GATE_METHOD) or getattr(type(experts), GATE_METHOD, None)
     return gate is moe._default_apply_gate
 
 

@@ -119,7 +119,7 @@ CONFIG_PATCHES = PatchSet(
     "When hf_quant is imported",
     {
         "transformers.quantizers.auto:LOADING_ATTRIBUTES_CONFIG_TYPES": (
-            "Only the config classes in this tuple can pass `backend` and `dequantize` to the load "
+            "Only the config classes in this tuple can pass settings such as `backend` to the load "
             "of a quantized checkpoint."
         ),
     },
@@ -135,6 +135,16 @@ MODEL_PATCHES = PatchSet(
         "transformers:PreTrainedModel._load_from_state_dict": (
             "`load_state_dict` must accept the markers in a saved file, also on the parent of a "
             "quantized part, where no hook can be registered."
+        ),
+    },
+)
+
+ATTENTION_PATCHES = PatchSet(
+    "When the first model with `fused=True` appears",
+    {
+        "transformers:AttentionInterface.get_interface": (
+            "Our attention stands in for `sdpa` and `eager` in the modules that we have marked. An "
+            "implementation under a new name would change the masks that other code makes."
         ),
     },
 )
@@ -181,7 +191,7 @@ PEFT_PATCHES = PatchSet(
     },
 )
 
-PATCH_SETS = (CONFIG_PATCHES, MODEL_PATCHES, PEFT_PATCHES)
+PATCH_SETS = (CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, PEFT_PATCHES)
 
 # These lasting changes are made on single objects that the user has handed to hf_quant.
 OBJECT_CHANGES = {
@@ -203,6 +213,13 @@ OBJECT_CHANGES = {
     "model.all_tied_weights_keys": "Transformers keeps a second list of the ties here.",
     "module.__class__": "A quantized module becomes a subclass of its float class.",
     "module._old_forward": "Accelerate's hook would otherwise call the float class's `forward`.",
+    "model.layers.__class__": "The list of layers must hand `forward` the fused stand-ins.",
+    "block.__class__": "A recognised MLP or MoE block gets a subclass with a fused `forward`.",
+    "attention.hf_quant_attention": "It marks the modules in which our attention may run.",
+    "model._forward_pre_hooks": (
+        "Hooks on a fused model find its cache, and one on its head multiplies a few rows."
+    ),
+    "cache.layers[i].__class__": "A dynamic cache's layers get a subclass that grows in place.",
     "trainer.train": (
         "`quantize_gradients` must learn which checkpoint training resumes from, to restore its "
         "error buffers."

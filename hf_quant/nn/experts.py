@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from hf_quant_kernels.gates import GATES
@@ -18,9 +18,14 @@ from .low_rank import Updates
 from .module import Orientation, PackedModule
 
 # The kernels' name for each class of activation module that they can apply themselves.
-_GATE_OF_CLASS = {
+_GATE_OF_CLASS: dict[type, str] = {
     type(ACT2FN[each]): name for name, gate in GATES.items() for each in gate.config_names
 }
+
+
+def gate_name(activation: nn.Module | None) -> str | None:
+    """The kernels' name for an activation module, if they have it."""
+    return _GATE_OF_CLASS.get(type(activation))
 
 
 class PackedStack(PackedModule):
@@ -95,7 +100,7 @@ class PackedExperts(PackedStack):
         """The kernels' name for this block's gate, if they can run the whole block at once."""
         plain = self.has_gate and not self.has_bias and not vars(self).get("has_post_expert_norm")
         if plain and len(self.slots) == 2 and host.has_default_gate(self):
-            return _GATE_OF_CLASS.get(type(self._modules.get("act_fn")))
+            return gate_name(self._modules.get("act_fn"))
         return None
 
     def _bias(self, attribute: str) -> Tensor | None:

@@ -140,6 +140,7 @@ def _add_loading(parser: ArgumentParser, computes: bool = False, dequantizes: bo
     if computes:
         _add_choice(group, "dtype", "of the float weights (default: the model's)", default="auto")
         _add_choice(group, "backend", "use this one or fail", default=SUPPRESS)
+        add("--fused", action=BooleanOptionalAction, default=SUPPRESS, help="run fused layers")
     if dequantizes:
         add("--dequantize", action="store_true", default=SUPPRESS, help="decode to floats first")
     add("--model-class", metavar="NAME", help="a class of Transformers (default: the config's)")

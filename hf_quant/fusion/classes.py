@@ -1,0 +1,60 @@
+"""Giving a module a fused `forward`, by making its class a subclass of the one that it had.
+
+The subclass keeps the name, because Transformers and Accelerate find modules by their class's name.
+Pickles name `_blank_module` and the mixins, so those must stay importable.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from .. import host
+
+
+class Memo(dict[Any, Any]):
+    """What a fused module has prepared. It holds addresses, so a copy or a pickle starts empty."""
+
+    def __reduce__(self) -> Any:
+        return Memo, ()
+
+
+class FusedModule(nn.Module):
+    """The base of the mixins that come before a module's own class."""
+
+    ordinary_class: ClassVar[type[nn.Module]]
+    fusion_memo: Memo
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # What was prepared would keep the weights' old memory alive after a move or a cast.
+        self.fusion_memo.clear()
+        return super()._apply(fn, recurse)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _blank_module, type(self).__bases__, self.__getstate__()
+
+
+def ordinary_class(module: nn.Module) -> type[nn.Module]:
+    return module.ordinary_class if isinstance(module, FusedModule) else type(module)
+
+
+def fuse(module: nn.Module, mixin: type[FusedModule]) -> None:
+    host.change_class(module, _fused_class(mixin, type(module)))
+    vars(module)["fusion_memo"] = Memo()
+
+
+def unfuse(module: FusedModule) -> None:
+    host.change_class(module, module.ordinary_class)
+    del vars(module)["fusion_memo"]
+
+
+@functools.cache
+def _fused_class(mixin: type[FusedModule], ordinary: type[nn.Module]) -> type[FusedModule]:
+    attributes = {"ordinary_class": ordinary, "__module__": __name__}
+    return type(ordinary.__name__, (mixin, ordinary), attributes)
+
+
+def _blank_module(mixin: type[FusedModule], ordinary: type[nn.Module]) -> FusedModule:
+    return object.__new__(_fused_class(mixin, ordinary))

@@ -1,0 +1,145 @@
+"""Tier 3: a model's decoder layers, all run by one native call.
+
+The model's own `forward` still runs, and so makes the masks, the rotary embedding and the cache.
+When it asks its list for the layers, it is given stand-ins. Each notes its arguments and passes the
+hidden state on, and the last runs all the layers: fused if it can, and otherwise one by one.
+"""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_kernels.blocks import CacheSpan, KeyValueBuffer, Positions
+from hf_quant_kernels.ops.block_checks import NotFusable, require
+from hf_quant_kernels.ops.blocks import FusedLayers
+
+from .cache import growing_layers
+from .classes import FusedModule, ordinary_class
+from .families import ReadLayer, read_layer
+from .preparing import may_fuse, prepared, require_agreement
+from .reading import Reader
+
+# The list whose model has begun a forward pass in this thread, and has not yet asked for its
+# layers, with the model's family. Anyone else who slices the list gets the real layers.
+expected_list: contextvars.ContextVar[tuple[nn.Module, str] | None] = contextvars.ContextVar(
+    "expected_list", default=None
+)
+
+CACHE_NAMES = ("cache", "past_key_values")
+# A layer's arguments that the fused call reads, or that change nothing inside a layer.
+KNOWN_ARGUMENTS = frozenset(
+    {
+        *CACHE_NAMES,
+        *("attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"),
+        *("return_dict", "logits_to_keep", "labels", "num_items_in_batch", "token_type_ids"),
+    }
+)
+
+Arguments = dict[str, Any]
+
+
+class FusedLayerList(FusedModule):
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)  # type: ignore[misc]
+        expected = None if torch.compiler.is_compiling() else expected_list.get()
+        if expected is None or expected[0] is not self or index.start or index.step:
+            return nn.ModuleList(list(self._modules.values())[index])  # type: ignore[arg-type]
+        expected_list.set(None)
+        return self._stand_ins(expected[1], len(range(len(self._modules))[index]))
+
+    def _stand_ins(self, family: str, count: int) -> list[Callable[..., Tensor]]:
+        calls: list[Arguments] = []
+
+        def stand_in(hidden_states: Tensor, **arguments: Any) -> Tensor:
+            calls.append(arguments)
+            return hidden_states if len(calls) < count else self._run(family, hidden_states, calls)
+
+        return [stand_in] * count
+
+    def _run(self, family: str, x: Tensor, calls: list[Arguments]) -> Tensor:
+        fused = self.prepare(family, x, len(calls)) if x.dim() == 3 and may_fuse(x) else ""
+        if not isinstance(fused, str):
+            try:
+                return _run_fused(*fused, x, calls)
+            except NotFusable:
+                pass
+        for layer, arguments in zip(self._modules.values(), calls, strict=False):
+            x = layer(x, **arguments)  # type: ignore[misc]
+        return x
+
+    def prepare(
+        self, family: str, x: Tensor, count: int
+    ) -> tuple[FusedLayers, Sequence[ReadLayer]] | str:
+        """The first `count` layers, fused for inputs like `x`; or why they cannot be."""
+
+        def describe(reader: Reader) -> list[ReadLayer]:
+            return [read_layer(reader, family, layer) for layer in reader.children(self, count)]
+
+        def build(read: list[ReadLayer], backend: str) -> tuple[FusedLayers, list[ReadLayer]]:
+            fused = FusedLayers([each.block for each in read], x, backend)
+            for layer, each in zip(self._modules.values(), read, strict=False):
+                _compare(layer, each, x, backend)
+            return fused, read
+
+        return prepared(self.fusion_memo, x, describe, build, count)
+
+
+def _run_fused(
+    fused: FusedLayers, read: Sequence[ReadLayer], x: Tensor, calls: list[Arguments]
+) -> Tensor:
+    batch, tokens, _ = x.shape
+    last = calls[-1]
+    unknown = (last[name] for name in last.keys() - KNOWN_ARGUMENTS)
+    require(all(value is None or value is False for value in unknown), "an unknown argument")
+    kinds = fused.buffer_kinds(batch)
+    cache = next((last[name] for name in CACHE_NAMES if last.get(name) is not None), None)
+    if cache is None:
+        # No layer's keys are needed once it has run, so layers share their room.
+        room = {
+            kind: CacheSpan(KeyValueBuffer.empty(kind, tokens), 0, tokens) for kind in set(kinds)
+        }
+        layers, spans = [], [room[kind] for kind in kinds]
+    else:
+        layers = growing_layers(cache, [each.cache_index for each in read])
+        spans = [layer.reserve(kind, tokens) for layer, kind in zip(layers, kinds, strict=True)]
+    out = fused(x, _positions(read, calls, spans, tokens), spans)
+    for layer, span in zip(layers, spans, strict=False):
+        layer.commit(span)
+    return out
+
+
+def _positions(
+    read: Sequence[ReadLayer], calls: list[Arguments], spans: list[CacheSpan], tokens: int
+) -> list[Positions]:
+    """One object serves all the layers that were given the same tensors, and is checked once."""
+    made: dict[tuple[int, int, bool], Positions] = {}
+    positions = []
+    for layer, arguments, span in zip(read, calls, spans, strict=True):
+        angles, mask = arguments["position_embeddings"], arguments["attention_mask"]
+        is_causal = layer.is_causal and mask is None and tokens > 1
+        if is_causal and span.end - span.first != tokens:
+            raise NotFusable("PyTorch would align the causal mask with the first key")
+        key = id(angles), id(mask), is_causal
+        if key not in made:
+            made[key] = Positions(*angles, mask, is_causal)
+        positions.append(made[key])
+    return positions
+
+
+def _compare(layer: Any, read: ReadLayer, like: Tensor, backend: str) -> None:
+    def both_results(noise: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        tokens, block = 5, read.block
+        # A small residual keeps its rounding from hiding what the branches add to it.
+        x, angles = noise(1, tokens, like.shape[-1]) / 64, noise(1, tokens, block.heads.size)
+        rotation = angles.cos(), angles.sin()
+        mask = like.new_full((1, 1, tokens, tokens), torch.finfo(like.dtype).min).triu(1)
+        alone = FusedLayers([block], x, backend)
+        span = CacheSpan(KeyValueBuffer.empty(alone.buffer_kinds(1)[0], tokens), 0, tokens)
+        fused = alone(x, [Positions(*rotation, mask, False)], [span])
+        return fused - x, layer(x, attention_mask=mask, position_embeddings=rotation) - x
+
+    require_agreement(ordinary_class(layer), read.block, like, both_results)
