@@ -21,7 +21,8 @@ def preview(plan: Plan, config: HfQuantConfig | None) -> Report:
         # A load keeps some parameters in float32, whatever the model's dtype.
         if parameter.is_floating_point() and host.is_kept_in_float32(model, name, parameter.dtype):
             parameter.data = parameter.data.float()
-    return report(model)
+    # Fusion is left out, as it is set up only on a model that has its weights.
+    return Report(report(model).entries)
 
 
 def preview_quantizing(plan: Plan, config: HfQuantConfig) -> Report:

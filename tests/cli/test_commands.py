@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, LlamaForCausalLM
 from transformers.utils import logging
 
 import hf_quant
@@ -112,6 +112,14 @@ def test_generate(cli, llama, int4):
     )
     assert generate(llama) == original != coarse == generate(llama, "--weights", "int2")
     assert generate(int4) == generate(int4, "--dequantize") == packed
+
+
+@pytest.mark.parametrize(("flags", "fused"), [([], True), (["--no-fused"], False)])
+def test_fused_reaches_a_saved_model(cli, int4, monkeypatch, flags, fused):
+    models = []
+    monkeypatch.setattr(LlamaForCausalLM, "generate", lambda model, **_: models.append(model))
+    cli("generate", int4, "w5", *flags)
+    assert models[0].hf_quantizer.quantization_config.fused is fused
 
 
 def test_generate_with_a_chat_template_and_an_encoder(cli, tmp_path):

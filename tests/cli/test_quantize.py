@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +17,10 @@ from hf_quant_cli.spill import SMALLEST_BYTES
 from hf_quant_cli.texts import read_texts
 from support.tiny import load, saved, tiny_model
 from support.words import word_tokenizer
+
+
+def without_fusion(model):
+    return replace(hf_quant.report(model), fusion=())
 
 
 def contents(folder):
@@ -46,8 +51,8 @@ def test_output_plan_and_inspection_match_python(
     auto = getattr(transformers, f"AutoModelFor{task}")
     source = saved(tiny_model(model_type, auto, **changes), tmp_path / "in", max_shard_size="300KB")
     model = load(source, HfQuantConfig(**settings), auto)
-    table = str(hf_quant.report(model))
-    assert cli("quantize", source, "out", *flags).out == f"{table}\nSaved in out.\n"
+    full, table = hf_quant.report(model), without_fusion(model)
+    assert cli("quantize", source, "out", *flags).out == f"{full}\nSaved in out.\n"
     assert contents(tmp_path / "out") == contents(saved(model, tmp_path / "expected"))
     assert cli("inspect", "out").out.endswith(f"\n\n{table}\n")
     for path in source.glob("model*"):
@@ -75,7 +80,7 @@ def test_every_setting_arrives(cli, llama, tmp_path, monkeypatch):
     model = load(llama, config, dtype=torch.bfloat16)
     assert contents(tmp_path / "out") == contents(saved(model, tmp_path / "expected"))
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
-    assert cli("inspect", "out").out.endswith(f"{hf_quant.report(model)}\n")
+    assert cli("inspect", "out").out.endswith(f"{without_fusion(model)}\n")
 
 
 def test_inspect_passes_over_an_index_from_an_earlier_save(cli, int4, tmp_path):
