@@ -85,6 +85,11 @@ def race(machine: Machine, entrants: dict[str, list[Call]]) -> Result:
     return {"microseconds": {name: microseconds(calls) for name, calls in entrants.items()}}
 
 
+def capability(x: Tensor) -> int:
+    """The major compute capability of the NVIDIA GPU that holds x, or 0."""
+    return torch.cuda.get_device_capability(x.device)[0] if x.is_cuda and torch.version.cuda else 0
+
+
 def copies(machine: Machine, nbytes: int) -> range:
     return range(1 if machine.tiny else -(-STREAMED_BYTES // nbytes))
 
@@ -102,7 +107,7 @@ def time_linear(
         x = torch.randn(rows, shape[1], dtype=BF16, device=device)
         entrants[f"{rows} hf_quant"] = [bind(linear, x, each, None, "triton") for each in packed]
         entrants[f"{rows} bf16"] = [bind(torch.nn.functional.linear, x, each) for each in dense]
-        if (fmt.weights, fmt.group_size) == ("int4", GROUP) and rows <= 16 and x.is_cuda:
+        if (fmt.weights, fmt.group_size) == ("int4", GROUP) and rows <= 16 and capability(x) >= 8:
             entrants[f"{rows} _weight_int4pack_mm"] = [int4pack(x, *shape) for _ in packed]
     return race(machine, entrants)
 
@@ -151,7 +156,8 @@ def time_experts(machine: Machine, token_counts: tuple[int, ...]) -> Result:
         scores = torch.rand(16, tokens, experts, device=device)
         routes = [each.topk(top_k) for each in scores]
         entrants[f"{tokens} hf_quant"] = [ours(weights.to(BF16), ids) for weights, ids in routes]
-        entrants[f"{tokens} _grouped_mm"] = [grouped(ids) for _, ids in routes]
+        if capability(scores) in (9, 10):  # elsewhere it waits for the GPU, so no graph can hold it
+            entrants[f"{tokens} _grouped_mm"] = [grouped(ids) for _, ids in routes]
     return race(machine, entrants)
 
 

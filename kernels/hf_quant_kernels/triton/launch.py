@@ -18,7 +18,7 @@ from torch import Tensor
 from .device.numbers import INTERPRETED
 
 VERSION = tuple(int(each) for each in triton.__version__.split(".")[:2])
-TESTED_VERSIONS = ((3, 6), (3, 9))
+TESTED_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 # The arguments that bound loops. Triton 3.6's interpreter cannot loop over a tensor with numpy 2.4.
 LOOP_BOUNDS = ("steps", "count", "rounds")
 STREAM = object()  # marks where the current stream goes among a direct call's arguments

@@ -203,7 +203,7 @@ def _held(family: str, merges_planes: bool, uses_wgmma: bool) -> int:
     guess costs shuffles, and never changes the result."""
     import triton
 
-    is_old = tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 6)
+    is_old = tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 7)
     return 2 if family == "amd" or (not uses_wgmma and (is_old or merges_planes)) else 1
 
 
