@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from hf_quant_kernels.triton import why_unavailable
+
 from . import fusion, host
 from .checkpoint.card import add_to_card
 from .checkpoint.save import write_record
@@ -64,11 +66,7 @@ class HfQuantQuantizer(HfQuantizer):
             self._load.device_map = kwargs["device_map"]
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
-        room = self._load.workspace_bytes() if self._load else 0
-        return {
-            device: max(size - room, 0) if room and isinstance(device, int) else size
-            for device, size in max_memory.items()
-        }
+        return self._load.limit_memory(max_memory) if self._load else max_memory
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return (
@@ -135,4 +133,11 @@ class HfQuantQuantizer(HfQuantizer):
 
     @property
     def is_compileable(self) -> bool:
-        return True
+        """Whether `generate` may compile the model. On a GPU that ends in a CUDA graph, which
+        cannot hold the `torch` backend, as that copies from the host and may wait for the GPU."""
+        if not torch.cuda.is_initialized():
+            return True
+        backend, device = self.quantization_config.backend, torch.cuda.current_device()
+        if backend == "auto":
+            return why_unavailable(torch.device("cuda", device)) is None
+        return backend != "torch"

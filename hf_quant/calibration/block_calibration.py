@@ -16,6 +16,8 @@ from .data import Batch, model_inputs
 from .float_block import FloatBlock, ReadMatrices, work_device
 from .notes import some, warn
 
+ACTIVATION_BYTES = 1 << 30  # for the batches, which wait between blocks, and one's pass
+
 
 def calibrate_blocks(
     plan: Plan, wanted: set[str], batches: list[Batch], read: ReadMatrices
@@ -51,17 +53,19 @@ def calibrate_blocks(
     return replaced
 
 
-def workspace_bytes(plan: Plan, wanted: list[str]) -> int:
-    """The GPU memory for one float block, its statistics and the solver. The slots must exist."""
+def workspace_bytes(plan: Plan, wanted: list[str]) -> tuple[int, int]:
+    """The GPU memory for one float block and its statistics: with the solver, and with only the
+    block's activations beside them. The slots must exist."""
     sites = [plan.sites[name] for name in wanted]
     if not sites:
-        return 0
+        return 0, 0
     largest_block = max(
         sum(site.slot.float_nbytes + 4 * site.slot.layout.columns**2 for site in block)
         for block in find_blocks(plan.model, sites).values()
     )
     widest = max(site.slot.layout.columns for site in sites)
-    return largest_block + 8 * torch.float32.itemsize * (widest**2 + DEVICE_CHUNK)
+    solver = 8 * torch.float32.itemsize * (widest**2 + DEVICE_CHUNK)
+    return largest_block + solver, largest_block + min(solver, ACTIVATION_BYTES)
 
 
 def _run_as_floats(plan: Plan, wanted: set[str]) -> list[Site]:

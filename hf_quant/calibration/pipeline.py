@@ -35,8 +35,8 @@ class Refinement:
     batches: list[Batch]  # empty if the model is to write its own text
     extra_bytes: dict[str, float]  # by how much a weight may outgrow its draft
 
-    def workspace_bytes(self) -> int:
-        """The memory that a device map must leave free on each GPU."""
+    def workspace_bytes(self) -> tuple[int, int]:
+        """The memory to leave free on each GPU: to solve there too, and to solve on the CPU."""
         return block_calibration.workspace_bytes(self.target, calibrated_weights(self.target))
 
     def run(self, read: Callable[[str], Tensor], device_map: Any = None) -> None:

@@ -13,6 +13,7 @@ from ..config import HfQuantConfig
 from ..nn.module import part_names
 from ..nn.sites import Site
 from ..plan import Plan
+from .room import leave_room
 from .sharding import Sharding
 
 
@@ -45,9 +46,15 @@ class Load(ABC):
                 site.slot.dtype = torch.float32
         self.hooks.install(self.model)
 
-    def workspace_bytes(self) -> int:
-        """The room that a device map must leave free on each accelerator."""
-        return 0
+    def rooms(self) -> tuple[int, ...]:
+        """The bytes that this load would like free on each GPU, down to the least that it needs."""
+        return ()
+
+    def limit_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        """The limits for an automatic device map, given those that Transformers proposes."""
+        tensors = self.model.named_parameters()
+        sizes = [self.bytes_per_element(name, each) * each.numel() for name, each in tensors]
+        return leave_room(max_memory, self.rooms(), sizes)
 
     def bytes_per_element(self, name: str, parameter: Tensor) -> float:
         """The size that a device map is to assume. A float weight that gets packed takes none."""

@@ -12,7 +12,7 @@ from ..calibration import plan_refinement
 from ..checkpoint.checks import require_shape
 from ..config import HfQuantConfig
 from ..host.heap import release_freed_memory
-from ..methods import quantize_weight, require_finite
+from ..methods import DEVICE_WORKSPACE_BYTES, quantize_weight, require_finite
 from ..nn.module import part_names
 from ..nn.sites import Site, drop_float_parameter, install, remove_slot
 from ..plan import make_plan, warn_of_surprises
@@ -40,8 +40,12 @@ class QuantizingLoad(Load):
         # Calibration reads the float weights a second time.
         self.float_weights = FloatWeights(model, files, conversions) if self.refinement else None
 
-    def workspace_bytes(self) -> int:
-        return self.refinement.workspace_bytes() if self.refinement else 0
+    def rooms(self) -> tuple[int, ...]:
+        # Experts that are stored one by one are in memory twice while Transformers stacks them.
+        floats = max((site.slot.float_nbytes for site in self.sites), default=0)
+        search = 2 * floats + DEVICE_WORKSPACE_BYTES
+        calibration = self.refinement.workspace_bytes() if self.refinement else (0,)
+        return tuple(max(search, each) for each in calibration)
 
     def bytes_per_element(self, name: str, parameter: Tensor) -> float:
         room = self.refinement.extra_bytes.get(name, 0) if self.refinement else 0

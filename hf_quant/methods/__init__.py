@@ -1,14 +1,21 @@
 """The methods that pick a weight's codes and scales. They work on tensors, not on modules."""
 
+import contextlib
+import warnings
+
 import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import Layout, PackedWeight
+from hf_quant_kernels.tiling import DEVICE_TILE_WEIGHTS
 
 from ..config.recipe import FP6_LLM, Recipe
 from .grid import Grid, Method, layout_that_holds, store
 from .nearest import Fp6Llm, Nearest
 from .search import Search
+
+# Quantizing on a GPU holds up to ten float32 copies of one tile.
+DEVICE_WORKSPACE_BYTES = 10 * torch.float32.itemsize * DEVICE_TILE_WEIGHTS
 
 # The method that runs without data. A weight that is to be calibrated is searched first.
 METHODS: dict[str, type[Method]] = {
@@ -40,8 +47,21 @@ def require_finite(name: str, weight: Tensor) -> None:
 def quantize_weight(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> PackedWeight:
     """Pack a finite weight of `layout.shape`, with any strides, a tile at a time.
 
-    The result's layout has float32 scales if float16 cannot hold them.
+    The result's layout has float32 scales if float16 cannot hold them. If the weight's device runs
+    out of memory, the work is done on the CPU.
     """
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return _quantize(name, weight, layout, recipe)
+    # This stands outside the handler, whose traceback would keep the first attempt's tensors alive.
+    warnings.warn(
+        f"hf_quant: {weight.device} has too little free memory to quantize on, so the CPU is doing "
+        "it, which is slower. A lower max_memory would leave more room.",
+        stacklevel=1,
+    )
+    return _quantize(name, weight.cpu(), layout, recipe).map(lambda part: part.to(weight.device))
+
+
+def _quantize(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> PackedWeight:
     method = method_for(recipe)
     matrices = weight.unsqueeze(0) if layout.experts is None else weight
     with torch.autocast(weight.device.type, enabled=False):

@@ -76,5 +76,6 @@ def encode_float(x: Tensor, element: Element, ties_away: bool = False) -> Tensor
 
 def decode_float(codes: Tensor, element: Element) -> Tensor:
     """The float32 values of uint8 codes."""
-    values = torch.tensor(element.float_values(), dtype=torch.float32, device=codes.device)
+    values = torch.tensor(element.float_values(), dtype=torch.float32, device="cpu")
+    values = values.to(codes.device, non_blocking=codes.is_cuda)  # a plain copy waits for the GPU
     return values.index_select(0, codes.flatten().int()).view(codes.shape)

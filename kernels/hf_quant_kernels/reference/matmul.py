@@ -1,6 +1,7 @@
 """Products with packed weights, decoded a tile at a time so that no whole float copy exists."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -50,12 +51,32 @@ def _int8_product(codes: Tensor, token_scale: Tensor, weight: PackedWeight) -> T
 
 
 def experts(x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | None) -> Tensor:
+    if not x.is_cpu and len(expert_ids) <= len(weight.qweight):
+        return experts_row_by_row(x, weight, expert_ids, bias)
     out = x.new_zeros(len(expert_ids), weight.layout.rows)
     repeat = len(expert_ids) // len(x)
     for expert, rows in rows_by_expert(expert_ids, len(weight.qweight)):
         expert_bias = None if bias is None else bias[expert]
         out[rows] = linear(x[rows // repeat], weight.expert(expert), expert_bias)
     return out
+
+
+def experts_row_by_row(
+    x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | None
+) -> Tensor:
+    """`experts` for few rows. The host never reads an id, so it never waits for the device."""
+    known_ids, repeat = expert_ids.clamp(0, len(weight.qweight) - 1), len(expert_ids) // len(x)
+    layout = replace(weight.layout, experts=None)
+
+    def product(row: int) -> Tensor:
+        def select(stack: Tensor) -> Tensor:
+            return stack.index_select(0, known_ids[row : row + 1])[0]
+
+        own_bias = None if bias is None else select(bias)
+        return linear(x[row // repeat, None], weight.map(select, layout), own_bias)
+
+    out = torch.cat([product(row) for row in range(len(expert_ids))])
+    return out.masked_fill_((known_ids != expert_ids).unsqueeze(-1), 0)
 
 
 def experts_block(

@@ -37,7 +37,7 @@ class TritonImplementation(Implementation):
     operations = OPS
 
     def refusal(self, request: Request) -> str | None:
-        reason = _unsupported(request) or _unavailable(request)
+        reason = _unsupported(request) or why_unavailable(request.device, request.named)
         if reason is not None:
             return reason
         from . import guard, tuning
@@ -71,8 +71,9 @@ def _unsupported(request: Request) -> str | None:
     return None
 
 
-def _unavailable(request: Request) -> str | None:
-    on_gpu = request.device.type == "cuda"
+def why_unavailable(device: torch.device, named: bool = False) -> str | None:
+    """Why no Triton kernel at all can run on the device, or None. This compiles no kernel."""
+    on_gpu = device.type == "cuda"
     try:
         interpreted = importlib.import_module(".device.numbers", __name__).INTERPRETED
     except Exception as error:  # a broken install raises more than ImportError
@@ -82,9 +83,9 @@ def _unavailable(request: Request) -> str | None:
         return None if interpreted else "it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1"
     if not torch.cuda.is_available():
         return "this PyTorch sees no GPU"
-    if interpreted and not request.named:
+    if interpreted and not named:
         return Fault("TRITON_INTERPRET=1 would run it on the CPU")
-    card = card_of(request.device)
+    card = card_of(device)
     if card.family != "amd" and int(card.architecture[3:]) < 75:
         return Fault(f"it needs sm_75 or later, not {card.architecture}")
     return _start_fault()

@@ -96,7 +96,7 @@ def main():
     triton.knobs.runtime.kernel_load_end_hook.add(note_kernel)
     observer = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "observer")
     observer.value = ctypes.cast(observe, ctypes.c_void_p).value
-    backend._unavailable = lambda request: None
+    backend.why_unavailable = lambda device, named: None
     dense, stack = Layout(INT4, 64, 512), Layout(INT4, 64, 128, 4)
     cases = {
         "one row": (linear, "linear", dense, 1),
