@@ -27,6 +27,10 @@ WIDTH, INNER, EXPERTS, CACHED = 70, 26, 6, 135
 QUERY_HEADS, KEY_HEADS, HEAD_SIZE, ROTATED_SIZE = 4, 2, 38, 22
 QUERY_WIDTH, KEY_WIDTH = QUERY_HEADS * HEAD_SIZE, KEY_HEADS * HEAD_SIZE
 INT4 = Format.of("int4", 32, column_scale=True)
+# No rounding may change the experts that a sample's router picks, or a sound kernel would be
+# refused. In every rotation these logits rank far apart, with the bias and without.
+LOGITS = (1.0, -0.5, -1.25, 1.75, -2.0, 0.25)
+CHOICE_BIAS = (0.25, 0.125, 0.0, -0.25, -0.25, -0.25)
 
 
 def packed(
@@ -47,12 +51,6 @@ def norm(make: Sampler, size: int) -> Norm:
 def mlp(make: Sampler, gate: str | ClampedGate = "silu", fmt: Format = INT4) -> Mlp:
     up = packed(make, INNER, WIDTH, fmt=fmt), unpacked(make, INNER, WIDTH)
     return Mlp(up, packed(make, WIDTH, INNER, fmt=fmt), gate)
-
-
-def moe(make: Sampler, router: Router, gate: str | ClampedGate = "silu", fmt: Format = INT4) -> Moe:
-    up = packed(make, 2 * INNER, WIDTH, EXPERTS, fmt)
-    experts = Mlp((up,), packed(make, WIDTH, INNER, EXPERTS, fmt), gate)
-    return Moe(router, experts, mlp(make, fmt=fmt), unpacked(make, 1, WIDTH))
 
 
 def heads(make: Sampler) -> Heads:
@@ -115,36 +113,43 @@ def gated_mlp(make: Sampler, gate: str = "silu", fmt: Format = INT4) -> Argument
 def moe_block(
     make: Sampler, uses_sigmoid: bool = False, gate: str | ClampedGate = "silu", fmt: Format = INT4
 ) -> Arguments:
-    router = Router(unpacked(make, EXPERTS, WIDTH), top_k=2, normalizes=False)
+    """The router reads each token's logits from its first columns, which hold LOGITS in turns."""
+    x = make.normal(make.rows, WIDTH) / 4
+    turns = torch.arange(make.rows, device="cpu").unsqueeze(1) + torch.arange(EXPERTS, device="cpu")
+    x[:, :EXPERTS] = x.new_tensor(LOGITS)[turns % EXPERTS]
+    reads_logits = Projection(torch.eye(EXPERTS, WIDTH, dtype=make.dtype, device="cpu"))
+    router = Router(reads_logits, top_k=2, normalizes=False)
     if uses_sigmoid:
-        bias = _wide(make, EXPERTS) / 8
-        router = Router(router.projection, 2, True, True, 2.5, bias, groups=3, top_groups=2)
-    return make.normal(make.rows, WIDTH) / 4, moe(make, router, gate, fmt), make.dtype
+        bias = x.new_tensor(CHOICE_BIAS, dtype=torch.float32)
+        router = Router(reads_logits, 2, True, True, 2.5, bias, groups=2, top_groups=1)
+    experts = Mlp(
+        (packed(make, 2 * INNER, WIDTH, EXPERTS, fmt),),
+        packed(make, WIDTH, INNER, EXPERTS, fmt),
+        gate,
+    )
+    return x, Moe(router, experts, mlp(make, fmt=fmt), unpacked(make, 1, WIDTH)), make.dtype
 
 
 def decoder_layers(make: Sampler, fmt: Format = INT4) -> Arguments:
-    # Every expert is picked, so that rounding cannot send a token elsewhere.
-    router = Router(unpacked(make, EXPERTS, WIDTH), top_k=EXPERTS, normalizes=True)
-    layers, spans = [], []
-    for feed_forward in (mlp(make, fmt=fmt), moe(make, router, fmt=fmt)):
-        query = packed(make, QUERY_WIDTH, WIDTH, fmt=fmt)
-        layer = DecoderLayer(
-            norm(make, WIDTH),
-            (query, packed(make, KEY_WIDTH, WIDTH, fmt=fmt), unpacked(make, KEY_WIDTH, WIDTH)),
-            heads(make),
-            Scoring(0.5),
-            packed(make, WIDTH, QUERY_WIDTH, fmt=fmt),
-            norm(make, WIDTH),
-            norm(make, WIDTH),
-            feed_forward,
-            norm(make, WIDTH),
-            residual_scale=0.75,
-        )
-        kind = layer.buffer_kind(1, make.dtype, torch.device("cpu"))
-        buffer = KeyValueBuffer.empty(kind, CACHED + make.rows)
-        buffer.keys.copy_(_cached(make, 1))
-        buffer.values.copy_(_cached(make, 1))
-        layers.append(layer)
-        spans.append(CacheSpan(buffer, 3, buffer.capacity))
-    positions = Positions(*_angles(make), mask=None, is_causal=True)
-    return make.normal(1, make.rows, WIDTH) / 2, layers, [positions] * len(layers), spans
+    """One layer with every optional step. It has no experts: those have a sample of their own."""
+    query, key = (packed(make, rows, WIDTH, fmt=fmt) for rows in (QUERY_WIDTH, KEY_WIDTH))
+    layer = DecoderLayer(
+        norm(make, WIDTH),
+        (query, key, unpacked(make, KEY_WIDTH, WIDTH)),
+        heads(make),
+        Scoring(0.5, soft_cap=4.0, sinks=make.normal(QUERY_HEADS) + 4),
+        packed(make, WIDTH, QUERY_WIDTH, fmt=fmt),
+        norm(make, WIDTH),
+        norm(make, WIDTH),
+        mlp(make, fmt=fmt),
+        norm(make, WIDTH),
+        residual_scale=0.75,
+    )
+    kind = layer.buffer_kind(1, make.dtype, torch.device("cpu"))
+    buffer = KeyValueBuffer.empty(kind, CACHED + make.rows)
+    buffer.keys.copy_(_cached(make, 1))
+    buffer.values.copy_(_cached(make, 1))
+    span = CacheSpan(buffer, 3, buffer.capacity)
+    mask = make.normal(1, 1, 1, span.end - span.first) > -1
+    positions = Positions(*_angles(make), mask, is_causal=True)
+    return make.normal(1, make.rows, WIDTH) / 2, [layer], [positions], [span]

@@ -39,6 +39,16 @@ class Operation(NamedTuple):
     # Whether only backends that list it in `Implementation.operations` are asked about it. Set this
     # on every new row: an older backend from another package cannot know to refuse it.
     opt_in: bool = False
+    # The tokens, for each expert, that the CPU's first-use check tries; variants get the first. The
+    # native products have separate code for a few tokens, for one, and for many.
+    checked_tokens: tuple[int, ...] = (7, 1, 140)
+
+
+def _fused(name: str, reference: Kernel, *variants: Mapping[str, Any]) -> Operation:
+    """A user's first `generate` waits for these checks. Two small sizes reach both attention
+    kernels, and the products of many tokens are checked as "linear" and "experts"."""
+    sample = getattr(block_samples, name)
+    return Operation(name, reference, sample, variants, opt_in=True, checked_tokens=(7, 18))
 
 
 # In the signatures, N and K are the rows and columns of the request's layout, and E its experts.
@@ -88,32 +98,19 @@ _ROWS = (
     ),
     # The fused operations. blocks.py describes their arguments. The request's dtype is the model's,
     # and only the last axis of their keys, values, masks, cosines and sines need be contiguous.
-    Operation("pre_norm", norms.pre_norm, block_samples.pre_norm, opt_in=True),
-    Operation("post_norm", norms.post_norm, block_samples.post_norm, opt_in=True),
-    Operation("float_linear", blocks.float_linear, block_samples.float_linear, opt_in=True),
-    Operation("projections", blocks.projections, block_samples.projections, opt_in=True),
-    Operation("rotary_append", attention.rotary_append, block_samples.rotary_append, opt_in=True),
-    Operation(
+    _fused("pre_norm", norms.pre_norm),
+    _fused("post_norm", norms.post_norm),
+    _fused("float_linear", blocks.float_linear),
+    _fused("projections", blocks.projections),
+    _fused("rotary_append", attention.rotary_append),
+    _fused(
         "attention",
         attention.attention,
-        block_samples.attention,
-        variants=({"mask": "boolean"}, {"mask": "float", "soft_cap": 2.0, "has_sinks": True}),
-        opt_in=True,
+        {"mask": "boolean"},
+        {"mask": "float", "soft_cap": 2.0, "has_sinks": True},
     ),
-    Operation(
-        "gated_mlp",
-        blocks.gated_mlp,
-        block_samples.gated_mlp,
-        variants=tuple({"gate": gate} for gate in GATES if gate != "silu"),
-        opt_in=True,
-    ),
-    Operation(
-        "moe_block",
-        blocks.moe_block,
-        block_samples.moe_block,
-        variants=({"uses_sigmoid": True}, {"gate": ClampedGate(1.702, 1.0)}),
-        opt_in=True,
-    ),
-    Operation("decoder_layers", blocks.decoder_layers, block_samples.decoder_layers, opt_in=True),
+    _fused("gated_mlp", blocks.gated_mlp, *({"gate": gate} for gate in GATES if gate != "silu")),
+    _fused("moe_block", blocks.moe_block, {"uses_sigmoid": True, "gate": ClampedGate(1.702, 1.0)}),
+    _fused("decoder_layers", blocks.decoder_layers),
 )
 OPERATIONS = {operation.name: operation for operation in _ROWS}

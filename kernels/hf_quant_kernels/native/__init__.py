@@ -15,10 +15,6 @@ from . import bindings, repeats
 from .calls import FLOAT_TYPES
 from .kernels import NativeKernels
 
-# The library has separate code for a few tokens, for one, and for many. The first-use check runs
-# this many for each expert, to reach all three.
-CHECKED_TOKENS = (7, 1, 140)
-
 
 class NativeImplementation(Implementation):
     name = "native"
@@ -80,8 +76,9 @@ def _first_use_check(library: bindings.Library, request: Request) -> Fault | Non
     """
     op, layout = request.op, request.layout
     kernel = getattr(NativeKernels(library.functions), op)
-    cases: list[tuple[int, Mapping[str, Any]]] = [(tokens, {}) for tokens in CHECKED_TOKENS]
-    cases += [(CHECKED_TOKENS[0], settings) for settings in OPERATIONS[op].variants]
+    sizes = OPERATIONS[op].checked_tokens
+    cases: list[tuple[int, Mapping[str, Any]]] = [(tokens, {}) for tokens in sizes]
+    cases += [(sizes[0], settings) for settings in OPERATIONS[op].variants]
     for tokens, settings in cases:
         rows = tokens * (layout.experts or 1) if layout else tokens
         arguments = selfcheck.sample_arguments(op, layout, request.dtype, rows, **settings)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..blocks import DecoderLayer, Mlp, Moe, Norm, Projection, Router
+from ..blocks import ClampedGate, DecoderLayer, Mlp, Moe, Norm, Projection, Router
 from ..formats import PackedWeight
+from ..gates import GATES
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,7 +34,8 @@ def weights_of(block: Any) -> Iterator[PackedWeight | Tensor]:
 def is_plain_float(tensor: Tensor, device: torch.device) -> bool:
     """Whether a kernel on `device` can read the tensor's numbers at its address."""
     is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
-    return is_plain and tensor.dtype in FLOAT_DTYPES and tensor.device == device
+    is_dense = is_plain and tensor.layout is torch.strided
+    return is_dense and tensor.dtype in FLOAT_DTYPES and tensor.device == device
 
 
 def check_memory(block: Any, device: torch.device) -> None:
@@ -48,6 +50,14 @@ def check_memory(block: Any, device: torch.device) -> None:
                 is_plain_float(weight, device) and weight.is_contiguous() and weight.data_ptr(),
                 f"a weight is not a plain, contiguous float tensor on {device}",
             )
+
+
+def check_input(x: Tensor, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse an input that a block was not prepared for. Kernels take no empty one either."""
+    require(
+        x.shape[-1] == width and x.dtype is dtype and x.device == device and x.numel(),
+        "the input is empty, or not of the kind that the block was prepared for",
+    )
 
 
 def _fit(condition: object) -> None:
@@ -67,6 +77,8 @@ def _check_norm(norm: Norm | None, *sizes: int) -> None:
 
 
 def _check_mlp(mlp: Mlp, width: int, stack: tuple[int, ...] = ()) -> None:
+    is_known = isinstance(mlp.gate, ClampedGate) or mlp.gate in GATES
+    require(is_known, f"no kernel has the activation function {mlp.gate!r}")
     both_halves = _joined_rows(mlp.up, width, stack)
     _fit(len(mlp.up) in (1, 2) and both_halves % 2 == 0)
     _fit(_joined_rows([mlp.down], both_halves // 2, stack) == width)
@@ -107,7 +119,9 @@ def check_layer(layer: DecoderLayer, width: int) -> None:
 
 def is_readable_mask(mask: object, shape: tuple[int, int, int, int], device: torch.device) -> bool:
     """Whether a kernel can take this as the mask for scores of [batch, heads, tokens, keys]."""
-    if type(mask) is not Tensor or mask.dim() != 4 or mask.device != device:
+    if type(mask) is not Tensor or mask.layout is not torch.strided:
+        return False
+    if mask.dim() != 4 or mask.device != device:
         return False
     *leading, keys = mask.shape
     return (

@@ -21,6 +21,7 @@ from ..torch_backend import TorchImplementation
 from .block_checks import (
     NotFusable,
     check_feed_forward,
+    check_input,
     check_layer,
     check_memory,
     is_plain_float,
@@ -71,9 +72,11 @@ class FusedFeedForward:
         op = "moe_block" if isinstance(block, Moe) else "gated_mlp"
         found = _find_for_block(op, block, example, backend)
         self.backend = found.implementation.name
+        self._input = example.shape[-1], example.dtype, example.device
         self._run = found.implementation.capture(found.request, block)
 
     def __call__(self, x: Tensor) -> Tensor:
+        check_input(x, *self._input)
         return self._run(x.reshape(-1, x.shape[-1]).contiguous(), x.dtype).view(x.shape)
 
 
@@ -85,12 +88,11 @@ class FusedLayers:
             check_layer(layer, example.shape[-1])
         found = _find_for_block("decoder_layers", layers, example, backend)
         self.layers, self.backend = layers, found.implementation.name
-        self._dtype, self._device = example.dtype, example.device
+        self._width, self._dtype, self._device = example.shape[-1], example.dtype, example.device
         self._kinds: dict[int, list[BufferKind]] = {}
         self._smallest_head = min(layer.heads.size for layer in layers)
         if any(isinstance(layer.mlp, Moe) for layer in layers):
-            # Finding this kernel compares it with the reference, on routing that the layers' own
-            # comparison leaves out.
+            # Finding this kernel compares it with the reference. The layers' sample has no experts.
             find_fused("moe_block", self._device, self._dtype, found.request.rows, backend)
         if _takes_a_step_elsewhere(found, backend):
             self._run = _step_by_step(layers, found.request, backend)
@@ -108,6 +110,7 @@ class FusedLayers:
         self, x: Tensor, positions: Sequence[Positions], spans: Sequence[CacheSpan]
     ) -> Tensor:
         """Run x [batch, tokens, width]. If this raises NotFusable, it has written nothing."""
+        check_input(x, self._width, self._dtype, self._device)
         batch, tokens, _ = x.shape
         lengths = {}
         for where, kind, (buffer, first, end) in zip(

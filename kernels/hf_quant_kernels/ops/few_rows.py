@@ -52,7 +52,8 @@ def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -
         return None
     kernel = _kernel("float_linear", x, x.shape[:-1].numel(), backend)
     fits = (
-        x.shape[-1] == weight.shape[1]
+        is_plain_float(x, x.device)
+        and x.shape[-1] == weight.shape[1]
         and _has_plain_rows(weight, x)
         and weight.is_contiguous()
         and (bias is None or (bias.shape == weight.shape[:1] and _has_plain_rows(bias, x)))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_quant_kernels import Format, Layout, choose, native
-from hf_quant_kernels.native import bindings, builds
+from hf_quant_kernels.native import bindings, builds, interface
 from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.selfcheck import sample_arguments
 
@@ -64,18 +64,18 @@ def test_the_environment_forces_a_build(monkeypatch):
 
 def test_a_struct_that_differs_from_its_mirror_refuses_the_library(monkeypatch):
     class CProduct(ctypes.Structure):
-        _fields_ = (*bindings.CProduct._fields_, ("forgotten_in_c", ctypes.c_int64))
+        _fields_ = (*interface.CProduct._fields_, ("forgotten_in_c", ctypes.c_int64))
 
     monkeypatch.setattr(bindings, "STRUCTS", (CProduct,))
-    size = ctypes.sizeof(bindings.CProduct)
+    size = ctypes.sizeof(interface.CProduct)
     assert f"struct Product has {size} bytes" in bindings.load.__wrapped__()
 
 
 def test_a_packer_gives_the_bytes_of_its_struct():
-    expected = bindings.CProduct(bindings.CWeight(*range(1, 6)), *range(6, 15))
-    assert bindings.packer(bindings.CProduct)(*range(1, 15)) == bytes(expected)
+    expected = interface.CProduct(interface.CWeight(*range(1, 6)), *range(6, 15))
+    assert interface.packer(interface.CProduct)(*range(1, 15)) == bytes(expected)
     with pytest.raises(TypeError, match="CGroupedMatmul has padding"):
-        bindings.packer(bindings.CGroupedMatmul)
+        interface.packer(interface.CGroupedMatmul)
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="other systems' compilers may lack it")

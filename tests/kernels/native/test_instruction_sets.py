@@ -11,6 +11,8 @@ from hf_quant_kernels.selfcheck import sample_arguments
 from support.backends import DTYPES, relative_error, tolerance
 
 BUILDS = bindings.runnable_builds()
+# With 40 bfloat16 tokens, the others run the 16-bit integer kernel: see test_int16_kernel.py.
+FLOAT_KERNEL_BUILDS = [isa for isa in BUILDS if isa not in ("avx2", "avx512")]
 FORMATS = [
     *(Format.of(name, column_scale=not name.startswith("mx")) for name in FAMILIES),
     Format.of("int4", 16, True, "bfloat16"),
@@ -61,7 +63,7 @@ def test_every_sixteen_bit_result_rounds_as_torch_does(isa):
             torch.testing.assert_close(out, each.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("isa", FLOAT_KERNEL_BUILDS)
 def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
     """Nearly every result is the exact product's nearest bfloat16. That also shows which kernel
     ran: on bfloat16 instructions the weights are the twin's, and elsewhere they are float32."""
@@ -73,7 +75,7 @@ def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
     assert (kernels.linear(x, weight, None) == nearest).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("isa", FLOAT_KERNEL_BUILDS)
 def test_many_bfloat16_tokens_meet_the_largest_weights_without_overflow(isa):
     kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
     layout = Layout(Format.of("int4", 64, True, "float32", column_scale=False), 12, 256)

@@ -7,13 +7,15 @@
 namespace hfq {
 namespace {
 
-// Writes the indices of the `count` largest of `ranks`, best first. Of equals the first wins, and
-// NaN never keeps the indices from being distinct and in range.
+// NaN ranks highest, as in torch.topk. A broken score then shows in the result.
+bool outranks(float a, float b) { return a > b || (std::isnan(a) && !std::isnan(b)); }
+
+// Writes the indices of the `count` largest of `ranks`, best first. Of equals the first wins.
 void pick_largest(const std::vector<float>& ranks, int64_t count, int64_t* picked) {
   int64_t filled = 0;
   for (int64_t index = 0; index < int64_t(ranks.size()); ++index) {
     int64_t place = filled;
-    for (; place > 0 && ranks[index] > ranks[picked[place - 1]]; --place) {
+    for (; place > 0 && outranks(ranks[index], ranks[picked[place - 1]]); --place) {
       if (place < count) picked[place] = picked[place - 1];
     }
     if (place < count) picked[place] = index;

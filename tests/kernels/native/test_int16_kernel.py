@@ -1,0 +1,109 @@
+"""Products of a bfloat16 model's integer weights, whose activations are rounded to 16 bits."""
+
+import pytest
+import torch
+
+from hf_quant_kernels.blocks import Projection
+from hf_quant_kernels.formats import Format, Layout
+from hf_quant_kernels.samples import random_weight
+from support.backends import relative_error
+from support.random_blocks import BUILDS
+
+SEGMENT, COLUMNS = 256, 600
+FORMATS = [
+    Format.of(f"int{bits}", size, symmetric, column_scale=not symmetric)
+    for bits in (2, 3, 4, 5, 6, 8)
+    for size, symmetric in ((64, False), (16, True), (-1, True))
+]
+# The most tokens that each build gives to this kernel. The other builds do not have it.
+MOST_TOKENS = {"avx2": 200, "avx512": 127, "avx512_bf16": 13}
+pytestmark = pytest.mark.parametrize("isa", [isa for isa in BUILDS if isa in MOST_TOKENS])
+
+
+def make(fmt, rows=50):
+    return random_weight(Layout(fmt, rows, COLUMNS), torch.Generator().manual_seed(0))
+
+
+def multiply(isa, x, weight, tokens=13, dtype=torch.bfloat16):
+    """The results for float32 `x`, unrounded, from calls of `tokens` rows each."""
+    parts = x.split(min(tokens, MOST_TOKENS[isa]))
+    return torch.cat([BUILDS[isa].projections(each, [Projection(weight)], dtype) for each in parts])
+
+
+def exact(x, weight):
+    return x.double() @ weight.decode().double().T
+
+
+def activations(outlier):
+    x = torch.randn(200, COLUMNS)
+    x[torch.arange(200), torch.randint(COLUMNS, (200,))] = outlier * (1 + torch.rand(200))
+    return x
+
+
+@pytest.mark.parametrize("outlier", [1, 1000])
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+def test_it_adds_less_error_than_rounding_to_bfloat16_does(fmt, outlier, isa):
+    """This holds over many tokens, where an outlier's weights are as large as the others."""
+    x, weight = activations(outlier), make(fmt)
+    expected = exact(x, weight)
+    error = relative_error(multiply(isa, x, weight, 200), expected)
+    # The lower bound shows that this kernel ran.
+    assert 1e-5 < error < relative_error(exact(x.bfloat16(), weight), expected) / 3
+
+
+@pytest.mark.parametrize("fmt", FORMATS[::4], ids=str)
+def test_a_result_does_not_depend_on_the_number_of_tokens(fmt, isa):
+    x, weight = activations(1000), make(fmt, 5)
+    alone = multiply(isa, x, weight, 1)
+    for tokens in range(2, MOST_TOKENS[isa] + 1):
+        assert torch.equal(multiply(isa, x[:tokens], weight, tokens), alone[:tokens])
+
+
+def test_no_activation_moves_by_more_than_its_segments_largest_over_32768(isa):
+    identity = make(Format.of("int8", scale_dtype="float32"), COLUMNS)
+    identity.qweight.view(torch.int8).zero_().fill_diagonal_(1)
+    identity.scales.view(torch.float32).fill_(1)
+    x = activations(1000) * torch.logspace(-30, 30, 200).unsqueeze(1)
+    x[:2] = torch.tensor([[1 - 2**-24], [2**-24 - 1]])  # these round up to a power of two
+    moved = multiply(isa, x, identity) - x
+    for segment, change in zip(x.split(SEGMENT, 1), moved.split(SEGMENT, 1), strict=True):
+        assert (change.abs().amax(1) <= segment.abs().amax(1) * 2**-15).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_other_models_keep_float32_products(dtype, isa):
+    x, weight = activations(1000), make(FORMATS[6])
+    assert relative_error(multiply(isa, x, weight, dtype=dtype), exact(x, weight)) < 1e-6
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+def test_the_largest_codes_and_activations_overflow_no_integer(fmt, isa):
+    weight = make(fmt, 4)
+    weight.qweight[:2], weight.qweight[2:] = -1, -0x7F7F7F80  # every bit; each byte's top bit
+    x = torch.tensor([[1 - 2**-24], [2**-24 - 1]]).expand(2, COLUMNS).contiguous()
+    assert relative_error(multiply(isa, x, weight), exact(x, weight)) < 2**-13
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+def test_extreme_scales(weights, isa):
+    """Sums are scaled by the weight's scale first. Weights above 2^100 may overflow there, which
+    must show."""
+    weight = make(Format.of(weights, 64, True, "float32"))
+    largest_code = 1 << (weight.layout.format.element.bits - 1)
+    for weight_power, x_power in (100, -100), (100, 10), (-115, 110), (-10, -100), (127, -100):
+        weight.scales.view(torch.float32).fill_(2.0**weight_power / largest_code)
+        x = torch.randn(5, COLUMNS) * 2.0**x_power
+        out = multiply(isa, x, weight)
+        if weight_power > 100:
+            assert not out.isfinite().any()
+        else:
+            assert relative_error(out, exact(x, weight)) < 2**-13
+
+
+def test_zero_and_non_finite_rows_keep_to_themselves(isa):
+    x, weight = torch.randn(8, COLUMNS), make(FORMATS[6])
+    x[0], x[1, 5], x[2, -1], x[3, :SEGMENT] = 0, torch.nan, -torch.inf, 0
+    out = multiply(isa, x, weight)
+    assert not out[0].any()
+    assert not out[1:3].isfinite().any()
+    assert relative_error(out[3:], exact(x[3:], weight)) < 2**-13
