@@ -6,9 +6,9 @@ modules that carry `MARK`.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,42 +23,83 @@ MARK = "hf_quant_attention"  # on an attention module; its value is the model's 
 
 Function = Callable[..., Any]
 
-# Each model has its own eager attention. These families' are known, with what each adds.
-EAGER_KINDS = {"llama": None, "gemma2": "softcap", "gpt_oss": "sinks"}
-# Arguments that neither those functions nor "sdpa" let change the result.
-IGNORED_ARGUMENTS = frozenset(
+
+class AttentionKind(NamedTuple):
+    """What an attention function does beside scaling, masking, the softmax and the two products."""
+
+    is_eager: bool = True
+    has_soft_cap: bool = False
+    has_sinks: bool = False
+    has_position_bias: bool = False
+
+
+SDPA = AttentionKind(is_eager=False, has_position_bias=True)
+# Each model has its own eager attention. A row holds for every copy of that family's function.
+EAGER_KINDS = {
+    **dict.fromkeys(("llama", "bart", "gpt2", "gpt_neox", "opt", "llama4"), AttentionKind()),
+    "gemma2": AttentionKind(has_soft_cap=True),
+    "gpt_oss": AttentionKind(has_sinks=True),
+    "t5": AttentionKind(has_position_bias=True),
+}
+POSITIONAL_ARGUMENTS = ("query", "key", "value", "attention_mask")
+# Arguments that are read below, or that those functions do not let change the result.
+KNOWN_ARGUMENTS = frozenset(
     {
+        *("scaling", "softcap", "s_aux", "is_causal", "position_bias"),
         *("sliding_window", "position_ids", "cache_position", "use_cache", "return_dict"),
         *("logits_to_keep", "labels", "num_items_in_batch", "token_type_ids"),
-        *("scaling", "softcap", "s_aux", "is_causal"),
     }
 )
 
 
-def uses_attention_interface(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+def kind_of(name: str, function: Function | None) -> AttentionKind | None:
+    """None for a function whose result we cannot be sure of."""
+    if not isinstance(function, FunctionType) or not (
+        name == "eager" or host.is_torch_sdpa_unpatched()
+    ):
+        return None
+    return _kind_of_function(name, function)
 
 
 @functools.cache
-def kind_of(name: str, function: Function) -> str | None:
-    """ "sdpa", or a key of EAGER_KINDS; None for a function whose result we cannot be sure of."""
+def _kind_of_function(name: str, function: Function) -> AttentionKind | None:
     if name == "sdpa":
-        return "sdpa" if host.is_unpatched(function) else None
-    known = (
-        kind for kind in EAGER_KINDS if host.is_copy_of(function, f"{kind}:eager_attention_forward")
+        return SDPA if host.is_sdpa_attention(function) else None
+    # The function's own family comes first, because looking at another imports its model.
+    families = sorted(
+        EAGER_KINDS, key=lambda each: host.modeling_module(each) != function.__module__
     )
-    return next(known, None)
+    copies = (
+        each for each in families if host.is_copy_of(function, f"{each}:eager_attention_forward")
+    )
+    return EAGER_KINDS.get(next(copies, ""))
+
+
+def may_want_weights(module: nn.Module) -> bool:
+    """Whether something may read the attention weights, which only eager attention returns."""
+    return (
+        host.has_hooks(module) or "forward" in vars(module) or _reads_weights(type(module).forward)
+    )
+
+
+@functools.cache
+def _reads_weights(forward: Function) -> bool:
+    """A module that is told of `output_attentions` by name does not pass that on to us."""
+    code = host.innermost_code(forward)
+    return code is None or not host.is_unpatched(forward) or "output_attentions" in code.co_varnames
 
 
 @host.ATTENTION_PATCHES.wraps("AttentionInterface.get_interface")
-def _get_interface(original: Function, self: Any, name: str, *args: Any, **kwargs: Any) -> Function:
-    function = original(self, name, *args, **kwargs)
-    if torch.compiler.is_compiling() or name not in ("sdpa", "eager"):
+def _get_interface(
+    original: Function, self: Any, attn_implementation: str, *args: Any, **kwargs: Any
+) -> Function:
+    function = original(self, attn_implementation, *args, **kwargs)
+    if torch.compiler.is_compiling() or attn_implementation not in ("sdpa", "eager"):
         return function
 
     def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if MARK in getattr(module, "__dict__", ()) and (kind := kind_of(name, function)):
+        is_marked = MARK in getattr(module, "__dict__", ())
+        if is_marked and not module.training and (kind := kind_of(attn_implementation, function)):
             out = _try_few_queries(kind, module, *args, **kwargs)
             if out is not None:
                 return out, None
@@ -67,37 +108,48 @@ def _get_interface(original: Function, self: Any, name: str, *args: Any, **kwarg
     return attend
 
 
-def _try_few_queries(kind: str, module: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    if len(args) == 3 and "attention_mask" in kwargs:
-        args = (*args, kwargs.pop("attention_mask"))
+def _try_few_queries(kind: AttentionKind, module: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    if len(args) < 4:
+        args += tuple(
+            kwargs.pop(name) for name in POSITIONAL_ARGUMENTS[len(args) :] if name in kwargs
+        )
     if len(args) != 4 or args[0].dim() != 4:
         return None
     query, keys, values, mask = args
     tokens = query.shape[2]
     if tokens > FEW_ROWS or not may_fuse(query):
         return None
-    unknown = (kwargs[name] for name in kwargs.keys() - IGNORED_ARGUMENTS)
+    unknown = (kwargs[name] for name in kwargs.keys() - KNOWN_ARGUMENTS)
     if not all(
         value is None or (isinstance(value, int | float) and not value) for value in unknown
     ):
-        return None  # such as dropout, or a position bias
-    scale, soft_cap = kwargs.get("scaling"), kwargs.get("softcap")
-    is_causal, sinks = False, None
-    if kind == "sdpa":
-        if soft_cap is not None:
-            return None  # one release of Transformers ignores it, and another raises
-        is_causal = kwargs.get("is_causal")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        is_causal = bool(is_causal) and mask is None and tokens > 1
-        if is_causal:  # PyTorch aligns the causal mask with the first key
-            keys, values = keys[:, :, :tokens], values[:, :, :tokens]
-    elif host.has_hooks(module) or (mask is not None and not mask.is_floating_point()):
-        return None  # a hook may want the attention weights, which only eager attention returns
-    else:
-        soft_cap = soft_cap if EAGER_KINDS[kind] == "softcap" else None
-        sinks = module.sinks if EAGER_KINDS[kind] == "sinks" else None
+        return None  # such as dropout
+    scale, soft_cap, is_causal = kwargs.get("scaling"), kwargs.get("softcap"), False
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if not isinstance(scale, int | float):
         return None
-    scoring = Scoring(scale, soft_cap, sinks)
+    if kind.is_eager:
+        if may_want_weights(module) or (mask is not None and not mask.is_floating_point()):
+            return None
+    elif soft_cap is not None:
+        return None  # one release of Transformers ignores it, and another raises
+    elif mask is None and tokens > 1:
+        is_causal = kwargs.get("is_causal")
+        is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if (bias := kwargs.get("position_bias")) is not None:
+        if not kind.has_position_bias or not bias.is_floating_point():
+            return None
+        mask = _with_bias(mask, bias[..., :tokens] if is_causal else bias)
+    if is_causal:  # PyTorch aligns the causal mask with the first key
+        keys, values = keys[:, :, :tokens], values[:, :, :tokens]
+    scoring = Scoring(
+        scale, soft_cap if kind.has_soft_cap else None, module.sinks if kind.has_sinks else None
+    )
     return few_rows.attention(query, keys, values, mask, is_causal, scoring, vars(module)[MARK])
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    """A float mask that also adds a position bias to the scores."""
+    if mask is not None:
+        bias = bias + mask if mask.is_floating_point() else bias.where(mask, -torch.inf)
+    return bias.contiguous()

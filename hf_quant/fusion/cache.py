@@ -4,7 +4,10 @@ Transformers concatenates a layer's whole cache for every token. A growing layer
 room, and has the same interface. Pickles and copies of it are Transformers' own layers.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +17,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from hf_quant_kernels.blocks import BufferKind, CacheSpan, KeyValueBuffer
 from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.tracing import is_inference
+
+from .. import host
 
 # A buffer has up to this many spare positions. Moving to a larger one copies the cache, so that
 # costs this fraction of what concatenating does.
@@ -94,9 +99,9 @@ class GrowingLayer(DynamicLayer):
             span = self.reserve(_kind_of(key_states, value_states), tokens)
         except NotFusable:
             return super().update(key_states, value_states, *args, **kwargs)
-        added = span._replace(first=span.end - tokens)
-        added.keys.copy_(key_states)
-        added.values.copy_(value_states)
+        # Without `data`, autograd would take the views that were given out earlier for changed.
+        span.buffer.keys.data.narrow(2, span.end - tokens, tokens).copy_(key_states)
+        span.buffer.values.data.narrow(2, span.end - tokens, tokens).copy_(value_states)
         self.commit(span)
         self._given_out = span.end
         return span.keys, span.values
@@ -107,7 +112,7 @@ class GrowingLayer(DynamicLayer):
     def crop(self, tokens_to_remove: int) -> None:
         span = self.span
         if span and tokens_to_remove <= 0 and not self.is_sliding:
-            self.span = span._replace(end=max(span.end + tokens_to_remove, span.first))
+            self.span = span._replace(end=max(span.end + int(tokens_to_remove), span.first))
         else:
             super().crop(tokens_to_remove)
 
@@ -121,6 +126,13 @@ class GrowingLayer(DynamicLayer):
         for target, beam in enumerate(beam_idx.tolist()):
             new.keys[target], new.values[target] = old.keys[beam], old.values[beam]
         self.span, self._given_out = new, 0
+
+    def make_ordinary(self) -> None:
+        if self.span:
+            vars(self).update(keys=self.span.keys, values=self.span.values)
+        for name in _OWN_ATTRIBUTES:
+            vars(self).pop(name, None)
+        self.__class__ = self.ordinary_class
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {name: each for name, each in vars(self).items() if name not in _OWN_ATTRIBUTES}
@@ -161,26 +173,40 @@ def _can_append(keys: Tensor, values: Tensor) -> bool:
         and is_inference(keys, values)
         and keys.is_cpu
         and keys.dim() == 4
+        and keys.numel() > 0
     )
 
 
 def make_growing(cache: Any) -> None:
     """Change the layers that are Transformers' plain ones. Any other layer or cache is left."""
     cache = getattr(cache, "self_attention_cache", cache)
-    if type(cache) is DynamicCache and not cache.offloading:
+    if type(cache) is not DynamicCache or cache.offloading:
+        return
+    if _are_unpatched(DynamicCache.update, DynamicLayer.update, DynamicSlidingWindowLayer.update):
         for layer in cache.layers:
             if type(layer) in _GROWING:
                 layer.__class__ = _GROWING[type(layer)]
+    else:  # a growing layer would skip the patch
+        for layer in cache.layers:
+            if isinstance(layer, GrowingLayer):
+                layer.make_ordinary()
+
+
+@functools.lru_cache(maxsize=1)
+def _are_unpatched(*functions: Any) -> bool:
+    return all(map(host.is_unpatched, functions))
 
 
 def growing_layers(cache: Any, indices: Sequence[int]) -> list[GrowingLayer]:
     """The cache's layers of these numbers. Raises NotFusable if one of them cannot grow."""
-    is_plain = type(cache) is DynamicCache and "update" not in vars(cache)
-    require(is_plain and len(set(indices)) == len(indices), "the cache is of an unknown kind")
+    is_plain = type(cache) is DynamicCache and len(set(indices)) == len(indices)
+    require(is_plain, "the cache is of an unknown kind")
     while cache.layer_class_to_replicate is DynamicLayer and len(cache.layers) <= max(indices):
         cache.layers.append(DynamicLayer())
     make_growing(cache)
     layers = [cache.layers[index] for index in indices if index < len(cache.layers)]
     is_growing = set(map(type, layers)) <= {GrowingLayer, GrowingSlidingLayer}
     require(is_growing and len(layers) == len(indices), "the cache has layers of an unknown kind")
+    is_patched = any(map(operator.contains, map(vars, [cache, *layers]), repeat("update")))
+    require(not is_patched, "the cache's update has been replaced")
     return layers

@@ -6,16 +6,18 @@ kind of rotary embedding need no entry: the masks, cosines and sines are the mod
 """
 
 import sys
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.nn import functional
 
 from hf_quant_kernels.blocks import DecoderLayer, Heads, Norm, Scoring
 from hf_quant_kernels.ops.block_checks import require
 
 from .. import host
 from .feed_forward import read_feed_forward
-from .reading import Reader
+from .reading import NormKind, Reader
 
 
 class Norms(NamedTuple):
@@ -30,6 +32,7 @@ class Norms(NamedTuple):
 BEFORE = Norms(before_attention="input_layernorm", before_mlp="post_attention_layernorm")
 AFTER = Norms(after_attention="post_attention_layernorm", after_mlp="post_feedforward_layernorm")
 AROUND = AFTER._replace(before_attention="input_layernorm", before_mlp="pre_feedforward_layernorm")
+GEMMA_NORM = NormKind("eps", offset=1.0)
 
 
 class Family(NamedTuple):
@@ -40,7 +43,7 @@ class Family(NamedTuple):
 
     prefix: str  # of its classes' names, as in LlamaDecoderLayer
     norms: Norms = BEFORE
-    norm_offset: float = 0.0  # what is added to a norm's weight
+    norm_kind: NormKind = NormKind()
     has_head_norms: bool = False  # q_norm and k_norm
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     mlp: str = "mlp"
@@ -56,12 +59,15 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family("Llama"),
     "mistral": Family("Mistral"),
+    "ministral": Family("Ministral"),
     "qwen2": Family("Qwen2"),
     "qwen3": Family("Qwen3", has_head_norms=True),
     "phi3": Family("Phi3", qkv=("qkv_proj",), dropouts=("resid_attn_dropout", "resid_mlp_dropout")),
-    "gemma2": Family("Gemma2", AROUND, norm_offset=1.0, soft_cap="attn_logit_softcapping"),
-    "gemma3": Family("Gemma3", AROUND, norm_offset=1.0, has_head_norms=True, model="TextModel"),
+    "gemma": Family("Gemma", BEFORE, GEMMA_NORM),
+    "gemma2": Family("Gemma2", AROUND, GEMMA_NORM, soft_cap="attn_logit_softcapping"),
+    "gemma3": Family("Gemma3", AROUND, GEMMA_NORM, has_head_norms=True, model="TextModel"),
     "olmo2": Family("Olmo2", AFTER, has_head_norms=True),
+    "olmo3": Family("Olmo3", AFTER, has_head_norms=True),
     "smollm3": Family("SmolLM3", rotary_switch="use_rope"),
     "granite": Family("Granite", residual_scale="residual_multiplier"),
     "granitemoe": Family(
@@ -72,6 +78,9 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3Moe", has_head_norms=True),
     "olmoe": Family("Olmoe", has_head_norms=True, clip="clip_qkv"),
 }
+_FAMILY_OF_MODULE = {host.modeling_module(name): name for name in FAMILIES}
+# The functions of a family's file that its attention calls.
+ATTENTION_HELPERS = ("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward")
 
 
 def family_name(model: nn.Module) -> str | None:
@@ -79,13 +88,23 @@ def family_name(model: nn.Module) -> str | None:
 
     A subclass counts only if it keeps `forward`, as it could otherwise act between the layers.
     """
-    for cls in type(model).__mro__:
-        if "forward" in vars(cls):
-            name = cls.__module__.rpartition(".modeling_")[2]
-            row = FAMILIES.get(name)
-            is_own = cls.__module__ == host.modeling_module(name)
-            return name if row and is_own and cls.__name__ == row.prefix + row.model else None
-    return None
+    cls = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    name = _FAMILY_OF_MODULE.get(cls.__module__)
+    return name if name and cls is _model_class(name) else None
+
+
+def family_of_forward(code: CodeType | None, module_name: str) -> str | None:
+    """The row whose model has this very `forward`, which does nothing between its layers.
+
+    `module_name` is that of the Python module in which the code was written.
+    """
+    name = _FAMILY_OF_MODULE.get(module_name)
+    return name if name and code is host.innermost_code(_model_class(name).forward) else None
+
+
+def _model_class(name: str) -> Any:
+    family = FAMILIES[name]
+    return getattr(sys.modules[host.modeling_module(name)], family.prefix + family.model)
 
 
 class ReadLayer(NamedTuple):
@@ -93,7 +112,11 @@ class ReadLayer(NamedTuple):
 
     block: DecoderLayer
     cache_index: int
-    is_causal: bool  # whether it is causal when it is given no mask
+    is_eager: bool
+    is_causal: bool  # whether "sdpa" is causal when it is given no mask
+    # A soft cap that "sdpa" is given. One release of Transformers ignores it and another raises,
+    # which the first-use comparison finds out.
+    unused_cap: float | None
 
 
 def read_layer(reader: Reader, name: str, layer: Any) -> ReadLayer:
@@ -108,15 +131,15 @@ def read_layer(reader: Reader, name: str, layer: Any) -> ReadLayer:
 
     def norm(parent: nn.Module, attribute: str | None) -> Norm | None:
         norm_class = getattr(code, f"{family.prefix}RMSNorm")
-        return reader.norm(parent, attribute, norm_class, family.norm_offset) if attribute else None
+        return reader.norm(parent, attribute, norm_class, family.norm_kind) if attribute else None
 
     attention = own(reader.child(own(layer, "DecoderLayer"), "self_attn"), "Attention")
-    for function in ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"):
-        require(host.is_unpatched(reader.attribute(code, function)), f"{function} is patched")
+    for function in ATTENTION_HELPERS:
+        require(reader.has_own_code(code, function), f"{function} is patched")
     for dropout in family.dropouts:
         reader.require_eval(reader.child(layer, dropout))
     config = reader.setting(attention, "config")
-    is_eager = _is_eager(reader, config)
+    is_eager = _is_eager(reader, code, config)
     size = reader.number(attention, "head_dim")
     qkv = tuple(reader.linear(attention, each) for each in family.qkv)
     output = reader.linear(attention, "o_proj")
@@ -130,25 +153,31 @@ def read_layer(reader: Reader, name: str, layer: Any) -> ReadLayer:
         reader.attribute(config, family.clip) if family.clip else None,
         bool(reader.setting(attention, family.rotary_switch)) if family.rotary_switch else True,
     )
-    # Transformers' "sdpa" has no soft cap, and the fused layer computes what the model would.
-    soft_cap = reader.setting(attention, family.soft_cap) if family.soft_cap and is_eager else None
+    soft_cap = reader.setting(attention, family.soft_cap) if family.soft_cap else None
+    mlp = reader.child(layer, family.mlp)
+    reader.require_eval(mlp)
     block = DecoderLayer(
         qkv=qkv,
         heads=heads,
-        scoring=Scoring(reader.number(attention, "scaling"), soft_cap),
+        scoring=Scoring(reader.number(attention, "scaling"), soft_cap if is_eager else None),
         output=output,
-        mlp=read_feed_forward(reader, reader.child(layer, family.mlp)),
+        mlp=read_feed_forward(reader, mlp),
         residual_scale=reader.number(layer, family.residual_scale) if family.residual_scale else 1,
         **{place: norm(layer, attribute) for place, attribute in family.norms._asdict().items()},
     )
-    is_causal = not is_eager and bool(reader.setting(attention, "is_causal"))
-    return ReadLayer(block, reader.number(attention, "layer_idx"), is_causal)
+    index, is_causal = reader.number(attention, "layer_idx"), reader.setting(attention, "is_causal")
+    return ReadLayer(block, index, is_eager, bool(is_causal), None if is_eager else soft_cap)
 
 
-def _is_eager(reader: Reader, config: Any) -> bool:
+def _is_eager(reader: Reader, code: Any, config: Any) -> bool:
     name = reader.attribute(config, host.ATTENTION_SETTING)
     require(name in ("sdpa", "eager"), f"the attention implementation is {name!r}")
+    is_own = reader.attribute(code, host.ATTENTION_FUNCTIONS) is host.attention_interface()
     for table in host.attention_tables():
         function = reader.entry(table, name)
-        require(host.is_unpatched(function), f"another package has replaced {name!r} attention")
+        is_own &= function is None or (name == "sdpa" and host.is_sdpa_attention(function))
+    if name == "sdpa":
+        reader.attribute(functional, "scaled_dot_product_attention")
+        is_own &= host.is_torch_sdpa_unpatched()
+    require(is_own, f"another package has replaced {name!r} attention")
     return name == "eager"

@@ -5,7 +5,6 @@ small numbers. So a block is recognised by its code.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,24 +17,10 @@ from .. import host
 from ..nn.experts import PackedExperts
 from ..nn.module import PackedModule
 from .classes import ordinary_class
+from .mlp_kinds import MlpKind, kind_of_mlp
 from .reading import Reader
 
 Row = TypeVar("Row")
-
-
-class MlpKind(NamedTuple):
-    """An MLP whose `forward` uses exactly these submodules, other names and constants."""
-
-    up: tuple[str, ...]
-    activation: str
-    other_names: tuple[str, ...] = ()
-    constants: tuple[Any, ...] = ()
-
-
-MLP_KINDS = (
-    MlpKind(("gate_proj", "up_proj"), "act_fn"),
-    MlpKind(("gate_up_proj",), "activation_fn", ("chunk",), (2, -1, ("dim",))),
-)
 
 
 class MoeKind(NamedTuple):
@@ -55,6 +40,9 @@ MOE_KINDS = {
     "granitemoe:GraniteMoeMoE": MoeKind("router"),
     "qwen2_moe:Qwen2MoeSparseMoeBlock": MoeKind("gate", "shared_expert", "shared_expert_gate"),
     "deepseek_v3:DeepseekV3MoE": MoeKind("gate", "shared_experts"),
+    "jamba:JambaSparseMoeBlock": MoeKind("router"),
+    "flint:FlintSparseMoeBlock": MoeKind("gate", "shared_expert"),
+    "mimo_v2_flash:MiMoV2FlashMoE": MoeKind(),
     "gpt_oss:GptOssMLP": MoeKind("router", returns_scores=True),
 }
 
@@ -68,6 +56,17 @@ def _softmax_router(reader: Reader, module: nn.Module, has_bias: bool = False) -
 def _flagged_router(reader: Reader, module: nn.Module) -> Router:
     normalizes = bool(reader.setting(module, "norm_topk_prob"))
     return _softmax_router(reader, module)._replace(normalizes=normalizes)
+
+
+def _unnormalized_router(reader: Reader, module: nn.Module) -> Router:
+    return _softmax_router(reader, module)._replace(normalizes=False)
+
+
+def _scaled_router(reader: Reader, module: nn.Module) -> Router:
+    method = reader.setting(module, "topk_method")
+    require(method == "greedy", f"no kernel picks experts by the method {method!r}")
+    scale = reader.number(module, "routed_scaling_factor")
+    return _unnormalized_router(reader, module)._replace(scale=scale)
 
 
 def _grouped_router(reader: Reader, module: nn.Module) -> Router:
@@ -88,6 +87,9 @@ ROUTER_KINDS: dict[str, Callable[[Reader, nn.Module], Router]] = {
     "qwen2_moe:Qwen2MoeTopKRouter": _flagged_router,
     "qwen3_moe:Qwen3MoeTopKRouter": _flagged_router,
     "olmoe:OlmoeTopKRouter": _flagged_router,
+    "qwen3_5_moe:Qwen3_5MoeTopKRouter": _softmax_router,
+    "jamba:JambaTopKRouter": _unnormalized_router,
+    "deepseek_v2:DeepseekV2TopkRouter": _scaled_router,
     "deepseek_v3:DeepseekV3TopkRouter": _grouped_router,
 }
 
@@ -100,25 +102,13 @@ def _row_for(module_class: type, table: dict[str, Row]) -> Row | None:
     return table.get(next(copies, ""))
 
 
-@functools.cache
-def _mlp_kind(forward: Any) -> MlpKind | None:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    if code is None or code.co_argcount != 2 or code.co_freevars:
-        return None
-    constants = {each for each in code.co_consts if not isinstance(each, str | None)}
-    for kind in MLP_KINDS:
-        names = {*kind.up, kind.activation, "down_proj", *kind.other_names}
-        if set(code.co_names) == names and constants == set(kind.constants):
-            return kind
-    return None
-
-
 def mlp_kind(module: nn.Module) -> MlpKind | None:
-    return _mlp_kind(ordinary_class(module).forward) if "down_proj" in module._modules else None
+    is_candidate = "down_proj" in host.submodule_table(module)
+    return kind_of_mlp(ordinary_class(module).forward) if is_candidate else None
 
 
 def has_experts(module: nn.Module) -> bool:
-    experts = module._modules.get("experts")
+    experts = host.submodule_table(module).get("experts")
     return experts is not None and host.uses_experts_interface(experts)
 
 
@@ -127,8 +117,12 @@ def moe_kind(module: nn.Module) -> MoeKind | None:
 
 
 def read_feed_forward(reader: Reader, module: nn.Module) -> Mlp | Moe:
-    kind = moe_kind(module)
-    return _read_moe(reader, module, kind) if kind else _read_mlp(reader, module)
+    reader.require_no_adapter(module, "experts")
+    if kind := moe_kind(module):
+        return _read_moe(reader, module, kind)
+    if "experts" in host.submodule_table(module):
+        reader.child(module, "experts")  # the block may be a known one again once they change
+    return _read_mlp(reader, module)
 
 
 def _read_mlp(reader: Reader, module: nn.Module) -> Mlp:
@@ -140,7 +134,7 @@ def _read_mlp(reader: Reader, module: nn.Module) -> Mlp:
 
 
 def _read_moe(reader: Reader, module: nn.Module, kind: MoeKind) -> Moe:
-    reader.require_eval(module)
+    reader.require_no_adapter(module, kind.router)
     router = reader.child(module, kind.router)
     read_router = _row_for(type(router), ROUTER_KINDS)
     if read_router is None:
@@ -154,9 +148,10 @@ def _read_moe(reader: Reader, module: nn.Module, kind: MoeKind) -> Moe:
 
 
 def _read_experts(reader: Reader, experts: Any) -> Mlp:
-    is_known = type(experts).forward is PackedExperts.forward or not isinstance(
-        experts, PackedModule
-    )
+    is_packed = isinstance(experts, PackedModule)
+    if not is_packed:
+        _require_own_implementation(reader, reader.setting(experts, "config"))
+    is_known = not is_packed or type(experts).forward is PackedExperts.forward
     is_plain = experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
     require(is_known and is_plain, f"{type(experts).__name__} is not a known kind of experts")
 
@@ -169,6 +164,14 @@ def _read_experts(reader: Reader, experts: Any) -> Mlp:
         )
 
     return Mlp((stack("gate_up_proj"),), stack("down_proj"), _read_expert_gate(reader, experts))
+
+
+def _require_own_implementation(reader: Reader, config: Any) -> None:
+    """Float experts run the function that their config names, which anyone may register."""
+    name = reader.attribute(config, host.EXPERTS_SETTING)
+    for table in host.experts_tables():
+        is_own = host.is_unpatched(reader.entry(table, name))
+        require(is_own, f"another package's {name!r} implementation runs its float experts")
 
 
 def _read_expert_gate(reader: Reader, experts: nn.Module) -> str | ClampedGate:

@@ -14,7 +14,7 @@ from .. import host
 from .classes import FusedModule
 from .feed_forward import moe_kind, read_feed_forward
 from .preparing import may_fuse, prepared, require_agreement
-from .reading import Reader
+from .reading import IN_TRAINING, Reader
 
 
 class FusedBlock(FusedModule):
@@ -28,10 +28,14 @@ class FusedBlock(FusedModule):
         run, router = fused
         if router is None:
             return run(x)
-        return run(x), self._modules[router](x.reshape(-1, x.shape[-1]))[1]  # type: ignore[misc]
+        return run(x), getattr(self, router)(x.reshape(-1, x.shape[-1]))[1]
 
     def prepare(self, x: Tensor) -> tuple[FusedFeedForward, str | None] | str:
         """The fused block and the name of any router whose scores are returned; or why not."""
+        # The watch must not read this: it would hold the attributes that hold it, and the weights
+        # would then outlive `del model`.
+        if self.training:
+            return IN_TRAINING
 
         def build(block: Mlp | Moe, backend: str) -> tuple[FusedFeedForward, str | None]:
             run, kind = FusedFeedForward(block, x, backend), moe_kind(self)

@@ -5,7 +5,7 @@ When it asks its list for the layers, it is given stand-ins. Each notes its argu
 hidden state on, and the last runs all the layers: fused if it can, and otherwise one by one.
 """
 
-import contextvars
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,17 +16,12 @@ from hf_quant_kernels.blocks import CacheSpan, KeyValueBuffer, Positions
 from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.blocks import FusedLayers
 
+from .. import host
 from .cache import growing_layers
 from .classes import FusedModule, ordinary_class
-from .families import ReadLayer, read_layer
+from .families import ReadLayer, family_of_forward, read_layer
 from .preparing import may_fuse, prepared, require_agreement
 from .reading import Reader
-
-# The list whose model has begun a forward pass in this thread, and has not yet asked for its
-# layers, with the model's family. Anyone else who slices the list gets the real layers.
-expected_list: contextvars.ContextVar[tuple[nn.Module, str] | None] = contextvars.ContextVar(
-    "expected_list", default=None
-)
 
 CACHE_NAMES = ("cache", "past_key_values")
 # A layer's arguments that the fused call reads, or that change nothing inside a layer.
@@ -35,6 +30,7 @@ KNOWN_ARGUMENTS = frozenset(
         *CACHE_NAMES,
         *("attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"),
         *("return_dict", "logits_to_keep", "labels", "num_items_in_batch", "token_type_ids"),
+        "is_causal",
     }
 )
 
@@ -45,11 +41,18 @@ class FusedLayerList(FusedModule):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             return super().__getitem__(index)  # type: ignore[misc]
-        expected = None if torch.compiler.is_compiling() else expected_list.get()
-        if expected is None or expected[0] is not self or index.start or index.step:
-            return nn.ModuleList(list(self._modules.values())[index])  # type: ignore[arg-type]
-        expected_list.set(None)
-        return self._stand_ins(expected[1], len(range(len(self._modules))[index]))
+        layers = list(host.submodule_table(self).values())[index]
+        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or index.start):
+            # Any other caller may look at the layers, or act between them, and gets the real ones.
+            caller = sys._getframe(1)
+            if family := family_of_forward(caller.f_code, caller.f_globals.get("__name__", "")):
+                return self._stand_ins(family, len(layers))
+        return nn.ModuleList(layers)
+
+    def __delitem__(self, index: Any) -> None:
+        # The list moves its layers to a new dict, which nothing that was prepared is watching.
+        self.fusion_memo.clear()
+        super().__delitem__(index)  # type: ignore[misc]
 
     def _stand_ins(self, family: str, count: int) -> list[Callable[..., Tensor]]:
         calls: list[Arguments] = []
@@ -67,8 +70,8 @@ class FusedLayerList(FusedModule):
                 return _run_fused(*fused, x, calls)
             except NotFusable:
                 pass
-        for layer, arguments in zip(self._modules.values(), calls, strict=False):
-            x = layer(x, **arguments)  # type: ignore[misc]
+        for layer, arguments in zip(host.submodule_table(self).values(), calls, strict=False):
+            x = layer(x, **arguments)
         return x
 
     def prepare(
@@ -81,7 +84,7 @@ class FusedLayerList(FusedModule):
 
         def build(read: list[ReadLayer], backend: str) -> tuple[FusedLayers, list[ReadLayer]]:
             fused = FusedLayers([each.block for each in read], x, backend)
-            for layer, each in zip(self._modules.values(), read, strict=False):
+            for layer, each in zip(host.submodule_table(self).values(), read, strict=False):
                 _compare(layer, each, x, backend)
             return fused, read
 
@@ -93,8 +96,9 @@ def _run_fused(
 ) -> Tensor:
     batch, tokens, _ = x.shape
     last = calls[-1]
-    unknown = (last[name] for name in last.keys() - KNOWN_ARGUMENTS)
-    require(all(value is None or value is False for value in unknown), "an unknown argument")
+    for name in last.keys() - KNOWN_ARGUMENTS:
+        is_off = last[name] is None or (last[name] is False and name.startswith("output_"))
+        require(is_off, "an argument is unknown")
     kinds = fused.buffer_kinds(batch)
     cache = next((last[name] for name in CACHE_NAMES if last.get(name) is not None), None)
     if cache is None:
@@ -117,14 +121,18 @@ def _positions(
 ) -> list[Positions]:
     """One object serves all the layers that were given the same tensors, and is checked once."""
     made: dict[tuple[int, int, bool], Positions] = {}
-    positions = []
+    positions, asks_causal = [], calls[-1].get("is_causal")
     for layer, arguments, span in zip(read, calls, spans, strict=True):
         angles, mask = arguments["position_embeddings"], arguments["attention_mask"]
-        is_causal = layer.is_causal and mask is None and tokens > 1
+        is_causal = False
+        if mask is None and tokens > 1 and not layer.is_eager:
+            is_causal = layer.is_causal if asks_causal is None else bool(asks_causal)
         if is_causal and span.end - span.first != tokens:
             raise NotFusable("PyTorch would align the causal mask with the first key")
         key = id(angles), id(mask), is_causal
         if key not in made:
+            if layer.is_eager and getattr(mask, "dtype", None) is torch.bool:
+                raise NotFusable("eager attention would add the mask to its scores")
             made[key] = Positions(*angles, mask, is_causal)
         positions.append(made[key])
     return positions
@@ -142,4 +150,4 @@ def _compare(layer: Any, read: ReadLayer, like: Tensor, backend: str) -> None:
         fused = alone(x, [Positions(*rotation, mask, False)], [span])
         return fused - x, layer(x, attention_mask=mask, position_embeddings=rotation) - x
 
-    require_agreement(ordinary_class(layer), read.block, like, both_results)
+    require_agreement(ordinary_class(layer), read._replace(cache_index=0), like, both_results)

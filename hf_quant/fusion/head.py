@@ -28,7 +28,7 @@ class _HeadInput(Tensor):
             x, weight, bias = (*args, None)[:3]
             out = few_rows.float_linear(x.plain, weight, bias, x.backend)
             return function(x.plain, weight, bias) if out is None else out
-        return torch._C._disabled_torch_function_impl(function, types, args, kwargs or {})
+        return host.call_as_plain_tensors(function, types, args, kwargs)
 
 
 class HeadHook(NamedTuple):
@@ -40,7 +40,9 @@ class HeadHook(NamedTuple):
         if torch.compiler.is_compiling() or len(args) != 1 or type(head) is not nn.Linear:
             return None
         x = args[0]
-        if not may_fuse(x) or not x.is_cpu or x.numel() > FEW_ROWS * head.in_features:
+        if head.training or not may_fuse(x):
+            return None
+        if not x.is_cpu or x.numel() > FEW_ROWS * head.in_features:
             return None
         before, after = host.hook_tables(head)
         if len(before) > 1 or after or "forward" in vars(head):

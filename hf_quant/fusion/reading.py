@@ -1,6 +1,6 @@
 """Reading a model's smallest modules as the values that fused operations take."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -8,10 +8,22 @@ from hf_quant_kernels.blocks import Norm, Projection
 from hf_quant_kernels.formats import PackedWeight
 from hf_quant_kernels.ops.block_checks import NotFusable, require
 
+from .. import host
 from ..nn.experts import gate_name
 from ..nn.linear import PackedLinear
 from ..nn.module import PackedModule
 from .watch import Watch
+
+# Dropout and a router's jitter run in training mode, also without gradients. And gradient
+# checkpointing runs a layer first without gradients and then with them, and expects one result.
+IN_TRAINING = "the model is in training mode"
+
+
+class NormKind(NamedTuple):
+    """How a class of RMS norm keeps its numbers."""
+
+    epsilon: str = "variance_epsilon"  # the name of the attribute
+    offset: float = 0.0  # what is added to the weight
 
 
 class Reader(Watch):
@@ -48,21 +60,25 @@ class Reader(Watch):
         return value
 
     def linear(self, parent: nn.Module, name: str) -> Projection:
-        is_adapted = hasattr(parent._modules.get(name), "base_layer")
-        if is_adapted:
-            self.entry(parent._modules, name)
-            raise NotFusable(f"{name} has an adapter that is not merged")
+        self.require_no_adapter(parent, name)
         module = self.child(parent, name)
         forward = type(module).forward
         is_packed = forward is PackedLinear.forward and isinstance(module, nn.Linear)
         require(is_packed or forward is nn.Linear.forward, f"{name} is not a plain Linear")
         return Projection(self.weight(module, "weight"), self.tensor(module, "bias"))
 
-    def norm(self, parent: nn.Module, name: str, norm_class: type, offset: float) -> Norm:
+    def require_no_adapter(self, parent: nn.Module, name: str) -> None:
+        table = host.submodule_table(parent)
+        if hasattr(table.get(name), "base_layer"):
+            self.entry(table, name)
+            raise NotFusable(f"{name} has an adapter")
+
+    def norm(self, parent: nn.Module, name: str, norm_class: type, kind: NormKind) -> Norm:
         module = self.child(parent, name)
         require(type(module) is norm_class, f"{name} is not a {norm_class.__name__}")
-        epsilon = self.number(module, "eps" if "eps" in vars(module) else "variance_epsilon")
-        return Norm(self.required_tensor(module, "weight"), epsilon, offset)
+        require(self.has_own_code(norm_class, host.NORM_METHOD), f"{name} is patched")
+        weight, epsilon = self.required_tensor(module, "weight"), self.number(module, kind.epsilon)
+        return Norm(weight, epsilon, kind.offset)
 
     def gate(self, parent: nn.Module, name: str) -> str:
         module = self.child(parent, name)
@@ -72,5 +88,4 @@ class Reader(Watch):
         return gate
 
     def require_eval(self, module: nn.Module) -> None:
-        """Dropout and a router's jitter run in training mode, also without gradients."""
-        require(not self.setting(module, "training"), "the model is in training mode")
+        require(not self.setting(module, "training"), IN_TRAINING)

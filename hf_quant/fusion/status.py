@@ -1,25 +1,28 @@
 """What would be fused if the model decoded one token now, and why the rest would not."""
 
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quant_kernels.ops.block_checks import NotFusable
+from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.blocks import find_fused
 
 from .. import host
-from ..nn.module import PackedModule
-from .attention import MARK, kind_of
-from .families import family_name
-from .feed_forward import has_experts
+from .attention import MARK, kind_of, may_want_weights
+from .families import family_name, family_of_forward
+from .feed_forward import mlp_kind, moe_kind
 from .fused_block import FusedBlock
 from .fused_layers import FusedLayerList
 from .head import HeadHook
-from .installing import float_head, is_installed, own_attentions
+from .installing import float_head, holds_packed, is_installed, own_attentions
+from .reading import IN_TRAINING
+
+REPLACED = "it was put in after the model was quantized"
 
 
 @dataclass(frozen=True)
@@ -45,94 +48,114 @@ def _entries(model: nn.Module) -> Iterator[FusionEntry]:
     names = {module: name for name, module in model.named_modules()}
     covered: set[nn.Module] = set()
     for _, submodel in host.submodels(model):
-        if not any(isinstance(each, PackedModule) for each in submodel.modules()):
+        if not holds_packed(submodel):
             continue
         head = float_head(submodel)
-        if head and head not in covered:
+        if head in names and head not in covered:
             covered.add(head)
-            yield _entry(names[head], "head", 1, _head_status(head))
+            yield _entry(names[head], "head", 1, _head_backend, head)
         if attentions := list(own_attentions(submodel)):
-            layers = submodel._modules.get("layers")
-            entry = _entry(names[layers or submodel], "layers", 3, _layers_status(submodel))
+            layers = host.submodule_table(submodel).get("layers", submodel)
+            entry = _entry(names[layers], "layers", 3, _layers_backend, submodel)
             yield entry
-            if layers and entry.backend:
+            if entry.backend:
                 covered.update(layers.modules())
-        for attention in attentions:
-            if attention not in covered:
-                yield _entry(
-                    names[attention], "attention and cache", 1, _attention_status(attention)
-                )
+        for each in attentions:
+            if each not in covered:
+                covered.add(each)
+                yield _entry(names[each], "attention and cache", 1, _attention_backend, each)
     for module, name in names.items():
-        is_moe = has_experts(module)
-        if module not in covered and (is_moe or isinstance(module, FusedBlock)):
-            yield _entry(name, "MoE block" if is_moe else "MLP", 2, _block_status(module))
+        if module not in covered and (part := _block_part(module)) and holds_packed(module):
+            entry = _entry(name, part, 2, _block_backend, module)
+            yield entry
+            if entry.backend:
+                covered.update(module.modules())
 
 
-class _Backend(str):
-    """A status that names the backend. Any other status is a reason."""
+def _entry(
+    name: str, part: str, tier: int, find_backend: Callable[[Any], str], module: nn.Module
+) -> FusionEntry:
+    """`find_backend` names what would run the module fused, or raises NotFusable."""
+    try:
+        require(not module.training, IN_TRAINING)
+        return FusionEntry(name, part, tier, backend=find_backend(module))
+    except NotFusable as reason:
+        return FusionEntry(name, part, tier, reason=str(reason))
 
 
-def _entry(name: str, part: str, tier: int, status: str) -> FusionEntry:
-    if isinstance(status, _Backend):
-        return FusionEntry(name, part, tier, backend=str(status))
-    return FusionEntry(name, part, tier, reason=status)
+def _block_part(module: nn.Module) -> str | None:
+    """The name of the part, for a module that looks like a block of either kind."""
+    children = host.submodule_table(module)
+    if "experts" in children:
+        return "MoE block" if "self_attn" not in children else None
+    is_mlp = "down_proj" in children or type(module).__name__.lower().endswith("mlp")
+    return "MLP" if is_mlp else None
 
 
-def _one_token(module: nn.Module) -> Tensor:
-    """An input like the module's. Its last matrix or stack gives the hidden state's width."""
-    last = [each for each in module.modules() if hasattr(each, "down_proj")][-1]
-    down: Any = last.down_proj
-    weight = down if isinstance(down, Tensor) else down.weight
-    width = weight.shape[-1 if getattr(last, "is_transposed", False) else -2]
-    return torch.zeros(1, 1, width, dtype=weight.dtype, device=host.execution_device(last))
-
-
-def _layers_status(model: Any) -> str:
-    family, layers = family_name(model), model._modules.get("layers")
+def _layers_backend(model: Any) -> str:
+    family, layers = family_name(model), host.submodule_table(model).get("layers")
     if family is None:
-        return f"{type(model).__name__} is not one of the families whose layers are fused"
+        raise NotFusable(f"{type(model).__name__} is not one of the families that are fused whole")
     if not isinstance(layers, FusedLayerList):
-        return "its list of layers has been replaced"
-    width, device = model.config.hidden_size, host.execution_device(layers)
-    x = torch.zeros(1, 1, width, dtype=model.dtype, device=device)
-    fused = layers.prepare(family, x, min(len(layers._modules), model.config.num_hidden_layers))
-    return fused if isinstance(fused, str) else _Backend(fused[0].backend)
+        raise NotFusable(REPLACED)
+    forward = inspect.unwrap(model.forward)
+    is_own = family_of_forward(host.innermost_code(forward), getattr(forward, "__module__", ""))
+    require(is_own, "the model's forward has been replaced")
+    x = torch.zeros(
+        1, 1, model.config.hidden_size, dtype=model.dtype, device=host.execution_device(layers)
+    )
+    count = min(len(host.submodule_table(layers)), model.config.num_hidden_layers)
+    return _backend_of(layers.prepare(family, x, count))
 
 
-def _block_status(module: nn.Module) -> str:
-    if not isinstance(module, FusedBlock):
-        return f"{type(module).__name__} is not a known kind of block"
-    fused = module.prepare(_one_token(module))
-    return fused if isinstance(fused, str) else _Backend(fused[0].backend)
+def _block_backend(module: nn.Module) -> str:
+    if isinstance(module, FusedBlock):
+        return _backend_of(module.prepare(_one_token(module)))
+    require(not (mlp_kind(module) or moe_kind(module)), REPLACED)
+    raise NotFusable(f"{type(module).__name__} is not a known kind of block")
 
 
-def _attention_status(module: Any) -> str:
+def _backend_of(prepared: tuple[Any, ...] | str) -> str:
+    if isinstance(prepared, str):
+        raise NotFusable(prepared)
+    return prepared[0].backend
+
+
+def _one_token(block: nn.Module) -> Tensor:
+    """An input like the block's, whose width is that of the result of a `down_proj`."""
+    holder: Any = next((each for each in block.modules() if hasattr(each, "down_proj")), None)
+    down = getattr(holder, "down_proj", None)
+    weight = down if isinstance(down, Tensor) else getattr(down, "weight", None)
+    if not isinstance(weight, Tensor) or weight.dim() < 2:
+        raise NotFusable("its down_proj is not a plain Linear")
+    width = weight.shape[-1 if getattr(holder, "is_transposed", False) else -2]
+    return torch.zeros(1, 1, width, dtype=weight.dtype, device=host.execution_device(holder))
+
+
+def _attention_backend(module: Any) -> str:
     name = getattr(getattr(module, "config", None), host.ATTENTION_SETTING, None)
-    if MARK not in vars(module):
-        return "the module has been replaced"
-    if name not in ("sdpa", "eager"):
-        return f"the attention implementation is {name!r}"
-    functions = [table[name] for table in host.attention_tables() if name in table]
+    require(MARK in vars(module), REPLACED)
+    require(name in ("sdpa", "eager"), f"the attention implementation is {name!r}")
+    registered = (table[name] for table in host.attention_tables() if name in table)
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    if kind_of(name, functions[0] if functions else eager) is None:
-        return f"its {name} attention is not of a known kind"
+    kind = kind_of(str(name), next(registered, eager))
+    if kind is None:
+        raise NotFusable(f"its {name} attention is not of a known kind")
+    require(not (kind.is_eager and may_want_weights(module)), "its attention weights may be read")
     weights = (getattr(each, "weight", None) for each in module.children())
     dtype = next((each.dtype for each in weights if isinstance(each, Tensor)), torch.float32)
-    return _kernel_status("attention", host.execution_device(module), dtype, vars(module)[MARK])
+    return _kernel_backend("attention", host.execution_device(module), dtype, vars(module)[MARK])
 
 
-def _head_status(head: nn.Linear) -> str:
+def _head_backend(head: nn.Linear) -> str:
     before, after = host.hook_tables(head)
     own = [hook for hook in before.values() if isinstance(hook, HeadHook)]
-    if not own:
-        return "the module has been replaced"
-    if len(before) > 1 or after or "forward" in vars(head):
-        return "it is offloaded" if host.is_offloaded_module(head) else "it has a hook"
-    return _kernel_status("float_linear", head.weight.device, head.weight.dtype, own[0].backend)
+    require(own, REPLACED)
+    require(not host.is_offloaded_module(head), "it is offloaded")
+    require("forward" not in vars(head), "it has a replaced forward")
+    require(len(before) == 1 and not after, "it has a hook")
+    return _kernel_backend("float_linear", head.weight.device, head.weight.dtype, own[0].backend)
 
 
-def _kernel_status(op: str, device: torch.device, dtype: torch.dtype, backend: str) -> str:
-    try:
-        return _Backend(find_fused(op, device, dtype, 1, backend).implementation.name)
-    except NotFusable as reason:
-        return str(reason)
+def _kernel_backend(op: str, device: torch.device, dtype: torch.dtype, backend: str) -> str:
+    return find_fused(op, device, dtype, 1, backend).implementation.name

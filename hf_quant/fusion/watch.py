@@ -1,8 +1,8 @@
 """Remembering what was read from a model, to tell in microseconds whether any of it has changed."""
 
-import itertools
 import operator
-from collections.abc import Mapping
+from itertools import islice, repeat
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,69 +14,107 @@ from .. import host
 from .classes import ordinary_class
 
 _float_geometry = operator.attrgetter("dtype", "shape")
+_MISSING = object()  # differs from None, which is the entry of a bias that a module does not have
 
 
 class Watch:
     """Code that describes a module reads everything through a watch, and so cannot forget to check
     something later. The check runs for every token, so it is a few loops that stay inside C.
+
+    Each group of lists below holds where something was read, and what was found there.
     """
 
     def __init__(self) -> None:
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._entries: list[Any] = []
-        self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._attributes: list[Any] = []
+        self._known_attributes: set[tuple[int, str]] = set()
+
         self._modules: list[nn.Module] = []
         self._classes: list[type] = []
-        self._empty_hooks: list[Mapping[int, Any]] = []
-        self._other_hooks: list[tuple[Mapping[int, Any], list[int]]] = []
+
+        # Most hooks and overrides are absent, and one quicker loop checks that they still are.
+        self._bare_tables: list[dict[str, Any]] = []
+        self._bare_keys: list[str] = []
+
+        self._hooks: list[dict[int, Any]] = []
+        self._hook_ids: list[list[int]] = []
+
         self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
+
         self._floats: list[Tensor] = []
         self._geometries: list[Any] = []
         self._strides: list[tuple[int, ...]] = []
+
         self.entry(choose.state, "epoch")
 
     def is_unchanged(self) -> bool:
-        entries = map(dict.get, self._tables, self._keys)
-        attributes = self._attributes.values()
+        entries = map(dict.get, self._tables, self._keys, repeat(_MISSING))
+        attributes = map(getattr, self._owners, self._names, repeat(None))
         return (
             all(map(operator.is_, entries, self._entries))
             and list(map(type, self._modules)) == self._classes
-            and not any(self._empty_hooks)
+            and not any(map(dict.get, self._bare_tables, self._bare_keys))
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and list(map(_float_geometry, self._floats)) == self._geometries
             and list(map(Tensor.stride, self._floats)) == self._strides
-            and all(list(hooks) == ids for hooks, ids in self._other_hooks)
-            and all(getattr(owner, name, None) is value for owner, name, value in attributes)
+            and list(map(list, self._hooks)) == self._hook_ids
+            and all(map(operator.is_, attributes, self._attributes))
         )
 
     def entry(self, table: dict[str, Any], key: str) -> Any:
         """A dict's entry, or None."""
-        value = table.get(key)
         self._tables.append(table)
         self._keys.append(key)
-        self._entries.append(value)
-        return value
+        self._entries.append(table.get(key, _MISSING))
+        return table.get(key)
 
     def setting(self, module: nn.Module, name: str) -> Any:
         """A module's plain attribute, or None."""
         return self.entry(vars(module), name)
 
+    def _rare_setting(self, module: nn.Module, name: str) -> Any:
+        """A setting, for which any empty value is as good as another.
+
+        Even a dict of hooks is looked up each time, as some code clears hooks by setting a new one.
+        """
+        if vars(module).get(name):
+            return self.setting(module, name)
+        self._bare_tables.append(vars(module))
+        self._bare_keys.append(name)
+        return None
+
     def attribute(self, owner: Any, name: str) -> Any:
         """An attribute, or None, of something that many modules share, such as a config."""
         value = getattr(owner, name, None)
-        self._attributes[id(owner), name] = owner, name, value
+        if (id(owner), name) not in self._known_attributes:
+            self._known_attributes.add((id(owner), name))
+            self._owners.append(owner)
+            self._names.append(name)
+            self._attributes.append(value)
         return value
+
+    def has_own_code(self, owner: type | ModuleType, name: str) -> bool:
+        """See `host.is_own_code`."""
+        function = self.attribute(owner, name)
+        if isinstance(function, nn.Module):  # a kernel from the Hub is put in place of its forward
+            self.setting(function, "forward")
+        return host.is_own_code(owner, name)
 
     def tensor(self, module: nn.Module, name: str) -> Tensor | None:
         """A parameter or buffer, or None.
 
         The result shares the memory and keeps it alive, so no other tensor can get its address.
         """
-        table: Any = module._buffers if name in module._buffers else module._parameters
-        tensor = self.entry(table, name)
+        tensor = self.entry(host.tensor_table(module, name), name)
         if tensor is None:
+            # A parametrization, for one, takes the parameter away and computes the attribute.
+            require(getattr(module, name, None) is None, f"a {name} is not a plain parameter")
             return None
         require(type(tensor) in (Tensor, nn.Parameter), "a weight is sharded, or is a subclass")
         require(not tensor.is_meta, "a weight is offloaded")
@@ -90,28 +128,28 @@ class Watch:
 
     def child(self, parent: nn.Module, name: str) -> Any:
         """A submodule whose call would run its class's `forward` and nothing else."""
-        module = self.entry(parent._modules, name)
+        module = self.entry(host.submodule_table(parent), name)
         require(module is not None, f"{name} is missing")
         self._modules.append(module)
         self._classes.append(type(module))
         for override in host.CALL_OVERRIDES:
-            if self.setting(module, override) is not None:
+            if self._rare_setting(module, override):
                 is_offloaded = host.is_offloaded_module(module)
                 why = "is offloaded" if is_offloaded else "has a replaced forward"
                 raise NotFusable(f"{_label(name)} {why}")
-        for hooks in host.hook_tables(module):
-            if hooks:
-                self._other_hooks.append((hooks, list(hooks)))
-            else:
-                self._empty_hooks.append(hooks)
+        for table in host.HOOK_TABLES:
+            if hooks := self._rare_setting(module, table):
+                self._hooks.append(hooks)
+                self._hook_ids.append(list(hooks))
         require(not host.has_hooks(module), f"{_label(name)} has a hook")
-        forward = self.attribute(ordinary_class(module), "forward")
-        require(host.is_unpatched(forward), f"{_label(name)} runs another package's code")
+        for method in ("__call__", "forward"):
+            is_own = self.has_own_code(ordinary_class(module), method)
+            require(is_own, f"{_label(name)} runs another package's code")
         return module
 
     def children(self, parent: nn.Module, count: int) -> list[Any]:
         """The first `count` modules of a list."""
-        return [self.child(parent, name) for name in itertools.islice(parent._modules, count)]
+        return [self.child(parent, name) for name in islice(host.submodule_table(parent), count)]
 
 
 def _label(name: str) -> str:

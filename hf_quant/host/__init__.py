@@ -1,6 +1,14 @@
 """Every use of a private or unstable name of Transformers and Accelerate."""
 
-from .attention import ATTENTION_SETTING, attention_tables
+from .attention import (
+    ATTENTION_FUNCTIONS,
+    ATTENTION_SETTING,
+    attention_interface,
+    attention_tables,
+    is_sdpa_attention,
+    is_torch_sdpa_unpatched,
+    uses_attention_interface,
+)
 from .keys import (
     KeyMapping,
     exact_renaming,
@@ -24,21 +32,24 @@ from .loading import (
     unsupported_parallelism,
     was_loaded,
 )
-from .model_code import is_copy_of, is_unpatched, modeling_module
+from .model_code import innermost_code, is_copy_of, is_own_code, is_unpatched, modeling_module
 from .models import meta_model, nested_configs, require_no_adapter_or_other_quantizer, submodels
 from .modules import (
+    EXPERTS_SETTING,
     GATE_METHOD,
+    NORM_METHOD,
     LocalTensorsUnderParallelism,
     apply_gate,
     apply_post_expert_norm,
     change_class,
+    experts_tables,
     has_default_gate,
     innermost_forward,
     replaced,
     uses_experts_interface,
     weights_as_saved,
 )
-from .observers import CALL_OVERRIDES, has_hooks, hook_tables, is_watched, remove_hook
+from .observers import CALL_OVERRIDES, HOOK_TABLES, has_hooks, hook_tables, is_watched, remove_hook
 from .offload import (
     execution_device,
     goes_to_disk,
@@ -65,14 +76,19 @@ from .saving import (
     set_quantizer,
     wait_for_saving_rank,
 )
+from .tensors import call_as_plain_tensors, submodule_table, tensor_table
 from .ties import declared_ties, rewrite_ties
 from .weight_files import superseded_files, variant_of
 
 __all__ = [
+    "ATTENTION_FUNCTIONS",
     "ATTENTION_PATCHES",
     "ATTENTION_SETTING",
     "CALL_OVERRIDES",
+    "EXPERTS_SETTING",
     "GATE_METHOD",
+    "HOOK_TABLES",
+    "NORM_METHOD",
     "HostError",
     "KeyMapping",
     "LoadOperation",
@@ -82,22 +98,29 @@ __all__ = [
     "accept_loading_attributes",
     "apply_gate",
     "apply_post_expert_norm",
+    "attention_interface",
     "attention_tables",
+    "call_as_plain_tensors",
     "change_class",
     "declared_ties",
     "exact_renaming",
     "execution_device",
+    "experts_tables",
     "goes_to_disk",
     "has_default_gate",
     "has_hooks",
     "holds_distributed_checkpoint",
     "hook_tables",
+    "innermost_code",
     "innermost_forward",
     "is_copy_of",
     "is_kept_in_float32",
     "is_offloaded",
     "is_offloaded_module",
     "is_optional_key",
+    "is_own_code",
+    "is_sdpa_attention",
+    "is_torch_sdpa_unpatched",
     "is_unpatched",
     "is_unused_key",
     "is_watched",
@@ -130,9 +153,12 @@ __all__ = [
     "saves_only_adapter",
     "set_quantizer",
     "submodels",
+    "submodule_table",
     "superseded_files",
+    "tensor_table",
     "unsupported_parallelism",
     "user_conversions",
+    "uses_attention_interface",
     "uses_experts_interface",
     "variant_of",
     "wait_for_saving_rank",

@@ -27,6 +27,27 @@ def is_unpatched(function: Any) -> bool:
     )
 
 
+def is_own_code(owner: type | types.ModuleType, name: str) -> bool:
+    """Whether a class or a Python module still has the function that it was written with.
+
+    Another model's function in its place is a patch too, although it is the library's own code.
+    """
+    function = getattr(owner, name, None)
+    if function is None:
+        return True
+    *_, innermost = _wrapping_chain(function)
+    home = innermost.__globals__.get("__name__", "")
+    homes = (
+        [cls.__module__ for cls in owner.__mro__] if isinstance(owner, type) else [owner.__name__]
+    )
+    return is_unpatched(function) and (home in homes or isinstance(function, nn.Module))
+
+
+def innermost_code(function: Any) -> types.CodeType | None:
+    """The code of a function without its decorators."""
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
 def _wrapping_chain(function: Any) -> Iterator[Any]:
     while function is not None:
         if isinstance(function, nn.Module):  # `kernels` wraps a function in a module

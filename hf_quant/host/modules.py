@@ -8,6 +8,13 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 GATE_METHOD = "_apply_gate"  # on a module of fused experts
+EXPERTS_SETTING = "_experts_implementation"  # on a config
+NORM_METHOD = "_norm"  # the helper that `forward` calls in Gemma's norms
+
+
+def experts_tables() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts of functions that run float experts, in the order in which they are searched."""
+    return moe.ALL_EXPERTS_FUNCTIONS._local_mapping, moe.ALL_EXPERTS_FUNCTIONS._global_mapping
 
 
 def uses_experts_interface(module: nn.Module) -> bool:

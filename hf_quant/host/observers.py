@@ -13,6 +13,8 @@ _collector = require("transformers.utils.output_capturing:_active_collector")
 # Instance attributes that make a call run something other than the class's `forward`. Accelerate's
 # hooks and kernels from the Hub set the first, and `Module.compile` sets the second.
 CALL_OVERRIDES = ("forward", "_compiled_call_impl")
+# Instance attributes that hold a module's hooks before and after `forward`.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def hook_tables(module: nn.Module) -> tuple[Mapping[int, Any], Mapping[int, Any]]:

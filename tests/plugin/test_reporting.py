@@ -21,7 +21,8 @@ def test_the_table_folds_layers_and_explains_itself():
     )
     assert "lm_head 1 float32 65.5 KiB output head; set lm_head= to quantize it" in lines
     assert any(line.endswith("v_proj' in modules_to_not_convert") for line in lines)
-    assert lines[-1].startswith("Passed over triton: ")
+    assert lines[-3].startswith("Passed over triton: ")
+    assert lines[-1] == "Fused on native: layers (tier 3) in model.layers."
 
 
 def test_a_float_model_is_reported_too():

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_quant
-from hf_quant import HfQuantConfig
+from hf_quant import HfQuantConfig, fusion
 from support.tiny_configs import tiny_config
 
 
@@ -42,6 +42,15 @@ def quantized(model, *arguments, **settings):
 def twin(model):
     """The float model that holds a quantized model's decoded weights."""
     return copy.deepcopy(model).dequantize()
+
+
+def unfused(model):
+    """The same model, as `fused=False` would have made it.
+
+    Two models give the very same bits only if the same parts of them are fused.
+    """
+    fusion.remove(model)
+    return model
 
 
 TOKENS = torch.tensor([[11, 47, 23, 90, 35, 64, 18], [72, 29, 53, 14, 81, 40, 99]])

@@ -29,6 +29,7 @@ from support.tiny import (
     saved,
     tiny_model,
     twin,
+    unfused,
 )
 from support.words import word_tokenizer
 
@@ -91,7 +92,8 @@ def test_every_kind_of_model_gains_and_matches_its_twin(model_type, auto):
     model = quantized(original, method="calibrated", dataset=data)
     assert loss(model, original) < 0.9 * loss(quantized(original), original)
     assert relative_error(logits(model), logits(twin(model))) < 1e-4
-    assert not any("forward" in vars(each) or each._forward_pre_hooks for each in model.modules())
+    modules = unfused(model).modules()
+    assert not any("forward" in vars(each) or each._forward_pre_hooks for each in modules)
 
 
 def test_loading_gives_the_bytes_of_quantizing_in_memory_wherever_the_model_is(mixtral, tmp_path):

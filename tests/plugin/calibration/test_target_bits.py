@@ -9,7 +9,16 @@ import hf_quant
 from hf_quant import HfQuantConfig
 from hf_quant.loading.quantizing import QuantizingLoad
 from support.backends import relative_error
-from support.tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
+from support.tiny import (
+    load,
+    logits,
+    packed_entries,
+    quantized,
+    same_tensors,
+    saved,
+    tiny_model,
+    unfused,
+)
 
 DATA = [{"input_ids": torch.randint(10, 100, (8, 48), generator=torch.Generator().manual_seed(0))}]
 
@@ -79,7 +88,8 @@ def test_no_device_gets_more_than_was_planned_for_it(llama, tmp_path, monkeypatc
             for sizes in (planned, real)
         )
         assert 0.98 * expected <= actual <= expected
-    assert torch.equal(logits(load(saved(model, tmp_path / "saved"))), logits(model))
+    reloaded = load(saved(model, tmp_path / "saved"))
+    assert torch.equal(logits(unfused(reloaded)), logits(unfused(model)))
 
 
 def test_a_layer_that_the_data_does_not_reach_is_not_starved():

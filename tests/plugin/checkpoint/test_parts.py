@@ -10,7 +10,16 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import hf_quant
 from hf_quant import CheckpointError, HfQuantConfig
-from support.tiny import load, logits, packed_entries, quantized, same_tensors, saved, tiny_model
+from support.tiny import (
+    load,
+    logits,
+    packed_entries,
+    quantized,
+    same_tensors,
+    saved,
+    tiny_model,
+    unfused,
+)
 from support.tiny_configs import tiny_config
 
 NEAREST = HfQuantConfig(method="nearest")
@@ -23,7 +32,7 @@ def assert_reloads(model, folder, **options):
     assert not any(info.values())
     assert packed_entries(reloaded).keys() == packed_entries(model).keys()
     assert same_tensors(reloaded.state_dict(), model.state_dict())
-    assert torch.equal(logits(reloaded), logits(model))
+    assert torch.equal(logits(unfused(reloaded)), logits(unfused(model)))
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.1", "model.layers.0.mlp.experts"])

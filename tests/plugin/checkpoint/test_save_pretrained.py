@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_quant import CheckpointError
 from hf_quant.host import HostError
-from support.tiny import load, logits, packed_entries, quantized, saved, tiny_model
+from support.tiny import load, logits, packed_entries, quantized, saved, tiny_model, unfused
 
 WHOLE, FEW, MANY = "1GB", "150KB", "60KB"
 OWN_FILES = {"notes.txt": b"mine", "model-card.safetensors": b"mine too", "sub/config.json": b"{}"}
@@ -215,12 +215,12 @@ def test_an_offloaded_model_keeps_the_files_that_it_reads(is_packed, size, old, 
     source = saved(old if is_packed else tiny_model(), tmp_path / "source", max_shard_size=size)
     config = None if is_packed else "int8"
     model = load(source, config, device_map=OFFLOADED, offload_folder=tmp_path / "offload")
-    before, expected = contents(source), logits(model)
+    before, expected = contents(source), logits(unfused(model))
     (tmp_path / "link").symlink_to(source)
     with pytest.raises(ValueError, match=r"offloaded weights are read from .*another folder"):
         model.save_pretrained(tmp_path / "link")
     assert contents(source) == before
-    assert torch.equal(logits(load(saved(model, tmp_path / "other"))), expected)
+    assert torch.equal(logits(unfused(load(saved(model, tmp_path / "other")))), expected)
 
 
 def test_a_model_in_memory_saves_over_its_source(tmp_path):

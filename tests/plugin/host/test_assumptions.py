@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, initialization
 from transformers.quantizers import HfQuantizer, auto
 
 from hf_quant import HfQuantConfig, host
-from hf_quant.host.patches import CONFIG_PATCHES, MODEL_PATCHES, require
+from hf_quant.host.patches import ATTENTION_PATCHES, CONFIG_PATCHES, MODEL_PATCHES, require
 from hf_quant.host.saving import _commit
 from hf_quant.quantizer import HfQuantQuantizer
-from support.tiny import load, saved, tiny_model
+from support.tiny import load, logits, saved, tiny_model
 
 MODEL, CORE = "transformers:PreTrainedModel", "transformers.core_model_loading"
 # Each function that is called or replaced, with the arguments that must come first.
@@ -37,6 +37,12 @@ SIGNATURES = {
         "source_key weight_renamings weight_converters base_model_prefix meta_state_dict"
     ),
     f"{CORE}:revert_weight_conversion": "model state_dict",
+    "transformers:AttentionInterface.get_interface": "self attn_implementation default",
+    "transformers.cache_utils:DynamicLayer.lazy_initialization": "self key_states value_states",
+    "transformers.cache_utils:DynamicLayer.crop": "self tokens_to_remove",
+    "transformers.cache_utils:DynamicLayer.reorder_cache": "self beam_idx",
+    "transformers.cache_utils:DynamicLayer.update": "self key_states value_states",
+    "transformers.models.gemma2.modeling_gemma2:Gemma2RMSNorm._norm": "self x",
     "transformers.conversion_mapping:get_model_conversion_mapping": "model key_mapping",
     "transformers.dynamic_module_utils:custom_object_save": "obj folder config",
     "transformers.integrations.accelerate:get_device": "device_map param_name",
@@ -80,6 +86,7 @@ def test_a_function_takes_these_arguments(target):
     [
         *CONFIG_PATCHES.reasons,
         *MODEL_PATCHES.reasons,
+        *ATTENTION_PATCHES.reasons,
         f"{MODEL}._auto_class",
         f"{MODEL}._keys_to_ignore_on_save",
         f"{MODEL}._tied_weights_keys",
@@ -130,7 +137,7 @@ def test_the_loader_marks_the_parameters_that_it_fills(llama):
 def test_initialisers_skip_a_marked_tensor():
     tensor = torch.zeros(3)
     host.mark_initialized(tensor)
-    transformers.initialization.ones_(tensor)
+    initialization.ones_(tensor)
     assert not tensor.any()
 
 
@@ -164,6 +171,76 @@ def test_a_model_says_what_it_keeps_in_float32():
 def test_experts_have_the_interface_and_the_default_gate():
     experts = tiny_model("mixtral").model.layers[0].mlp.experts
     assert host.uses_experts_interface(experts) and host.has_default_gate(experts)
+
+
+def test_sdpa_takes_only_arguments_that_our_attention_knows():
+    function = host.attention_tables()[1]["sdpa"]
+    assert host.is_sdpa_attention(function) and host.is_torch_sdpa_unpatched()
+    expected = (
+        "module query key value attention_mask dropout scaling is_causal position_bias kwargs"
+    )
+    assert parameters(function) == expected.split()
+
+
+def test_a_config_names_the_functions_that_are_looked_up(monkeypatch):
+    model, seen = tiny_model("mixtral", num_hidden_layers=1), []
+    kinds = [
+        (host.ATTENTION_SETTING, host.attention_tables(), "sdpa"),
+        (host.EXPERTS_SETTING, host.experts_tables(), "batched_mm"),
+    ]
+    for setting, (first, second), name in kinds:
+
+        def spy(*args, function=second[name], name=name, **kwargs):
+            seen.append(name)
+            return function(*args, **kwargs)
+
+        setattr(model.config, setting, name)
+        monkeypatch.setitem(first, name, spy)
+    logits(model)
+    assert seen == ["sdpa", "batched_mm"]
+    assert host.uses_attention_interface(model.model.layers[0].self_attn)
+
+
+def test_inner_outputs_are_recorded_by_hooks_that_stay():
+    model, watched = tiny_model(), []
+    model.model.norm.register_forward_hook(lambda *_: watched.append(host.is_watched()))
+    for wanted in (False, True, False):
+        logits(model, output_hidden_states=wanted)
+    assert watched == [False, True, False]
+    layer = model.model.layers[0]
+    assert host.hook_tables(layer)[1] and not host.has_hooks(layer)
+
+
+def test_a_module_keeps_its_hooks_and_overrides_under_these_names():
+    module = torch.nn.Linear(2, 2)
+    handles = [module.register_forward_pre_hook(print), module.register_forward_hook(print)]
+    assert [list(vars(module)[name]) for name in host.HOOK_TABLES] == [
+        [each.id] for each in handles
+    ]
+    for handle in handles:
+        host.remove_hook(module, handle.id)
+    assert not host.has_hooks(module)
+    module.compile(backend="eager")
+    assert [name in vars(module) for name in host.CALL_OVERRIDES] == [False, True]
+
+
+def test_a_module_keeps_its_parts_in_these_dicts():
+    norm = torch.nn.BatchNorm1d(2)
+    assert host.submodule_table(torch.nn.ModuleList([norm, norm])) == {"0": norm, "1": norm}
+    for name in ("weight", "running_mean"):
+        assert host.tensor_table(norm, name)[name] is getattr(norm, name)
+
+
+def test_a_dynamic_cache_layer_has_only_this_state():
+    """A growing layer keeps it up to date in place of Transformers' `update`."""
+    config = tiny_model("gemma2", sliding_window=4).config
+    sliding, full = transformers.DynamicCache(config=config).layers
+    for layer in (sliding, full):
+        layer.update(torch.ones(1, 1, 6, 2), torch.ones(1, 1, 6, 2))
+    assert vars(full).keys() - {"dtype"} == {"keys", "values", "is_initialized", "device"}
+    more = {"sliding_window", "cumulative_length", "record_past", "_sliding_window_tensor"}
+    assert vars(sliding).keys() - vars(full).keys() == more
+    assert (sliding.keys.shape[2], sliding.cumulative_length) == (3, 6)
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ def test_only_listed_functions_change_and_none_early(llama):
     code = """
         import sys
         import hf_quant
-        from hf_quant.host.patches import MODEL_PATCHES, PEFT_PATCHES
+        from hf_quant.host.patches import ATTENTION_PATCHES, MODEL_PATCHES, PEFT_PATCHES
         from support.tiny import load, logits
 
         def is_ours(value):
@@ -64,11 +64,14 @@ def test_only_listed_functions_change_and_none_early(llama):
 
         load(sys.argv[1])
         assert patched() == set(), patched()
-        logits(load(sys.argv[1], "int4"))
+        logits(load(sys.argv[1], hf_quant.HfQuantConfig(fused=False)))
         assert patched() == names(MODEL_PATCHES), patched()
+        logits(load(sys.argv[1], "int4"))
+        expected = names(MODEL_PATCHES) | names(ATTENTION_PATCHES)
+        assert patched() == expected, patched()
         assert "peft" not in sys.modules
         import peft.tuners.lora
-        assert patched() == names(MODEL_PATCHES) | names(PEFT_PATCHES), patched()
+        assert patched() == expected | names(PEFT_PATCHES), patched()
     """
     pytest.importorskip("peft")
     run_python(code, llama)

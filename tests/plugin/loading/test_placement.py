@@ -10,7 +10,16 @@ import hf_quant
 from hf_quant import HfQuantConfig
 from hf_quant.quantizer import HfQuantQuantizer
 from support.backends import relative_error
-from support.tiny import load, logits, packed_entries, same_tensors, saved, tiny_model, twin
+from support.tiny import (
+    load,
+    logits,
+    packed_entries,
+    same_tensors,
+    saved,
+    tiny_model,
+    twin,
+    unfused,
+)
 from support.tiny_configs import tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
@@ -91,7 +100,8 @@ def test_disk_offload_stays_packed(model_type, device_map, prequantized, tmp_pat
     assert not {file.stem for file in (tmp_path / "offload").glob("*.dat")} & set(
         packed_entries(model)
     )
-    assert torch.equal(logits(model), logits(whole))
+    assert relative_error(logits(model), logits(whole)) < 1e-5
+    assert torch.equal(logits(unfused(model)), logits(unfused(whole)))
     assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
     assert same_tensors(
         load(saved(model, tmp_path / "again", max_shard_size="60KB")).state_dict(),
@@ -120,12 +130,12 @@ def test_an_automatic_map_counts_packed_bytes(prequantized, mixtral, checkpoint,
     assert not any(each.is_meta for each in roomy.parameters())
     tight = load(*source, max_memory={"cpu": int(0.95 * size)}, **options)
     assert "disk" in tight.hf_device_map.values()
-    assert torch.equal(logits(tight), logits(whole))
+    assert torch.equal(logits(unfused(tight)), logits(unfused(whole)))
 
 
 def test_cpu_offload_brings_packed_tensors_in_for_each_call(checkpoint):
-    expected = logits(load(checkpoint))
-    model = cpu_offload(load(checkpoint), torch.device("cpu"))
+    expected = logits(unfused(load(checkpoint)))
+    model = cpu_offload(unfused(load(checkpoint)), torch.device("cpu"))
     assert all(each.is_meta for each in model.parameters())
     assert torch.equal(logits(model), expected)
 
@@ -133,5 +143,5 @@ def test_cpu_offload_brings_packed_tensors_in_for_each_call(checkpoint):
 def test_a_model_with_device_hooks_quantizes_and_dequantizes(mixtral):
     model = hf_quant.quantize(dispatch_model(load(mixtral), on_disk(), force_hooks=True))
     expected = load(mixtral, "int4")
-    assert torch.equal(logits(model), logits(expected))
+    assert torch.equal(logits(unfused(model)), logits(unfused(expected)))
     assert relative_error(logits(model.dequantize()), logits(twin(expected))) < 1e-6

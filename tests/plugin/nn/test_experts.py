@@ -21,6 +21,6 @@ def test_a_gate_that_the_kernels_know_is_fused_and_matches_the_twin(activation, 
     monkeypatch.setattr(experts, "experts_block", watched)
     # Large weights make the activation's exact curve show in the result.
     model = tiny_model("mixtral", hidden_act=activation, num_hidden_layers=1, initializer_range=0.2)
-    model = quantized(model, method="nearest", backend="native")
+    model = quantized(model, method="nearest", backend="native", fused=False)
     assert relative_error(logits(model), logits(twin(model))) < 2e-5
     assert fused == ([GATE_OF[activation]] if activation in GATE_OF else [])
