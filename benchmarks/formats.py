@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from models import best_speeds, bits_per_weight, load
+from models import bits_per_weight, load
 from timing import GRANITE, SMOL, machine, print_table
+from workloads import Workload, best_speeds, through_generate
 
 from hf_quant import HfQuantConfig
 from hf_quant_cli import evaluation
@@ -35,7 +36,8 @@ def measure(
         model = load(name, HfQuantConfig(**SETTINGS[label], backend="native"), torch.float32)
         losses[label] = evaluation.compare(expected, model, windows).kl
         models[label] = model.to(torch.bfloat16)
-    speeds = best_speeds(models, turns=3)
+    rivals = {label: through_generate(model) for label, model in models.items()}
+    speeds = best_speeds(rivals, Workload(batch=1, prompt_tokens=256, new_tokens=16), turns=3)
     for label in labels:
         ratios = (ours / theirs for ours, theirs in zip(speeds[label], speeds["bf16"], strict=True))
         yield [label, bits_per_weight(models[label]), losses[label], *ratios]

@@ -1,26 +1,23 @@
-"""Whole models through `generate` on the CPU, in bfloat16 unless they say otherwise."""
+"""Whole models through `generate` on the CPU, in bfloat16, beside their rivals."""
 
-import itertools
-import math
-import statistics
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from timing import print_table
+from workloads import FIGURES, Runner, best_figures, through_generate
 
 import hf_quant
 from hf_quant import HfQuantConfig
 
-PREFILL_TOKENS, DECODE_TOKENS, TURNS = 256, 12, 5
-SLOW_PREFILL_SECONDS = 2.5  # one that takes longer has averaged its noise, and is not repeated
+LLAMA_CPP = "llama.cpp Q4_0"
+# Q4_0 keeps its head in 6 or 8 bits, so this setting is the one of about its size.
+LIKE_Q4_0 = "hf_quant int4, int8 embeddings"
+TURNS = 5
 
-
-class Speed(NamedTuple):
-    decode: float  # tokens a second
-    prefill: float
+ModelFigures = dict[str, dict[str, float]]  # Tokens a second, by rival and then by figure.
 
 
 def load(name: str, config: Any = None, dtype: torch.dtype = torch.bfloat16) -> Any:
@@ -49,107 +46,34 @@ def peers() -> dict[str, Any]:
     }
 
 
-def compile_decoding(model: Any) -> Any:
-    """Compile the one-token step, as `generate` does by itself on a GPU."""
-    eager = model.forward
-    compiled = torch.compile(eager, fullgraph=True, options={"size_asserts": False})
-
-    def forward(
-        input_ids: torch.Tensor,
-        logits_to_keep: int = 0,
-        attention_mask: Any = None,
-        position_ids: Any = None,
-        **rest: Any,
-    ) -> Any:
-        step = compiled if input_ids.shape[1] == 1 else eager
-        return step(input_ids, attention_mask, position_ids, logits_to_keep=logits_to_keep, **rest)
-
-    model.forward = forward
-    model.generation_config.cache_implementation = "static"
-    return model
-
-
-def token_times(model: Any, prompt_tokens: int, new_tokens: int) -> list[float]:
-    """The seconds that each new token took; the first includes the prompt."""
-    prompt = torch.randint(
-        100, 20_000, (1, prompt_tokens), generator=torch.Generator().manual_seed(0)
-    )
-    stamps = [time.perf_counter()]
-
-    def stamp(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        stamps.append(time.perf_counter())
-        return scores
-
-    model.generate(
-        prompt,
-        min_new_tokens=new_tokens,
-        max_new_tokens=new_tokens,
-        do_sample=False,
-        logits_processor=[stamp],
-    )
-    return [end - start for start, end in itertools.pairwise(stamps)]
-
-
-def best_speeds(models: dict[str, Any], turns: int = TURNS) -> dict[str, Speed]:
-    """The models take turns, and each keeps its best. A decode turn counts its median token."""
-    decode, prefill = dict.fromkeys(models, math.inf), dict.fromkeys(models, math.inf)
-    for _, (label, model) in itertools.product(range(turns), models.items()):
-        steps = token_times(model, 1, DECODE_TOKENS + 1)[1:]
-        decode[label] = min(decode[label], statistics.median(steps))
-    for _, (label, model) in itertools.product(range(turns // 2), models.items()):
-        if not SLOW_PREFILL_SECONDS < prefill[label] < math.inf:
-            prefill[label] = min(prefill[label], token_times(model, PREFILL_TOKENS, 1)[0])
-    return {label: Speed(1 / decode[label], PREFILL_TOKENS / prefill[label]) for label in models}
-
-
-def model_table(name: str, compiled: bool) -> dict[str, Speed]:
-    models = {"bf16": load(name), "float32": load(name, dtype=torch.float32)}
-    models |= {label: load(name, config) for label, config in peers().items()}
+def model_table(name: str, llama_cpp: Runner | None, with_peers: bool) -> ModelFigures:
+    configs: dict[str, Any] = {}
+    if with_peers:
+        configs = {"bf16": None, **peers()}
+        configs["hf_quant int4, not fused"] = HfQuantConfig(backend="native", fused=False)
+        configs["hf_quant int4"] = HfQuantConfig(backend="native")
+    models = {label: load(name, config) for label, config in configs.items()}
     start = time.perf_counter()
-    models["hf_quant int4"] = load(name, HfQuantConfig(backend="native"))
+    models[LIKE_Q4_0] = load(name, HfQuantConfig(embeddings="int8", backend="native"))
     seconds = time.perf_counter() - start
-    count = sum(
-        each.weights for each in hf_quant.report(models["hf_quant int4"]).entries if each.backend
-    )
-    models["hf_quant W4A8"] = load(name, HfQuantConfig(activations="int8", backend="native"))
-    small = HfQuantConfig(embeddings="int8", backend="native")
-    models["hf_quant int4, int8 embeddings"] = load(name, small)
-    if compiled:
-        models["the same, compiled"] = compile_decoding(load(name, small))
-    speeds = best_speeds(models)
-    table = [
-        [
-            label,
-            *speed,
-            speed.decode / speeds["bf16"].decode,
-            *(a / b for a, b in zip(speed, speeds["torchao int4"], strict=True)),
-        ]
-        for label, speed in speeds.items()
-    ]
-    header = ["", "Decode", "Prefill", "Decode / bf16", "Decode / torchao", "Prefill / torchao"]
-    print_table(f"{Path(name).name}, tokens a second", header, table)
-    rate = count / seconds / 1e6
+
+    rivals = {label: through_generate(model) for label, model in models.items()}
+    if llama_cpp:
+        rivals[LLAMA_CPP] = llama_cpp
+    figures = best_figures(rivals, TURNS)
+    rows = [[label, *each.values()] for label, each in figures.items()]
+    print_table(f"{Path(name).name}, tokens a second", ["", *FIGURES], rows)
+
+    entries = hf_quant.report(models[LIKE_Q4_0]).entries
+    rate = sum(each.weights for each in entries if each.backend) / seconds / 1e6
     print(f"\nLoading as int4 took {seconds:.1f} s: {rate:.0f} million weights a second.")
-    return speeds
+    return figures
 
 
-def plot(speeds: dict[str, dict[str, Speed]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3 * len(speeds)), layout="constrained")
-    figure.suptitle(title, fontsize=10)
-    grid = figure.subplots(len(speeds), 2, sharey="row", squeeze=False)
-    for row, (name, results) in zip(grid, speeds.items(), strict=True):
-        colours = [
-            "tab:blue" if label.startswith(("hf_quant", "the same")) else "darkgray"
-            for label in results
-        ]
-        for axes, phase in zip(row, Speed._fields, strict=True):
-            bars = axes.barh(
-                list(results), [getattr(each, phase) for each in results.values()], color=colours
-            )
-            axes.bar_label(bars, fmt="%.0f", padding=2)
-            axes.set_title(f"{Path(name).name}: {phase}, tokens/s", fontsize=9)
-            axes.spines[["top", "right"]].set_visible(False)
-        row[0].invert_yaxis()
-    figure.savefig(path, dpi=90)
+def llama_cpp_table(figures: dict[str, ModelFigures]) -> None:
+    rows = [
+        [figure, *(each[LIKE_Q4_0][figure] / each[LLAMA_CPP][figure] for each in figures.values())]
+        for figure in FIGURES
+    ]
+    header = ["", *(Path(name).name for name in figures)]
+    print_table(f"{LIKE_Q4_0}, as a multiple of {LLAMA_CPP}'s speed", header, rows)

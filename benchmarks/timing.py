@@ -15,6 +15,7 @@ from hf_quant.host.heap import release_freed_memory
 from hf_quant_kernels.native import bindings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TURN_SECONDS = 0.05
 

@@ -1,0 +1,39 @@
+"""llama.cpp as a rival. The user builds it and converts the models; see docs/performance.md."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import torch
+from workloads import Runner, Speed, Workload
+
+PROGRAM = "llama-batched-bench"
+
+
+def gguf_of(name: str, folder: Path) -> Path:
+    return folder / f"{Path(name).name}-Q4_0.gguf"
+
+
+def through_llama_cpp(programs: Path, gguf: Path) -> Runner:
+    """Run workloads with llama.cpp's default settings, on as many threads as PyTorch has."""
+
+    def run(workload: Workload) -> Speed:
+        batch, prompt_tokens, new_tokens = workload
+        options = {
+            "--model": gguf,
+            "--threads": torch.get_num_threads(),
+            "--ctx-size": batch * (prompt_tokens + new_tokens),
+            "-npl": batch,
+            "-npp": prompt_tokens,
+            "-ntg": new_tokens,
+            "--output-format": "jsonl",
+        }
+        command = [str(programs / PROGRAM), *(str(w) for pair in options.items() for w in pair)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+        if done.returncode or not lines:
+            raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        result = json.loads(lines[-1])
+        return Speed(decode=result["speed_tg"], prefill=result["speed_pp"])
+
+    return run
