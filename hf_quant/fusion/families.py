@@ -6,7 +6,7 @@ kind of rotary embedding need no entry: the masks, cosines and sines are the mod
 """
 
 import sys
-from types import CodeType
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -90,21 +90,13 @@ def family_name(model: nn.Module) -> str | None:
     """
     cls = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     name = _FAMILY_OF_MODULE.get(cls.__module__)
-    return name if name and cls is _model_class(name) else None
+    return name if name and cls is model_class(name) else None
 
 
-def family_of_forward(code: CodeType | None, module_name: str) -> str | None:
-    """The row whose model has this very `forward`, which does nothing between its layers.
-
-    `module_name` is that of the Python module in which the code was written.
-    """
-    name = _FAMILY_OF_MODULE.get(module_name)
-    return name if name and code is host.innermost_code(_model_class(name).forward) else None
-
-
-def _model_class(name: str) -> Any:
+def model_class(name: str) -> Any:
+    """The family's class that holds the layers."""
     family = FAMILIES[name]
-    return getattr(sys.modules[host.modeling_module(name)], family.prefix + family.model)
+    return getattr(import_module(host.modeling_module(name)), family.prefix + family.model)
 
 
 class ReadLayer(NamedTuple):

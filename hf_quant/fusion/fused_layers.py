@@ -1,11 +1,9 @@
 """Tier 3: a model's decoder layers, all run by one native call.
 
 The model's own `forward` still runs, and so makes the masks, the rotary embedding and the cache.
-When it asks its list for the layers, it is given stand-ins. Each notes its arguments and passes the
-hidden state on, and the last runs all the layers: fused if it can, and otherwise one by one.
+`stand_ins.py` gathers the arguments that it has for each layer, and hands them to the list below.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +16,11 @@ from hf_quant_kernels.ops.blocks import FusedLayers
 
 from .. import host
 from .cache import growing_layers
-from .classes import FusedModule, ordinary_class
-from .families import ReadLayer, family_of_forward, read_layer
+from .classes import ordinary_class
+from .families import ReadLayer, read_layer
 from .preparing import may_fuse, prepared, require_agreement
 from .reading import Reader
+from .stand_ins import Arguments, RunsAllLayers, wrap_forward
 
 CACHE_NAMES = ("cache", "past_key_values")
 # A layer's arguments that the fused call reads, or that change nothing inside a layer.
@@ -34,37 +33,27 @@ KNOWN_ARGUMENTS = frozenset(
     }
 )
 
-Arguments = dict[str, Any]
 
+class FusedLayerList(RunsAllLayers):
+    family: str  # a key of FAMILIES
 
-class FusedLayerList(FusedModule):
     def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            return super().__getitem__(index)  # type: ignore[misc]
-        layers = list(host.submodule_table(self).values())[index]
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or index.start):
-            # Any other caller may look at the layers, or act between them, and gets the real ones.
-            caller = sys._getframe(1)
-            if family := family_of_forward(caller.f_code, caller.f_globals.get("__name__", "")):
-                return self._stand_ins(family, len(layers))
-        return nn.ModuleList(layers)
+        if isinstance(index, slice):  # PyTorch would make a list of this class, with no memo
+            return nn.ModuleList(list(host.submodule_table(self).values())[index])
+        return super().__getitem__(index)  # type: ignore[misc]
 
     def __delitem__(self, index: Any) -> None:
         # The list moves its layers to a new dict, which nothing that was prepared is watching.
         self.fusion_memo.clear()
         super().__delitem__(index)  # type: ignore[misc]
 
-    def _stand_ins(self, family: str, count: int) -> list[Callable[..., Tensor]]:
-        calls: list[Arguments] = []
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        wrap_forward(self.family)  # an unpickled model may be this process's first
 
-        def stand_in(hidden_states: Tensor, **arguments: Any) -> Tensor:
-            calls.append(arguments)
-            return hidden_states if len(calls) < count else self._run(family, hidden_states, calls)
-
-        return [stand_in] * count
-
-    def _run(self, family: str, x: Tensor, calls: list[Arguments]) -> Tensor:
-        fused = self.prepare(family, x, len(calls)) if x.dim() == 3 and may_fuse(x) else ""
+    def run(self, x: Tensor, calls: list[Arguments]) -> Tensor:
+        """Run the layers fused if that is safe, and otherwise one by one."""
+        fused = self.prepare(x, len(calls)) if x.dim() == 3 and may_fuse(x) else ""
         if not isinstance(fused, str):
             try:
                 return _run_fused(*fused, x, calls)
@@ -74,13 +63,11 @@ class FusedLayerList(FusedModule):
             x = layer(x, **arguments)
         return x
 
-    def prepare(
-        self, family: str, x: Tensor, count: int
-    ) -> tuple[FusedLayers, Sequence[ReadLayer]] | str:
+    def prepare(self, x: Tensor, count: int) -> tuple[FusedLayers, Sequence[ReadLayer]] | str:
         """The first `count` layers, fused for inputs like `x`; or why they cannot be."""
 
         def describe(reader: Reader) -> list[ReadLayer]:
-            return [read_layer(reader, family, layer) for layer in reader.children(self, count)]
+            return [read_layer(reader, self.family, each) for each in reader.children(self, count)]
 
         def build(read: list[ReadLayer], backend: str) -> tuple[FusedLayers, list[ReadLayer]]:
             fused = FusedLayers([each.block for each in read], x, backend)

@@ -20,6 +20,7 @@ from .feed_forward import mlp_kind, moe_kind
 from .fused_block import FusedBlock
 from .fused_layers import FusedLayerList
 from .head import HeadHook
+from .stand_ins import wrap_forward
 
 
 def install(model: nn.Module, backend: str) -> None:
@@ -41,8 +42,17 @@ def install(model: nn.Module, backend: str) -> None:
         if attentions:
             host.ATTENTION_PATCHES.apply()
             submodel.register_forward_pre_hook(before_forward, with_kwargs=True)
-        if attentions and family_name(submodel) and type(submodel.layers) is nn.ModuleList:
-            fuse(submodel.layers, FusedLayerList)
+        if attentions and (family := family_name(submodel)):
+            _fuse_layers(submodel, family)
+
+
+def _fuse_layers(model: Any, family: str) -> None:
+    if type(model.layers) is nn.ModuleList:
+        fuse(model.layers, FusedLayerList)
+        model.layers.family = family
+        unwrapped = type(model).forward
+        wrap_forward(family)
+        host.rebind_forward(model, unwrapped)
 
 
 def remove(model: nn.Module) -> None:

@@ -1,6 +1,5 @@
 """What would be fused if the model decoded one token now, and why the rest would not."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,13 +13,14 @@ from hf_quant_kernels.ops.blocks import find_fused
 
 from .. import host
 from .attention import MARK, kind_of, may_want_weights
-from .families import family_name, family_of_forward
+from .families import family_name
 from .feed_forward import mlp_kind, moe_kind
 from .fused_block import FusedBlock
 from .fused_layers import FusedLayerList
 from .head import HeadHook
 from .installing import float_head, holds_packed, is_installed, own_attentions
 from .reading import IN_TRAINING
+from .stand_ins import has_wrapped_forward
 
 REPLACED = "it was put in after the model was quantized"
 
@@ -98,14 +98,12 @@ def _layers_backend(model: Any) -> str:
         raise NotFusable(f"{type(model).__name__} is not one of the families that are fused whole")
     if not isinstance(layers, FusedLayerList):
         raise NotFusable(REPLACED)
-    forward = inspect.unwrap(model.forward)
-    is_own = family_of_forward(host.innermost_code(forward), getattr(forward, "__module__", ""))
-    require(is_own, "the model's forward has been replaced")
+    require(has_wrapped_forward(model, family), "the model's forward has been replaced")
     x = torch.zeros(
         1, 1, model.config.hidden_size, dtype=model.dtype, device=host.execution_device(layers)
     )
     count = min(len(host.submodule_table(layers)), model.config.num_hidden_layers)
-    return _backend_of(layers.prepare(family, x, count))
+    return _backend_of(layers.prepare(x, count))
 
 
 def _block_backend(module: nn.Module) -> str:

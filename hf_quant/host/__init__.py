@@ -45,6 +45,7 @@ from .modules import (
     experts_tables,
     has_default_gate,
     innermost_forward,
+    rebind_forward,
     replaced,
     uses_experts_interface,
     weights_as_saved,
@@ -59,7 +60,7 @@ from .offload import (
     placement,
     replace_offloaded,
 )
-from .patches import ATTENTION_PATCHES, HostError
+from .patches import ATTENTION_PATCHES, FORWARD_PATCH, HostError, PatchSet
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
@@ -86,6 +87,7 @@ __all__ = [
     "ATTENTION_SETTING",
     "CALL_OVERRIDES",
     "EXPERTS_SETTING",
+    "FORWARD_PATCH",
     "GATE_METHOD",
     "HOOK_TABLES",
     "NORM_METHOD",
@@ -93,6 +95,7 @@ __all__ = [
     "KeyMapping",
     "LoadOperation",
     "LocalTensorsUnderParallelism",
+    "PatchSet",
     "PostponedUpload",
     "ReadingHooks",
     "accept_loading_attributes",
@@ -142,6 +145,7 @@ __all__ = [
     "prefix_renaming",
     "quantization_method",
     "quantizer_of",
+    "rebind_forward",
     "remove_hook",
     "replace_offloaded",
     "replaced",

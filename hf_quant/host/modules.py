@@ -41,9 +41,14 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
     """Change a module's class, and the bound `forward` that Accelerate may have stored on it."""
     old_forward = type(module).forward
     module.__class__ = new_class
+    rebind_forward(module, old_forward)
+
+
+def rebind_forward(module: nn.Module, old_forward: Any) -> None:
+    """Where Accelerate has stored `old_forward` on a module, put the class's present `forward`."""
     for name in ("_old_forward", "forward"):
         if getattr(vars(module).get(name), "__func__", None) is old_forward:
-            vars(module)[name] = new_class.forward.__get__(module)
+            vars(module)[name] = type(module).forward.__get__(module)
 
 
 def innermost_forward(module: nn.Module) -> str:

@@ -66,6 +66,12 @@ class PatchSet:
 
         return register
 
+    def for_class(self, cls: type) -> "PatchSet":
+        """A new set, in whose targets `cls` takes the place of `<module>:<class>`."""
+        path, listed = f"{cls.__module__}:{cls.__name__}", self.reasons.items()
+        reasons = {target.replace("<module>:<class>", path): why for target, why in listed}
+        return PatchSet(self.when, reasons)
+
     def apply(self) -> None:
         """Apply the patches, unless that has been done. If this raises, nothing has changed."""
         # Targets are found before the lock is taken, as finding one may wait for an import.
@@ -149,6 +155,16 @@ ATTENTION_PATCHES = PatchSet(
     },
 )
 
+FORWARD_PATCH = PatchSet(
+    "When a family's first model with fused layers appears",
+    {
+        "<module>:<class>.forward": (
+            "Its loop over the layers must become one native call, while all other code finds the "
+            "real layers. A model that is not fused runs as before."
+        ),
+    },
+)
+
 PEFT_PATCHES = PatchSet(
     "When there is a quantized model and PEFT has been imported",
     {
@@ -191,7 +207,7 @@ PEFT_PATCHES = PatchSet(
     },
 )
 
-PATCH_SETS = (CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, PEFT_PATCHES)
+PATCH_SETS = (CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, FORWARD_PATCH, PEFT_PATCHES)
 
 # These lasting changes are made on single objects that the user has handed to hf_quant.
 OBJECT_CHANGES = {
@@ -213,7 +229,7 @@ OBJECT_CHANGES = {
     "model.all_tied_weights_keys": "Transformers keeps a second list of the ties here.",
     "module.__class__": "A quantized module becomes a subclass of its float class.",
     "module._old_forward": "Accelerate's hook would otherwise call the float class's `forward`.",
-    "model.layers.__class__": "The list of layers must hand `forward` the fused stand-ins.",
+    "model.layers.__class__": "The list gets a subclass that runs all its layers in one call.",
     "block.__class__": "A recognised MLP or MoE block gets a subclass with a fused `forward`.",
     "attention.hf_quant_attention": "It marks the modules in which our attention may run.",
     "model._forward_pre_hooks": (

@@ -54,7 +54,7 @@ MULTIPLIERS = {
 NORMALIZED, NOT_NORMALIZED = {"norm_topk_prob": (True, False)}, {"norm_topk_prob": (False, True)}
 ONE_SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 QWEN_SLIDING = {**ONE_SLIDING, "use_sliding_window": True}
-ONE_DENSE = {"mlp_only_layers": [0]}
+ONE_DENSE, FEW_EXPERTS = {"mlp_only_layers": [0]}, {"num_experts": EXPERTS}
 
 # A case's name begins with its row of FAMILIES.
 CASES = {
@@ -70,7 +70,7 @@ CASES = {
     "phi3": Case(
         "phi3", WINDOW | rotary(partial_rotary_factor=0.75), {"resid_pdrop": 0.5, "embd_pdrop": 0.5}
     ),
-    "gemma": Case("gemma", BIAS, {"head_dim": 64}),
+    "gemma": Case("gemma", BIAS | {"rms_norm_eps": (8.0, 1e-6)}, {"head_dim": 64}),
     "gemma2": Case(
         "gemma2", WINDOW | QUERY_SCALE | {"attn_logit_softcapping": (1.5, None)}, ONE_SLIDING
     ),
@@ -83,15 +83,15 @@ CASES = {
     "mixtral": Case("mixtral", WINDOW, {"router_jitter_noise": 0.5}),
     "qwen2_moe": Case("qwen2_moe", WINDOW | NOT_NORMALIZED, QWEN_SLIDING),
     "qwen2_moe with a dense layer": Case("qwen2_moe", NORMALIZED, ONE_DENSE),
-    "qwen3_moe": Case("qwen3_moe", WINDOW | NORMALIZED, {"use_sliding_window": True}),
-    "qwen3_moe with a dense layer": Case("qwen3_moe", NOT_NORMALIZED, ONE_DENSE),
+    "qwen3_moe": Case("qwen3_moe", WINDOW | NORMALIZED, FEW_EXPERTS | {"use_sliding_window": True}),
+    "qwen3_moe with a dense layer": Case("qwen3_moe", NOT_NORMALIZED, FEW_EXPERTS | ONE_DENSE),
     "olmoe": Case("olmoe", NOT_NORMALIZED | {"clip_qkv": (0.8, None)}),
     "olmoe normalized": Case("olmoe", NORMALIZED | BIAS),
 }
 
 
 def features_of(case):
-    return case.features | EPSILON
+    return EPSILON | case.features
 
 
 def float_model(case, attention="eager", **changes):

@@ -67,7 +67,7 @@ def test_only_listed_functions_change_and_none_early(llama):
         logits(load(sys.argv[1], hf_quant.HfQuantConfig(fused=False)))
         assert patched() == names(MODEL_PATCHES), patched()
         logits(load(sys.argv[1], "int4"))
-        expected = names(MODEL_PATCHES) | names(ATTENTION_PATCHES)
+        expected = names(MODEL_PATCHES) | names(ATTENTION_PATCHES) | {"LlamaModel.forward"}
         assert patched() == expected, patched()
         assert "peft" not in sys.modules
         import peft.tuners.lora
