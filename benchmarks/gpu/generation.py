@@ -2,7 +2,6 @@
 
 import copy
 import statistics
-import time
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -14,14 +13,19 @@ from gpu.shapes import REAL_SHAPES, real_config
 from gpu.steps import Machine, Result, Step
 from hf_quant import HfQuantConfig, quantize
 
-PROMPT_TOKENS, NEW_TOKENS, TURNS = 16, 16, 2
+PROMPT_TOKENS, NEW_TOKENS, TURNS = 16, 12, 3
+# Deeper layers share the memory of these. They are together over twice the size of a GPU's cache,
+# so each weight still comes from memory, and several models fit side by side.
+DISTINCT_LAYERS = 4
+ENTRANTS = {"bf16": None, "int4": {}, "int4 fused=False": {"fused": False}}
 
 
 def generation_steps(machine: Machine, layers: int) -> Iterator[Step]:
     for name in list(REAL_SHAPES)[: 1 if machine.tiny else None]:
-        for weights in ("bf16", "int4"):
-            for cache in ["eager"] if machine.tiny else ["static", "eager"]:
-                yield f"generate {name} {weights} {cache}", speed, name, weights, cache, layers
+        for entrant in [] if machine.tiny else ["bf16", "int4"]:
+            yield f"generate {name} static {entrant}", speed, name, [entrant], "static", layers
+        entrants = ["bf16", "int4"] if machine.tiny else list(ENTRANTS)
+        yield f"generate {name} eager", speed, name, entrants, None, layers
 
 
 class TokenClock:
@@ -40,47 +44,58 @@ class TokenClock:
         return statistics.median(a.elapsed_time(b) for a, b in pairwise(self.events)) / 1e3
 
 
-def deep_model(machine: Machine, name: str, weights: str, layers: int) -> Any:
-    """One random layer, copied. Each copy has its own memory, so speed is that of a real model."""
+def deep_model(machine: Machine, name: str, entrant: str, layers: int) -> Any:
+    """One random layer, copied."""
     with machine.device:
         config = real_config(name, 1, machine.tiny)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    if weights != "bf16":
-        quantize(model, HfQuantConfig(weights, backend="triton"))
+    if (settings := ENTRANTS[entrant]) is not None:
+        quantize(model, HfQuantConfig("int4", backend="triton", **settings))
     for index in range(1, layers):
-        layer = copy.deepcopy(model.model.layers[0], {id(model.config): model.config})
+        source = model.model.layers[0 if index < DISTINCT_LAYERS else index % DISTINCT_LAYERS]
+        shared = [model.config, *(() if index < DISTINCT_LAYERS else source.parameters())]
+        layer = copy.deepcopy(source, {id(each): each for each in shared})
         layer.self_attn.layer_idx = index
         model.model.layers.append(layer)
     model.config.num_hidden_layers = layers
     return model
 
 
-def speed(machine: Machine, name: str, weights: str, cache: str, layers: int) -> Result:
+def write(model: Any, batch: int, new: int, cache: str | None, *processors: Any) -> None:
+    prompt = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
+    model.generate(
+        prompt,
+        max_new_tokens=new,
+        do_sample=False,
+        logits_processor=[*processors],
+        cache_implementation=cache,
+    )
+
+
+def tokens_a_second(model: Any, batch: int, cache: str | None) -> float:
+    clock = TokenClock()
+    write(model, batch, NEW_TOKENS, cache, clock)
+    return round(batch / clock.median_seconds(), 1)
+
+
+def speed(
+    machine: Machine, name: str, entrants: list[str], cache: str | None, layers: int
+) -> Result:
     """With a static cache, Transformers compiles the decoding step and replays CUDA graphs."""
     layers = 2 if machine.tiny else layers or REAL_SHAPES[name]["num_hidden_layers"]
-    model = deep_model(machine, name, weights, layers)
-    settings = {"cache_implementation": "static"} if cache == "static" else {}
-    batches = [1] if cache == "static" or machine.tiny else [1, 8]
-
-    def write(batch: int, *processors: Any) -> None:
-        prompt = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
-        new = 2 if machine.tiny else NEW_TOKENS
-        model.generate(
-            prompt, max_new_tokens=new, do_sample=False, logits_processor=[*processors], **settings
-        )
-
-    def tokens_a_second(batch: int) -> float:
-        clock = TokenClock()
-        write(batch, clock)
-        return batch / clock.median_seconds()
-
-    start = time.perf_counter()
-    for batch in batches:
-        write(batch)
-    result = {"layers": layers, "first_calls_seconds": round(time.perf_counter() - start, 1)}
+    models = {entrant: deep_model(machine, name, entrant, layers) for entrant in entrants}
+    batches = [1] if cache or machine.tiny else [1, 8]
+    runs = {
+        f"{entrant}, batch {batch}": (model, batch)
+        for batch in batches
+        for entrant, model in models.items()
+    }
+    for model, batch in runs.values():
+        write(model, batch, 2 if machine.tiny else NEW_TOKENS, cache)
+    rates: dict[str, list[float]] = {run: [] for run in runs}
     if not machine.tiny:
         machine.wait_for_turn()
-        for batch in batches:
-            rates = [round(tokens_a_second(batch), 1) for _ in range(TURNS)]
-            result[f"tokens_a_second, batch {batch}"] = rates
-    return result | {"gib": round(model.get_memory_footprint() / 2**30, 1)}
+        for _ in range(TURNS):  # the entrants take turns, so that a drift affects them alike
+            for run, (model, batch) in runs.items():
+                rates[run].append(tokens_a_second(model, batch, cache))
+    return {"layers": layers, "tokens_a_second": rates}

@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# The steps already fill the cores, so Inductor needs no processes of its own.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import checkout  # noqa: F401
 import torch
@@ -33,7 +35,7 @@ from gpu.kernel_checks import kernel_steps
 from gpu.model_checks import model_steps
 from gpu.steps import Machine
 
-GIB_FOR_A_WORKER = 8
+GIB_FOR_A_WORKER = 5
 
 
 def parse_options() -> argparse.Namespace:
@@ -42,7 +44,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--tiny", action="store_true", help="tiny sizes, and no timings")
     parser.add_argument("--only", default="", help="a regular expression for the steps' names")
     parser.add_argument("--minutes", type=float, default=9, help="stop after this long")
-    parser.add_argument("--layers", type=int, default=4, help="of the timed models; 0 for all")
+    parser.add_argument("--layers", type=int, default=0, help="of the timed models; 0 for all")
     parser.add_argument("--workers", type=int, help="by default, as cores and GPU memory allow")
     options = parser.parse_args()
     if not torch.cuda.is_available() and not options.tiny:

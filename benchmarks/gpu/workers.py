@@ -1,22 +1,28 @@
 """Runs steps in several processes, which share the GPU and Triton's cache of compiled kernels.
 
-Most of a step's time goes into compiling, so steps run side by side. A step that wants to time
-something waits until no other is running. A CUDA error spoils its process for good, so a worker
+Most of a step's time goes into compiling, so steps run side by side. While a step times
+something, the other processes are paused. A CUDA error spoils its process for good, so a worker
 that has met one is replaced.
 """
 
+import contextlib
 import multiprocessing
+import os
+import signal
 import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import torch
 
 from gpu.steps import Machine, Result, Skip, Step
 
 WANTS_TURN = "wants its turn"
+SETTLING_SECONDS = 0.05  # for the GPU to finish what the paused processes have queued
+LONGEST_TURN = 60  # seconds; a step could be waiting for a lock that a paused process holds
 
 
 def run_steps(
@@ -24,48 +30,61 @@ def run_steps(
 ) -> Iterator[tuple[str, Result]]:
     """Yield each step's name and result as it ends. Stop all that is unfinished after `seconds`."""
     context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
-    pending, processes = deque(steps), []
+    pending = deque(steps)
+    processes: dict[Connection, Any] = {}
     idle: list[Connection] = []
     running: dict[Connection, str] = {}
-    waiting: dict[Connection, str] = {}
-    is_timing = False
     try:
-        while pending or running or waiting:
-            is_timing = is_timing and bool(running or waiting)
-            while pending and not is_timing and len(running) + len(waiting) < workers:
+        while (pending or running) and time.monotonic() < deadline:
+            while pending and len(running) < workers:
                 if not idle:
                     ours, theirs = context.Pipe()
-                    processes.append(context.Process(target=_serve, args=(theirs, machine)))
-                    processes[-1].start()
+                    processes[ours] = context.Process(target=_serve, args=(theirs, machine))
+                    processes[ours].start()
                     theirs.close()
                     idle.append(ours)
                 worker, step = idle.pop(), pending.popleft()
                 worker.send(step)
                 running[worker] = step[0]
-            if not running:
-                worker, is_timing = next(iter(waiting)), True
-                running[worker] = waiting.pop(worker)
-                worker.send(None)
-            if time.monotonic() > deadline:
-                break
             for worker in wait(list(running), deadline - time.monotonic()):
-                name = running.pop(worker)
-                try:
-                    message = worker.recv()
-                except (EOFError, ConnectionError):
-                    message = {"status": "failed", "reason": "its process died"}, False
+                message = _receive(worker)
                 if message == WANTS_TURN:
-                    waiting[worker] = name
-                    continue
+                    with _paused([processes[each] for each in running if each is not worker]):
+                        worker.send(None)
+                        if not worker.poll(min(LONGEST_TURN, deadline - time.monotonic())):
+                            processes[worker].kill()
+                            message = {"status": "out of time"}, False
+                        else:
+                            message = _receive(worker)
                 result, is_usable = message
                 if is_usable:
                     idle.append(worker)
-                yield name, result
+                yield running.pop(worker), result
     finally:
-        for process in processes:
+        for process in processes.values():
             process.kill()
-    for name in (*running.values(), *waiting.values(), *(step[0] for step in pending)):
+    for name in (*running.values(), *(step[0] for step in pending)):
         yield name, {"status": "out of time"}
+
+
+def _receive(worker: Connection) -> Any:
+    try:
+        return worker.recv()
+    except (EOFError, ConnectionError):
+        return {"status": "failed", "reason": "its process died"}, False
+
+
+@contextlib.contextmanager
+def _paused(processes: list[Any]) -> Iterator[None]:
+    alive = [process.pid for process in processes if process.is_alive()]
+    for pid in alive:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        time.sleep(SETTLING_SECONDS)
+        yield
+    finally:
+        for pid in alive:
+            os.kill(pid, signal.SIGCONT)
 
 
 def _serve(parent: Connection, machine: Machine) -> None:

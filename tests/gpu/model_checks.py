@@ -27,6 +27,7 @@ def model_steps(machine: Machine) -> Iterator[Step]:
         yield f"model {kind} CUDA graph", graphed, kind
         yield f"model {kind} device map", mapped, kind
         if not machine.tiny:
+            yield f"model {kind} is not fused", unfused, kind
             yield f"model {kind} calibrated", calibrated, kind
             yield f"model {kind} LoRA", lora, kind
 
@@ -103,6 +104,28 @@ def loaded(machine: Machine, name: str, cache: str | None) -> Result:
         "largest_error": float(errors.max()),
         "same_tokens": f"{int((actual.argmax(1) == expected.argmax(1)).sum())} of {new}",
     }
+
+
+@torch.no_grad()
+def unfused(machine: Machine, kind: str) -> Result:
+    """Fusion is on by default and has no GPU kernels. It must step aside, and the report say so."""
+    machine.require_gpus()
+    source = float_model(machine, kind).to(machine.device, torch.bfloat16)
+    default = on_triton(quantize(copy.deepcopy(source), HfQuantConfig()))
+    plain = quantize(source, HfQuantConfig(fused=False))
+    entries = report(default).fusion
+    if not entries or any(entry.backend or not entry.reason for entry in entries):
+        raise AssertionError(f"the report says {entries}")
+    prompts = torch.randint(3, 64, (3, 9), device=machine.device)
+    mask = (torch.arange(9) >= torch.arange(3)[:, None]).to(prompts)  # padded on the left
+    settings = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    for rows, beams in ((1, 1), (3, 1), (3, 2)):
+        written = (
+            each.generate(prompts[:rows], attention_mask=mask[:rows], num_beams=beams, **settings)
+            for each in (default, plain)
+        )
+        require_close(*(torch.cat(each.logits) for each in written), 0)
+    return {"reasons": sorted({entry.reason for entry in entries})}
 
 
 @torch.no_grad()
