@@ -1,5 +1,6 @@
 """Seeded arguments for the fused operations, and the kernels that tests give them to."""
 
+import os
 import random
 from types import SimpleNamespace
 
@@ -28,9 +29,12 @@ from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.samples import random_weight
 from support.backends import DTYPES, relative_error
 
+# Every build that this machine runs, or only the one that HF_QUANT_ISA names.
+_NAMED = [bindings.load().isa] if os.environ.get(bindings.ISA_VARIABLE) else None
 BUILDS = {
     isa: NativeKernels(bindings.open_library(path))
     for isa, path in bindings.runnable_builds().items()
+    if _NAMED is None or isa in _NAMED
 }
 REFERENCE = SimpleNamespace(**{name: row.reference for name, row in OPERATIONS.items()})
 KERNELS = {**BUILDS, "reference": REFERENCE}

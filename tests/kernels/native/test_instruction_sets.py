@@ -4,13 +4,11 @@ import pytest
 import torch
 
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
-from hf_quant_kernels.native import bindings
-from hf_quant_kernels.native.kernels import NativeKernels
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
 from support.backends import DTYPES, relative_error, tolerance
+from support.random_blocks import BUILDS
 
-BUILDS = bindings.runnable_builds()
 # With 40 bfloat16 tokens, the others run the 16-bit integer kernel: see test_int16_kernel.py.
 FLOAT_KERNEL_BUILDS = [isa for isa in BUILDS if isa not in ("avx2", "avx512")]
 FORMATS = [
@@ -25,7 +23,7 @@ FORMATS = [
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
 @pytest.mark.parametrize("isa", BUILDS)
 def test_results_are_right_and_do_not_depend_on_the_thread_count(isa, fmt, threads):
-    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    kernels = BUILDS[isa]
     float32, bfloat16, float16 = DTYPES
     cases = [("linear", 1, DTYPES), ("linear", 2, DTYPES), ("linear", 41, [float16])]
     cases += [("linear", 203, [float32, bfloat16]), ("embedding", 20, [bfloat16])]
@@ -51,7 +49,7 @@ def test_results_are_right_and_do_not_depend_on_the_thread_count(isa, fmt, threa
 
 @pytest.mark.parametrize("isa", BUILDS)
 def test_every_sixteen_bit_result_rounds_as_torch_does(isa):
-    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    kernels = BUILDS[isa]
     count = 2**16
     bias = torch.arange(count, dtype=torch.int32).mul(2**16 + 2**12).view(torch.float32)
     layout = Layout(Format.of("int8"), count, 32)
@@ -67,7 +65,7 @@ def test_every_sixteen_bit_result_rounds_as_torch_does(isa):
 def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
     """Nearly every result is the exact product's nearest bfloat16. That also shows which kernel
     ran: on bfloat16 instructions the weights are the twin's, and elsewhere they are float32."""
-    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    kernels = BUILDS[isa]
     layout = Layout(Format.of("int4", column_scale=True), 150, 1100)
     x, weight, _ = sample_arguments("linear", layout, torch.bfloat16, 40)
     decoded = kernels.dequantize(weight, torch.bfloat16 if isa == "avx512_bf16" else torch.float32)
@@ -77,7 +75,7 @@ def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
 
 @pytest.mark.parametrize("isa", FLOAT_KERNEL_BUILDS)
 def test_many_bfloat16_tokens_meet_the_largest_weights_without_overflow(isa):
-    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    kernels = BUILDS[isa]
     layout = Layout(Format.of("int4", 64, True, "float32", column_scale=False), 12, 256)
     x, weight, _ = sample_arguments("linear", layout, torch.bfloat16, 40)
     weight.tensors[1].view(torch.float32).fill_(1.999 * 2.0**124)  # times -8, it rounds to -inf
@@ -89,7 +87,7 @@ def test_many_bfloat16_tokens_meet_the_largest_weights_without_overflow(isa):
 @pytest.mark.parametrize("isa", BUILDS)
 def test_a_long_experts_block_does_not_depend_on_the_order_of_its_tokens(isa):
     """It runs in two steps, and an expert's share of one step may be too few for a kernel."""
-    kernels = NativeKernels(bindings.open_library(BUILDS[isa]))
+    kernels = BUILDS[isa]
     layout = Layout(Format.of("int4"), 16, 8192, 48)
     x, up, down, ids, routing, gate = sample_arguments(
         "experts_block", layout, torch.bfloat16, 1200

@@ -1,5 +1,7 @@
 """Products of a bfloat16 model's integer weights, whose activations are rounded to 16 bits."""
 
+import functools
+
 import pytest
 import torch
 
@@ -15,18 +17,31 @@ FORMATS = [
     for bits in (2, 3, 4, 5, 6, 8)
     for size, symmetric in ((64, False), (16, True), (-1, True))
 ]
-# The most tokens that each build gives to this kernel. The other builds do not have it.
-MOST_TOKENS = {"avx2": 200, "avx512": 127, "avx512_bf16": 13}
-pytestmark = pytest.mark.parametrize("isa", [isa for isa in BUILDS if isa in MOST_TOKENS])
+# The other builds do not have this kernel.
+pytestmark = pytest.mark.parametrize("isa", [isa for isa in BUILDS if isa.startswith("avx")])
 
 
 def make(fmt, rows=50):
     return random_weight(Layout(fmt, rows, COLUMNS), torch.Generator().manual_seed(0))
 
 
+@functools.cache
+def most_tokens(isa, fmt):
+    """How many tokens, up to 200, the build gives to this kernel. Only this kernel rounds away small
+    activations that stand beside 2^17."""
+    matrices, x = [Projection(make(fmt, 8))], torch.zeros(200, COLUMNS)
+    x[:, 0], x[1:, 1:SEGMENT] = 2**17, 0.5
+    for tokens in range(2, 201):
+        out = BUILDS[isa].projections(x[:tokens], matrices, torch.bfloat16)
+        if not torch.equal(out[0], out[-1]):
+            assert tokens > 2, "the int16 kernel did not run"
+            return tokens - 1
+    return 200
+
+
 def multiply(isa, x, weight, tokens=13, dtype=torch.bfloat16):
     """The results for float32 `x`, unrounded, from calls of `tokens` rows each."""
-    parts = x.split(min(tokens, MOST_TOKENS[isa]))
+    parts = x.split(min(tokens, most_tokens(isa, weight.layout.format)))
     return torch.cat([BUILDS[isa].projections(each, [Projection(weight)], dtype) for each in parts])
 
 
@@ -55,7 +70,7 @@ def test_it_adds_less_error_than_rounding_to_bfloat16_does(fmt, outlier, isa):
 def test_a_result_does_not_depend_on_the_number_of_tokens(fmt, isa):
     x, weight = activations(1000), make(fmt, 5)
     alone = multiply(isa, x, weight, 1)
-    for tokens in range(2, MOST_TOKENS[isa] + 1):
+    for tokens in range(2, most_tokens(isa, fmt) + 1):
         assert torch.equal(multiply(isa, x[:tokens], weight, tokens), alone[:tokens])
 
 
