@@ -13,7 +13,9 @@ import pytest
 from hf_quant_kernels.native import bindings, builds
 
 SOURCES = Path(builds.__file__).with_name("src")
+EXERCISE = Path(__file__).with_name("exercise")
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+TWO_CODECS = ["-include", str(EXERCISE / "two_codecs.h")]
 
 pytestmark = [
     pytest.mark.compiles,
@@ -29,40 +31,56 @@ def needs(*programs):
     return pytest.mark.skipif(not present, reason=f"needs {' and '.join(programs)}")
 
 
-def exercise(folder, flags, compiler="g++", launcher=()):
-    """Build exercise.cpp with the library's sources, run it, and return its vector width."""
+def fastest_flags():
+    return builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))].flags
+
+
+def exercise(folder, flags, compiler="g++", launcher=(), openmp=None):
+    """Build exercise/ with the library's sources, run it, and return its vector width.
+
+    `openmp` is the runtime to link, as an option or a source file. Without it there is one thread.
+    """
+    flags = [*builds.COMMON_FLAGS, "-O1", *flags, f"-I{SOURCES}"]
+    compile_only, runtime = (["-c", "-fopenmp"], [openmp]) if openmp else (["-c"], [])
 
     def build(source):
-        target = folder / f"{source.stem}.o"
-        subprocess.run(
-            [compiler, *builds.COMMON_FLAGS, *flags, f"-I{SOURCES}", "-c", source, "-o", target],
-            check=True,
-        )
+        target = folder / f"{source.parent.name}_{source.stem}.o"
+        subprocess.run([compiler, *flags, *compile_only, source, "-o", target], check=True)
         return target
 
+    sources = sorted(SOURCES.glob("*.cpp"), reverse=True)  # the slow products start early
+    sources += [EXERCISE / f"{name}.cpp" for name in ("blocks", "products", "main")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(
-            pool.map(
-                build,
-                [
-                    *sorted(SOURCES.glob("*.cpp"), reverse=True),
-                    Path(__file__).with_name("exercise.cpp"),
-                ],
-            )
-        )
-    subprocess.run([compiler, *flags, *objects, "-o", folder / "exercise"], check=True)
-    result = subprocess.run([*launcher, folder / "exercise"], capture_output=True, text=True)
+        objects = list(pool.map(build, sources))
+    program = folder / "exercise"
+    subprocess.run([compiler, *flags, *objects, *runtime, "-pthread", "-o", program], check=True)
+    result = subprocess.run([*launcher, program], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     summary = re.fullmatch(r"[1-9]\d* checks passed on (\d+) lanes\n", result.stdout)
     assert summary, result.stdout
     return int(summary[1])
 
 
+def without_random_addresses():
+    """A launcher. GCC's thread sanitizer cannot start where Linux randomises addresses widely."""
+    launcher = ["setarch", platform.machine(), "--addr-no-randomize"]
+    is_allowed = shutil.which("setarch") and subprocess.run([*launcher, "true"]).returncode == 0
+    return launcher if is_allowed else []
+
+
 def test_the_fastest_build_under_the_address_sanitizer(tmp_path):
-    flags = builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))].flags
+    flags = [*fastest_flags(), "-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
+    assert (exercise(tmp_path, flags, openmp="-fopenmp") == 16) == ("-mavx512f" in flags)
+
+
+def test_the_fastest_build_under_the_thread_and_undefined_behaviour_sanitizers(tmp_path):
+    """Every codec shares out its work in the same way, so two of them stand for all."""
+    flags = [*fastest_flags(), "-fsanitize=thread,undefined", "-fno-sanitize-recover=all"]
     lanes = exercise(
         tmp_path,
-        [*flags, "-O1", "-fopenmp", "-fsanitize=address", "-fno-sanitize-address-use-after-scope"],
+        [*flags, *TWO_CODECS],
+        launcher=without_random_addresses(),
+        openmp=EXERCISE / "plain_threads.cpp",
     )
     assert (lanes == 16) == ("-mavx512f" in flags)
 
@@ -70,11 +88,15 @@ def test_the_fastest_build_under_the_address_sanitizer(tmp_path):
 @needs("clang++")
 def test_sixteen_lanes_on_any_processor(tmp_path):
     """AVX-512's width in portable code, for machines without it; and Clang, as macOS has it."""
-    assert exercise(tmp_path, ["-O1", "-DHFQ_LANES=16"], "clang++") == 16
+    # The code stays portable with these flags, but Clang has fewer vectors to split, which is slow.
+    flags = [flag for flag in fastest_flags() if flag != "-mavx512bf16"]
+    assert exercise(tmp_path, [*flags, "-DHFQ_LANES=16"], "clang++") == 16
 
 
 @needs(ARM_COMPILER, ARM_EMULATOR)
 @pytest.mark.parametrize("isa", builds.BUILDS["aarch64"])
 def test_neon_under_an_emulator(isa, tmp_path):
-    flags = [*builds.BUILDS["aarch64"][isa].flags, "-O1", "-static"]
+    """The builds differ only in dot.h's product of bytes, so one of them has all the codecs."""
+    flags = [*builds.BUILDS["aarch64"][isa].flags, "-static"]
+    flags += TWO_CODECS if isa == "baseline" else []
     assert exercise(tmp_path, flags, ARM_COMPILER, [ARM_EMULATOR]) == 4

@@ -133,6 +133,9 @@ void for_formats(std::initializer_list<int> group_sizes, F f) {
         format.code_offset = symmetric_integer && bits < 8 ? 1 << (bits - 1) : 0;
         format.int8_activations = variant / 2;
         format.scale_type = exponent_bits && variant ? kE8m0 : kFloat16;
+#if defined(TWO_CODECS)
+        if (!hfq::is_one_of_two_codecs(format)) continue;
+#endif
         f(format, !exponent_bits && !symmetric_integer);
       }
     }
