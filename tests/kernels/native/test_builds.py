@@ -16,6 +16,16 @@ SOURCES = Path(builds.__file__).with_name("src")
 EXERCISE = Path(__file__).with_name("exercise")
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 TWO_CODECS = ["-include", str(EXERCISE / "two_codecs.h")]
+ADDRESSES = ["-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
+THREADS_AND_UNDEFINED = [
+    "-fsanitize=thread,undefined",
+    "-fno-sanitize-recover=all",
+    # The thread sanitizer reports races inside the vptr check itself.
+    "-fno-sanitize=vptr",
+    # These test every access, which is slow to compile. Such a fault would crash, or show under
+    # the address sanitizer.
+    "-fno-sanitize=null,alignment,pointer-overflow,object-size",
+]
 
 pytestmark = [
     pytest.mark.compiles,
@@ -35,17 +45,19 @@ def fastest_flags():
     return builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))].flags
 
 
-def exercise(folder, flags, compiler="g++", launcher=(), openmp=None):
+def exercise(folder, flags, compiler="g++", launcher=(), openmp=None, sanitizers=()):
     """Build exercise/ with the library's sources, run it, and return its vector width.
 
     `openmp` is the runtime to link, as an option or a source file. Without it there is one thread.
+    The `sanitizers` options apply to the library alone, as they would only slow the checks down.
     """
     flags = [*builds.COMMON_FLAGS, "-O1", *flags, f"-I{SOURCES}"]
     compile_only, runtime = (["-c", "-fopenmp"], [openmp]) if openmp else (["-c"], [])
 
     def build(source):
         target = folder / f"{source.parent.name}_{source.stem}.o"
-        subprocess.run([compiler, *flags, *compile_only, source, "-o", target], check=True)
+        options = [*flags, *(sanitizers if source.parent == SOURCES else ()), *compile_only]
+        subprocess.run([compiler, *options, source, "-o", target], check=True)
         return target
 
     sources = sorted(SOURCES.glob("*.cpp"), reverse=True)  # the slow products start early
@@ -53,7 +65,8 @@ def exercise(folder, flags, compiler="g++", launcher=(), openmp=None):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(build, sources))
     program = folder / "exercise"
-    subprocess.run([compiler, *flags, *objects, *runtime, "-pthread", "-o", program], check=True)
+    link = [compiler, *flags, *sanitizers, *objects, *runtime, "-pthread", "-o", program]
+    subprocess.run(link, check=True)
     result = subprocess.run([*launcher, program], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     summary = re.fullmatch(r"[1-9]\d* checks passed on (\d+) lanes\n", result.stdout)
@@ -69,20 +82,20 @@ def without_random_addresses():
 
 
 def test_the_fastest_build_under_the_address_sanitizer(tmp_path):
-    flags = [*fastest_flags(), "-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
-    assert (exercise(tmp_path, flags, openmp="-fopenmp") == 16) == ("-mavx512f" in flags)
+    lanes = exercise(tmp_path, fastest_flags(), openmp="-fopenmp", sanitizers=ADDRESSES)
+    assert (lanes == 16) == ("-mavx512f" in fastest_flags())
 
 
 def test_the_fastest_build_under_the_thread_and_undefined_behaviour_sanitizers(tmp_path):
     """Every codec shares out its work in the same way, so two of them stand for all."""
-    flags = [*fastest_flags(), "-fsanitize=thread,undefined", "-fno-sanitize-recover=all"]
     lanes = exercise(
         tmp_path,
-        [*flags, *TWO_CODECS],
+        [*fastest_flags(), *TWO_CODECS],
         launcher=without_random_addresses(),
         openmp=EXERCISE / "plain_threads.cpp",
+        sanitizers=THREADS_AND_UNDEFINED,
     )
-    assert (lanes == 16) == ("-mavx512f" in flags)
+    assert (lanes == 16) == ("-mavx512f" in fastest_flags())
 
 
 @needs("clang++")

@@ -27,8 +27,8 @@ def make(fmt, rows=50):
 
 @functools.cache
 def most_tokens(isa, fmt):
-    """How many tokens, up to 200, the build gives to this kernel. Only this kernel rounds away small
-    activations that stand beside 2^17."""
+    """How many tokens, up to 200, the build gives to this kernel. Only this kernel rounds away
+    small activations that stand beside 2^17."""
     matrices, x = [Projection(make(fmt, 8))], torch.zeros(200, COLUMNS)
     x[:, 0], x[1:, 1:SEGMENT] = 2**17, 0.5
     for tokens in range(2, 201):
