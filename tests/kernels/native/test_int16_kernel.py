@@ -66,6 +66,17 @@ def test_it_adds_less_error_than_rounding_to_bfloat16_does(fmt, outlier, isa):
     assert 1e-5 < error < relative_error(exact(x.bfloat16(), weight), expected) / 3
 
 
+@pytest.mark.parametrize("outlier", [30, 100, 1000])
+def test_an_outlier_without_weights_costs_no_more_than_its_segments_step(outlier, isa):
+    """This is the worst case: the outlier coarsens its segment, and adds nothing to the result.
+    Beyond about 100 times the other activations, bfloat16 would be the more exact."""
+    x, weight = torch.randn(200, COLUMNS), make(Format.of("int8", 64, True))
+    x[:, 7], weight.qweight.view(torch.int8)[:, 7] = outlier, 0
+    expected = exact(x, weight)
+    bound = relative_error(exact(x.bfloat16(), weight), expected) * max(1, outlier / 200)
+    assert relative_error(multiply(isa, x, weight, 200), expected) < bound
+
+
 @pytest.mark.parametrize("fmt", FORMATS[::4], ids=str)
 def test_a_result_does_not_depend_on_the_number_of_tokens(fmt, isa):
     x, weight = activations(1000), make(fmt, 5)
