@@ -15,13 +15,17 @@ from torch import Tensor, nn
 
 from hf_quant_kernels.blocks import FEW_ROWS, Scoring
 from hf_quant_kernels.ops import few_rows
+from hf_quant_kernels.ops.block_checks import NotFusable
 
 from .. import host
-from .preparing import may_fuse
+from .masks import as_float32, with_bias, with_even_blind_rows
+from .preparing import may_fuse, require_agreement
 
 MARK = "hf_quant_attention"  # on an attention module; its value is the model's `backend=`
 
 Function = Callable[..., Any]
+
+_verdicts: dict[tuple[Any, ...], bool] = {}
 
 
 class AttentionKind(NamedTuple):
@@ -36,10 +40,13 @@ class AttentionKind(NamedTuple):
 SDPA = AttentionKind(is_eager=False, has_position_bias=True)
 # Each model has its own eager attention. A row holds for every copy of that family's function.
 EAGER_KINDS = {
-    **dict.fromkeys(("llama", "bart", "gpt2", "gpt_neox", "opt", "llama4"), AttentionKind()),
+    **dict.fromkeys(("llama", "bart", "gpt_neox", "llama4"), AttentionKind()),
+    **dict.fromkeys(("codegen", "bigbird_pegasus", "modernbert_decoder"), AttentionKind()),
     "gemma2": AttentionKind(has_soft_cap=True),
-    "gpt_oss": AttentionKind(has_sinks=True),
-    "t5": AttentionKind(has_position_bias=True),
+    **dict.fromkeys(
+        ("gpt_oss", "flint", "granite_swa", "mimo_v2_flash"), AttentionKind(has_sinks=True)
+    ),
+    **dict.fromkeys(("t5", "inkling"), AttentionKind(has_position_bias=True)),
 }
 POSITIONAL_ARGUMENTS = ("query", "key", "value", "attention_mask")
 # Arguments that are read below, or that those functions do not let change the result.
@@ -48,6 +55,7 @@ KNOWN_ARGUMENTS = frozenset(
         *("scaling", "softcap", "s_aux", "is_causal", "position_bias"),
         *("sliding_window", "position_ids", "cache_position", "use_cache", "return_dict"),
         *("logits_to_keep", "labels", "num_items_in_batch", "token_type_ids"),
+        "indices",  # of sparse attention, whose mask already hides the other keys
     }
 )
 
@@ -101,11 +109,35 @@ def _get_interface(
         is_marked = MARK in getattr(module, "__dict__", ())
         if is_marked and not module.training and (kind := kind_of(attn_implementation, function)):
             out = _try_few_queries(kind, module, *args, **kwargs)
-            if out is not None:
+            if out is not None and _agrees(function, out, module, args, kwargs):
                 return out, None
         return function(module, *args, **kwargs)
 
     return attend
+
+
+def _agrees(function: Function, out: Tensor, module: Any, args: Any, kwargs: Any) -> bool:
+    """Compare our first result for a kind of module with that of the function that it replaces.
+
+    That function gets float32, because in 16 bits its own rounding of large scores can be gross.
+    """
+    key = function, type(module), out.dtype, out.shape[1] > 1
+    if key not in _verdicts:
+
+        def both_results(_: Any) -> tuple[Tensor, Tensor]:
+            named = {name: as_float32(each) for name, each in kwargs.items()}
+            return out, function(module, *map(as_float32, args), **named)[0]
+
+        try:
+            require_agreement(type(module), key, out, both_results)
+            _verdicts[key] = True
+        except NotFusable:
+            _verdicts[key] = False
+    return _verdicts[key]
+
+
+def has_disagreed(module: nn.Module) -> bool:
+    return any(key[1] is type(module) and not agrees for key, agrees in list(_verdicts.items()))
 
 
 def _try_few_queries(kind: AttentionKind, module: Any, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -134,22 +166,19 @@ def _try_few_queries(kind: AttentionKind, module: Any, *args: Any, **kwargs: Any
     elif soft_cap is not None:
         return None  # one release of Transformers ignores it, and another raises
     elif mask is None and tokens > 1:
-        is_causal = kwargs.get("is_causal")
-        is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        asked = kwargs.get("is_causal")
+        is_causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
     if (bias := kwargs.get("position_bias")) is not None:
         if not kind.has_position_bias or not bias.is_floating_point():
             return None
-        mask = _with_bias(mask, bias[..., :tokens] if is_causal else bias)
+        mask = with_bias(mask, bias[..., :tokens] if is_causal else bias)
+    if mask is not None and mask.is_floating_point():
+        if not mask.is_cpu:
+            return None  # reading the mask would make each layer wait for the device
+        mask = with_even_blind_rows(mask)
     if is_causal:  # PyTorch aligns the causal mask with the first key
         keys, values = keys[:, :, :tokens], values[:, :, :tokens]
     scoring = Scoring(
         scale, soft_cap if kind.has_soft_cap else None, module.sinks if kind.has_sinks else None
     )
     return few_rows.attention(query, keys, values, mask, is_causal, scoring, vars(module)[MARK])
-
-
-def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
-    """A float mask that also adds a position bias to the scores."""
-    if mask is not None:
-        bias = bias + mask if mask.is_floating_point() else bias.where(mask, -torch.inf)
-    return bias.contiguous()

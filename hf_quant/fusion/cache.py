@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_quant_kernels.blocks import BufferKind, CacheSpan, KeyValueBuffer
@@ -157,14 +158,38 @@ class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
         self.span = grown if self.record_past else grown._replace(first=self._first_visible(grown))
 
 
+def _growing_class(ordinary: Any) -> type[GrowingLayer]:
+    """The class's own methods come first, and then reach ours in place of the plain layer's."""
+    is_sliding = issubclass(ordinary, DynamicSlidingWindowLayer)
+    bases = ordinary, GrowingSlidingLayer if is_sliding else GrowingLayer
+    return type(f"Growing{ordinary.__name__}", bases, {"ordinary_class": ordinary})
+
+
+# These layers keep a state of their own beside plain keys and values. No release has them all.
+EXTENDED_LAYERS = [
+    getattr(cache_utils, name)
+    for name in (
+        "LinearAttentionAndFullAttentionLayer",
+        "LinearAttentionAndSlidingWindowAttentionLayer",
+        "DynamicCompressedLayer",
+        "DynamicSlidingWindowCompressedLayer",
+        "DynamicIndexedLayer",
+    )
+    if hasattr(cache_utils, name)
+]
 _OWN_ATTRIBUTES = ("span", "_given_out")
-_GROWING = {each.ordinary_class: each for each in (GrowingLayer, GrowingSlidingLayer)}
+_GROWING: dict[type, Any] = {
+    DynamicLayer: GrowingLayer,
+    DynamicSlidingWindowLayer: GrowingSlidingLayer,
+    **{each: _growing_class(each) for each in EXTENDED_LAYERS},
+}
 
 
 def _kind_of(keys: Tensor, values: Tensor) -> BufferKind:
     fits = keys.dim() == values.dim() == 4 and keys.shape[:3] == values.shape[:3]
     require(fits and keys.dtype is values.dtype, "keys and values differ in more than their size")
-    return BufferKind(*keys.shape[:2], keys.shape[3], values.shape[3], keys.dtype, keys.device)
+    batch, heads, _, size = keys.shape
+    return BufferKind(batch, heads, size, values.shape[3], keys.dtype, keys.device)
 
 
 def _can_append(keys: Tensor, values: Tensor) -> bool:
@@ -178,7 +203,7 @@ def _can_append(keys: Tensor, values: Tensor) -> bool:
 
 
 def make_growing(cache: Any) -> None:
-    """Change the layers that are Transformers' plain ones. Any other layer or cache is left."""
+    """Change the layers that are of a known class. Any other layer or cache is left."""
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache) is not DynamicCache or cache.offloading:
         return

@@ -41,7 +41,8 @@ def ordinary_class(module: nn.Module) -> type[nn.Module]:
 
 
 def fuse(module: nn.Module, mixin: type[FusedModule]) -> None:
-    host.change_class(module, _fused_class(mixin, type(module)))
+    bases: Any = mixin, type(module)
+    host.change_class(module, _fused_class(*bases))
     vars(module)["fusion_memo"] = Memo()
 
 
@@ -51,10 +52,10 @@ def unfuse(module: FusedModule) -> None:
 
 
 @functools.cache
-def _fused_class(mixin: type[FusedModule], ordinary: type[nn.Module]) -> type[FusedModule]:
+def _fused_class(mixin: Any, ordinary: Any) -> type[FusedModule]:
     attributes = {"ordinary_class": ordinary, "__module__": __name__}
     return type(ordinary.__name__, (mixin, ordinary), attributes)
 
 
-def _blank_module(mixin: type[FusedModule], ordinary: type[nn.Module]) -> FusedModule:
+def _blank_module(mixin: Any, ordinary: Any) -> FusedModule:
     return object.__new__(_fused_class(mixin, ordinary))

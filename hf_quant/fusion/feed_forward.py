@@ -69,9 +69,12 @@ def _scaled_router(reader: Reader, module: nn.Module) -> Router:
     return _unnormalized_router(reader, module)._replace(scale=scale)
 
 
+def _sigmoid_router(reader: Reader, module: nn.Module) -> Router:
+    return _flagged_router(reader, module)._replace(uses_sigmoid=True)
+
+
 def _grouped_router(reader: Reader, module: nn.Module) -> Router:
-    return _flagged_router(reader, module)._replace(
-        uses_sigmoid=True,
+    return _sigmoid_router(reader, module)._replace(
         scale=reader.number(module, "routed_scaling_factor"),
         choice_bias=reader.required_tensor(module, "e_score_correction_bias"),
         groups=reader.number(module, "num_group"),
@@ -89,6 +92,7 @@ ROUTER_KINDS: dict[str, Callable[[Reader, nn.Module], Router]] = {
     "olmoe:OlmoeTopKRouter": _flagged_router,
     "qwen3_5_moe:Qwen3_5MoeTopKRouter": _softmax_router,
     "jamba:JambaTopKRouter": _unnormalized_router,
+    "flint:FlintTopKRouter": _sigmoid_router,
     "deepseek_v2:DeepseekV2TopkRouter": _scaled_router,
     "deepseek_v3:DeepseekV3TopkRouter": _grouped_router,
 }

@@ -18,6 +18,7 @@ from .. import host
 from .cache import growing_layers
 from .classes import ordinary_class
 from .families import ReadLayer, read_layer
+from .masks import with_even_blind_rows
 from .preparing import may_fuse, prepared, require_agreement
 from .reading import Reader
 from .stand_ins import Arguments, RunsAllLayers, wrap_forward
@@ -120,7 +121,8 @@ def _positions(
         if key not in made:
             if layer.is_eager and getattr(mask, "dtype", None) is torch.bool:
                 raise NotFusable("eager attention would add the mask to its scores")
-            made[key] = Positions(*angles, mask, is_causal)
+            cos, sin = angles
+            made[key] = Positions(cos, sin, with_even_blind_rows(mask), is_causal)
         positions.append(made[key])
     return positions
 

@@ -25,7 +25,7 @@ class _HeadInput(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is torch.nn.functional.linear and not kwargs and isinstance(args[0], cls):
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             out = few_rows.float_linear(x.plain, weight, bias, x.backend)
             return function(x.plain, weight, bias) if out is None else out
         return host.call_as_plain_tensors(function, types, args, kwargs)

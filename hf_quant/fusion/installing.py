@@ -35,7 +35,8 @@ def install(model: nn.Module, backend: str) -> None:
         if not holds_packed(submodel):
             continue
         if (head := float_head(submodel)) and not _own_hooks(head):
-            head.register_forward_pre_hook(HeadHook(backend))
+            hook: Any = HeadHook(backend)
+            head.register_forward_pre_hook(hook)
         attentions = list(own_attentions(submodel))
         for attention in attentions:
             vars(attention)[MARK] = backend
@@ -49,7 +50,7 @@ def install(model: nn.Module, backend: str) -> None:
 def _fuse_layers(model: Any, family: str) -> None:
     if type(model.layers) is nn.ModuleList:
         fuse(model.layers, FusedLayerList)
-        model.layers.family = family
+        vars(model.layers)["family"] = family
         unwrapped = type(model).forward
         wrap_forward(family)
         host.rebind_forward(model, unwrapped)

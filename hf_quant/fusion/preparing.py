@@ -47,7 +47,7 @@ def prepared(
 
     A refusal is remembered too, until something that was read on the way to it changes.
     """
-    known = memo.get(variant)
+    known: Any = memo.get(variant)
     if known is None or not known[0].is_unchanged():
         memo.pop(variant, None)
         reader = Reader()
@@ -94,14 +94,16 @@ def require_agreement(
             fused, ordinary = (each.flatten(0, -2).float() for each in both_results(noise))
     except (NotFusable, MemoryError):
         raise
-    except Exception as error:
-        raise NotFusable(f"its own code raised {type(error).__name__} on a test input") from None
+    except Exception as fault:
+        raise NotFusable(f"its own code raised {type(fault).__name__} on a test input") from None
     finally:
         _is_comparing.reset(token)
     if not ordinary.isfinite().all() or not ordinary.any():
         return  # weights that overflow, or that are zero, show nothing either way
+    # A row of padding may be zero on both paths.
+    sizes = ordinary.norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
     # The median leaves out a token that rounding has sent to another expert.
-    error = float(((fused - ordinary).norm(dim=-1) / ordinary.norm(dim=-1)).median())
+    error = float(((fused - ordinary).norm(dim=-1) / sizes).median())
     if not error <= (0.02 if like.dtype is torch.float32 else 0.1):
         reason = f"the fused {module_class.__name__} differs from its own code by {error:.2g}"
         warnings.warn(f"hf_quant is using the slower, unfused path: {reason}.", stacklevel=2)

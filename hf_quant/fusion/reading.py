@@ -77,6 +77,8 @@ class Reader(Watch):
         module = self.child(parent, name)
         require(type(module) is norm_class, f"{name} is not a {norm_class.__name__}")
         require(self.has_own_code(norm_class, host.NORM_METHOD), f"{name} is patched")
+        if hasattr(norm_class, host.NORM_METHOD):
+            require(self.setting(module, host.NORM_METHOD) is None, f"{name} is patched")
         weight, epsilon = self.required_tensor(module, "weight"), self.number(module, kind.epsilon)
         return Norm(weight, epsilon, kind.offset)
 

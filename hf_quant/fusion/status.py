@@ -12,13 +12,14 @@ from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.blocks import find_fused
 
 from .. import host
-from .attention import MARK, kind_of, may_want_weights
+from .attention import MARK, has_disagreed, kind_of, may_want_weights
 from .families import family_name
 from .feed_forward import mlp_kind, moe_kind
 from .fused_block import FusedBlock
 from .fused_layers import FusedLayerList
 from .head import HeadHook
 from .installing import float_head, holds_packed, is_installed, own_attentions
+from .preparing import may_fuse
 from .reading import IN_TRAINING
 from .stand_ins import has_wrapped_forward
 
@@ -51,7 +52,7 @@ def _entries(model: nn.Module) -> Iterator[FusionEntry]:
         if not holds_packed(submodel):
             continue
         head = float_head(submodel)
-        if head in names and head not in covered:
+        if head is not None and head in names and head not in covered:
             covered.add(head)
             yield _entry(names[head], "head", 1, _head_backend, head)
         if attentions := list(own_attentions(submodel)):
@@ -78,6 +79,9 @@ def _entry(
     """`find_backend` names what would run the module fused, or raises NotFusable."""
     try:
         require(not module.training, IN_TRAINING)
+        with torch.no_grad():
+            is_alone = may_fuse(torch.ones(1, device="cpu"))
+        require(is_alone, "autocast, a tracer or a hook on all modules is active")
         return FusionEntry(name, part, tier, backend=find_backend(module))
     except NotFusable as reason:
         return FusionEntry(name, part, tier, reason=str(reason))
@@ -140,6 +144,7 @@ def _attention_backend(module: Any) -> str:
     if kind is None:
         raise NotFusable(f"its {name} attention is not of a known kind")
     require(not (kind.is_eager and may_want_weights(module)), "its attention weights may be read")
+    require(not has_disagreed(module), "our attention differs from its own")
     weights = (getattr(each, "weight", None) for each in module.children())
     dtype = next((each.dtype for each in weights if isinstance(each, Tensor)), torch.float32)
     return _kernel_backend("attention", host.execution_device(module), dtype, vars(module)[MARK])

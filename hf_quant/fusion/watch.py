@@ -134,22 +134,30 @@ class Watch:
         self._classes.append(type(module))
         for override in host.CALL_OVERRIDES:
             if self._rare_setting(module, override):
-                is_offloaded = host.is_offloaded_module(module)
-                why = "is offloaded" if is_offloaded else "has a replaced forward"
-                raise NotFusable(f"{_label(name)} {why}")
+                raise NotFusable(f"{_label(name)} {_what_overrides(module)}")
         for table in host.HOOK_TABLES:
             if hooks := self._rare_setting(module, table):
                 self._hooks.append(hooks)
                 self._hook_ids.append(list(hooks))
         require(not host.has_hooks(module), f"{_label(name)} has a hook")
         for method in ("__call__", "forward"):
-            is_own = self.has_own_code(ordinary_class(module), method)
+            # A fused block has two classes that could be patched: `type(block)`, and its base.
+            classes = {type(module), ordinary_class(module)}
+            is_own = all(self.has_own_code(each, method) for each in classes)
             require(is_own, f"{_label(name)} runs another package's code")
         return module
 
     def children(self, parent: nn.Module, count: int) -> list[Any]:
         """The first `count` modules of a list."""
         return [self.child(parent, name) for name in islice(host.submodule_table(parent), count)]
+
+
+def _what_overrides(module: nn.Module) -> str:
+    if host.is_offloaded_module(module):
+        return "is offloaded"
+    # Once any part of a model is offloaded, Accelerate hooks all its modules.
+    is_accelerates = host.innermost_forward(module) != "forward"
+    return "has Accelerate's hook" if is_accelerates else "has a replaced forward"
 
 
 def _label(name: str) -> str:

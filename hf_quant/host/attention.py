@@ -23,8 +23,14 @@ def attention_tables() -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def uses_attention_interface(module: torch.nn.Module) -> bool:
+    """Whether the module looks up an attention function, and may do so to decode from a cache.
+
+    The attention of a vision tower takes no cache, and has too many queries for our kernel.
+    """
     code = innermost_code(type(module).forward)
-    return code is not None and ATTENTION_FUNCTIONS in code.co_names
+    if code is None or ATTENTION_FUNCTIONS not in code.co_names:
+        return False
+    return any("cache" in name or "past" in name for name in code.co_varnames)
 
 
 def is_sdpa_attention(function: Any) -> bool:

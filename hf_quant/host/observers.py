@@ -9,6 +9,9 @@ from torch.nn.modules import module as torch_module
 from .patches import require
 
 _collector = require("transformers.utils.output_capturing:_active_collector")
+_function_mode_count = require("torch._C:_len_torch_function_stack")
+_function_modes = require("torch.overrides:_get_current_function_mode_stack")
+_DeviceMode = require("torch.utils._device:DeviceContext")
 
 # Instance attributes that make a call run something other than the class's `forward`. Accelerate's
 # hooks and kernels from the Hub set the first, and `Module.compile` sets the second.
@@ -41,9 +44,16 @@ def _is_recorder(hook: Any) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether every module has a hook, or this forward pass is asked for some inner output."""
+    """Whether every module has a hook, this forward pass is asked for some inner output, or a
+    `TorchFunctionMode` may change what PyTorch's functions do."""
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or _collector.get()
+        or (_function_mode_count() and _has_foreign_function_mode())
     )
+
+
+def _has_foreign_function_mode() -> bool:
+    """`torch.set_default_device` and `with torch.device(...)` are modes that change no result."""
+    return any(type(mode) is not _DeviceMode for mode in _function_modes())
