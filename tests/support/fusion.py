@@ -7,8 +7,9 @@ import inspect
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaModel
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, LlamaModel
 
 import hf_quant
 from hf_quant import HfQuantConfig
@@ -95,14 +96,21 @@ def packed(model, weights="int4", **settings):
     return hf_quant.quantize(model, HfQuantConfig(weights, method="nearest", **settings))
 
 
-@functools.cache
-def _packed_model(model_type, attention, changes):
-    return packed(lively_model(model_type, attention=attention, **dict(changes)))
+def needs(model_type):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip("not in this version of Transformers")
+    return model_type
+
+
+_packed_models = {}
 
 
 def packed_model(model_type="llama", attention=None, **changes):
     """A new lively int4 model, which has not run yet."""
-    return copy.deepcopy(_packed_model(model_type, attention, tuple(changes.items())))
+    key = repr((model_type, attention, changes))
+    if key not in _packed_models:
+        _packed_models[key] = packed(lively_model(model_type, attention=attention, **changes))
+    return copy.deepcopy(_packed_models[key])
 
 
 def unfused_copy(model):
@@ -119,7 +127,7 @@ def cast(model, dtype):
     return other
 
 
-def _force_token(tokens, scores):
+def force_token(tokens, scores):
     wanted = 20 + (7 * tokens.shape[1] + 13 * torch.arange(len(scores))) % 80
     return torch.full_like(scores, -torch.inf).scatter(1, wanted[:, None], 0.0)
 
@@ -140,7 +148,7 @@ def generate(model, prompt=PROMPT, steps=4, **options):
 
 def step_logits(model, prompt=PROMPT, steps=4, **options):
     """The logits [steps, batch, vocabulary] of a generation in which all models write the same."""
-    out = generate(model, prompt, steps, logits_processor=[_force_token], **options)
+    out = generate(model, prompt, steps, logits_processor=[force_token], **options)
     return torch.stack(out.logits)
 
 

@@ -1,14 +1,16 @@
 """Quantize a tiny model of every causal-LM type, and of every other family that has experts.
 
-PYTHONPATH=tests python -m support.sweep [--output docs/architectures.md] [--also LOG] [TYPE ...]
+PYTHONPATH=tests python -m support.sweep [TYPE ...]
+
+It prints a line of JSON for each type, from which `sweep_page.py` writes docs/architectures.md.
 """
 
 import argparse
 import inspect
+import json
 import re
 import tempfile
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -20,6 +22,7 @@ import hf_quant
 from hf_quant.plan.roles import Role
 from hf_quant.reporting import VECTOR
 from support.backends import relative_error
+from support.sweep_generation import CannotGenerate, check_generation, tier_of
 from support.tiny import TOKENS, load, logits, same_tensors, saved, tiny_model, twin
 from support.tiny_configs import tiny_config
 
@@ -45,55 +48,6 @@ EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(\w+_)?experts")
 EXPERT_NAME = re.compile(r"\.experts\.|mlp\.(input_linear|output_linear|up_embed|down_embed)\.")
 ROUTER_NAME = re.compile(r"router|\.(shared_expert_)?gate\.")
 MOST_WEIGHTS = 40_000_000
-
-PAGE = """\
-# Architectures
-
-hf_quant picks what to quantize from the kind and role of each module, so a model needs no skip
-list. `tests/support/sweep.py` checks this on a small random model of every causal-LM type in
-Transformers, and of every other type with experts. It loads each as int4 on the CPU, and requires
-that:
-
-- its output matches that of the float model holding the decoded weights;
-- each decoded weight is close to the original;
-- it reloads with identical output, and `hf_quant.quantize` gives the same bytes;
-- its experts are packed, its routers are float, and nothing else is taken for a router;
-- the native backend runs it, and no large part stays float without a warning.
-
-These counts are of the types whose small float model builds and runs:
-
-| Transformers | All types that pass | Types with experts that pass | Failures |
-|---|---|---|---|
-{summaries}
-
-The sweep writes this page:
-
-```sh
-export PYTHONPATH=tests
-python -m support.sweep > oldest.log    # with the oldest supported Transformers
-python -m support.sweep --also oldest.log --output docs/architectures.md    # with the newest
-python -m support.sweep mixtral dbrx    # only some types
-```
-
-## What stays float
-
-Besides embeddings, heads and routers, these have no quantized form. `hf_quant.report(model)` names
-each, and loading warns if together they are over a fifth of the model.
-
-| Weights | Where |
-|---|---|
-| Convolutions | Image and audio front ends, state-space and linear-attention layers |
-| The input projection of `nn.MultiheadAttention` | Pooling heads and resamplers, as in SigLIP |
-| Matrices that are bare parameters | XLNet's attention, hyper-connections, some Mamba projections |
-| `nn.Linear` subclasses with their own `forward` | DeepSeek-V4's `o_a_proj`, a few output heads |
-
-## Types in Transformers {version}
-
-The packed share leaves out embeddings, heads, routers and what a model keeps in float32. It is that
-of the small model, in which convolutions weigh far more than in a real one.
-
-| Result | Types |
-|---|---|"""
 
 
 class NoFloatModel(Exception):
@@ -201,58 +155,36 @@ def check(model_type, folder):
     return share
 
 
-def summary(results):
-    def passing(types):
-        counts = Counter(results[name][0] for name in types)
-        return f"{counts['passes']} of {len(types) - counts['no float model']}"
-
-    sparse = [name for name in results if has_experts(CONFIG_MAPPING[name])]
-    failed = [name for name, (outcome, _) in results.items() if outcome == "FAILS"]
-    cells = transformers.__version__, passing(results), passing(sparse), ", ".join(failed) or "none"
-    return f"| {' | '.join(cells)} |"
-
-
-def table(results, summaries):
-    lines = [PAGE.format(summaries="\n".join(summaries), version=transformers.__version__)]
-    rows = {}
-    for model_type, (outcome, detail) in results.items():
-        if outcome == "passes":
-            outcome = "Passes, 95% or more packed" if detail >= 0.95 else "Passes, less packed"
-            model_type += "" if detail >= 0.95 else f" ({int(100 * detail)}%)"
-        elif outcome == "no float model":
-            outcome = "Not checked: the small float model does not build or run on text alone"
-        rows.setdefault(outcome, []).append(model_type)
-    lines += [
-        f"| {outcome} | {', '.join(types)} |"
-        for outcome, types in sorted(rows.items(), reverse=True)
-    ]
-    return "\n".join(lines) + "\n"
+def result_of(model_type):
+    result = {
+        "type": model_type,
+        "version": transformers.__version__,
+        "has_experts": has_experts(CONFIG_MAPPING[model_type]),
+    }
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            result["packed"] = round(check(model_type, Path(folder)), 4)
+        # The first is the attention that the type has by default.
+        ran, *_ = check_generation(model_type, auto_class(model_type)).values()
+        result |= {"fused": sorted(ran), "tier": tier_of(ran)}
+    except (NoFloatModel, CannotGenerate) as error:
+        result["unchecked"] = f"{' '.join(str(error).split()):.200}"
+    except Exception as error:
+        result["failure"] = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*")
-    parser.add_argument("--output", type=Path)
-    parser.add_argument("--also", type=Path, help="what the sweep printed with another version")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    results = {}
-    for model_type in arguments.types or model_types():
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                results[model_type] = "passes", check(model_type, Path(folder))
-            except NoFloatModel as error:
-                results[model_type] = "no float model", error
-            except Exception as error:
-                results[model_type] = "FAILS", f"{type(error).__name__}: {error}"
-        outcome, detail = results[model_type]
-        print(f"{model_type}: {outcome}: {' '.join(str(detail).split()):.200}", flush=True)
-    print(summary(results))
-    if arguments.output:
-        others = arguments.also.read_text().splitlines()[-1:] if arguments.also else []
-        arguments.output.write_text(table(results, [summary(results), *others]))
-    raise SystemExit(any(outcome == "FAILS" for outcome, _ in results.values()))
+    has_failed = False
+    for result in map(result_of, arguments.types or model_types()):
+        print(json.dumps(result), flush=True)
+        has_failed |= "failure" in result
+    raise SystemExit(has_failed)
 
 
 if __name__ == "__main__":
