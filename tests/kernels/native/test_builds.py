@@ -106,6 +106,16 @@ def test_sixteen_lanes_on_any_processor(tmp_path):
     assert exercise(tmp_path, [*flags, "-DHFQ_LANES=16"], "clang++") == 16
 
 
+@needs("clang++")
+def test_clang_compiles_the_parallel_regions(tmp_path):
+    """The test above has no OpenMP, whose runtime for Clang may be absent. This file has both of
+    team.h's regions."""
+    target = tmp_path / "layers.o"
+    options = [*builds.COMMON_FLAGS, "-O1", "-fopenmp", "-c", SOURCES / "layers.cpp"]
+    subprocess.run(["clang++", *options, "-o", target], check=True)
+    assert b"__kmpc_fork_call" in target.read_bytes()
+
+
 @needs(ARM_COMPILER, ARM_EMULATOR)
 @pytest.mark.parametrize("isa", builds.BUILDS["aarch64"])
 def test_neon_under_an_emulator(isa, tmp_path):
