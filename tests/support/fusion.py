@@ -162,4 +162,5 @@ def assert_same_steps(actual, expected):
 
 
 def assert_generates_as_unfused(model, **options):
-    assert_same_steps(step_logits(model, **options), step_logits(unfused_copy(model), **options))
+    expected = step_logits(unfused_copy(model), **options)  # first, as dynamic RoPE keeps a state
+    assert_same_steps(step_logits(model, **options), expected)

@@ -135,6 +135,15 @@ def test_a_cast_gives_what_a_model_that_never_ran_gives(dtype, model):
     assert torch.equal(step_logits(model.to(dtype)), step_logits(fresh))
 
 
+def test_no_tensor_of_a_16_bit_model_is_kept_as_a_copy(model):
+    """A kernel could want a norm or a scale in float32, which an edit in place would not reach."""
+    before = logits(model.to(torch.bfloat16))
+    for tensor in model.state_dict().values():
+        tensor.copy_(tensor.roll(1, 0))
+    actual = logits(model)
+    assert torch.equal(actual, logits(copy.deepcopy(model))) and not torch.equal(actual, before)
+
+
 def test_a_cast_or_deleted_model_frees_its_memory(calls):
     def storages(model):
         return [weakref.ref(each.untyped_storage()) for each in last(model).parameters()]

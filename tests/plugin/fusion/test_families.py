@@ -94,10 +94,13 @@ def features_of(case):
     return EPSILON | case.features
 
 
-def float_model(case, attention="eager", **changes):
+def awake_settings(case):
     awake = {name: values[0] for name, values in features_of(case).items()}
-    settings = {"num_key_value_heads": 2, "tie_word_embeddings": False, **case.settings, **awake}
-    return lively_model(case.model_type, attention=attention, **settings | changes)
+    return {"num_key_value_heads": 2, "tie_word_embeddings": False, **case.settings, **awake}
+
+
+def float_model(case, attention="eager", **changes):
+    return lively_model(case.model_type, attention=attention, **awake_settings(case) | changes)
 
 
 def with_firm_routing(model):
@@ -225,6 +228,19 @@ VLMS = {
 }
 
 
+def with_image(model):
+    return torch.cat([torch.full((2, 4), model.config.image_token_id), PROMPT], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*stay float")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_inside_llava(family, calls):
+    text = tiny_config(CASES[family].model_type, **awake_settings(CASES[family]))
+    model = packed(lively_model("llava", AutoModelForImageTextToText, "eager", text_config=text))
+    assert_generates_as_unfused(model, prompt=with_image(model), pixel_values=PIXELS, steps=2)
+    assert calls.take() == {"layers", "head"}
+
+
 @pytest.mark.filterwarnings("ignore:.*stay float")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("model_type", VLMS)
@@ -235,8 +251,7 @@ def test_the_language_model_of_a_vlm(model_type, attention, calls):
         text = tiny_config("gemma3_text", sliding_window=6, **ONE_SLIDING)
         settings = settings | {"text_config": text}
     model = packed(lively_model(model_type, AutoModelForImageTextToText, attention, **settings))
-    prompt = torch.cat([torch.full((2, 4), model.config.image_token_id), PROMPT], 1)
-    inputs = {"pixel_values": PIXELS, **inputs}
+    prompt, inputs = with_image(model), {"pixel_values": PIXELS, **inputs}
     expected = step_logits(twin(model), prompt, **inputs)
     assert_same_steps(step_logits(model, prompt, **inputs), expected)
     assert calls["layers"] == 2 + 3  # the prompt's 18 rows take a call for each layer

@@ -11,8 +11,9 @@ import torch.distributed as dist
 import transformers
 from transformers.distributed import DistributedConfig
 
-from hf_quant import HfQuantConfig
+from hf_quant import HfQuantConfig, report
 from support.backends import relative_error
+from support.fusion import native_calls
 from support.tiny import TOKENS, load, logits, packed_entries, same_tensors
 
 ROOT = Path(sys.argv[1])
@@ -50,7 +51,10 @@ def compare(label, model_type, config, settings, bound=1e-5):
         if settings is EXPERT:
             assert {slot.shard.experts for slot in shards if slot.layout.experts} == {2}
         assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
-        assert relative_error(logits(model), expected) < bound
+        with native_calls() as calls:
+            assert relative_error(logits(model), expected) < bound
+        assert calls.take() - {"head"} == {"attention"}, "a sharded block must not run fused"
+        assert not any(each.backend for each in report(model).fusion if each.tier > 1)
         for ours, theirs in zip(input_gradient(model), expected_with_gradient, strict=True):
             assert relative_error(ours, theirs) < 2 * bound
 
