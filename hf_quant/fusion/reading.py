@@ -42,7 +42,8 @@ class Reader(Watch):
         """A packed weight, or a float one as the module holds it."""
         if not isinstance(module, PackedModule) or name not in module.slots:
             return self.required_tensor(module, name)
-        slot, backend = self.entry(module.slots, name), self.setting(module, "backend")
+        slot = self.entry(self.setting(module, "slots"), name)
+        backend = self.setting(module, "backend")
         require(slot.shard is None, "a weight is split across ranks")
         require(self._backend in (None, backend), "its weights name different backends")
         self._backend = backend

@@ -19,7 +19,8 @@ _MISSING = object()  # differs from None, which is the entry of a bias that a mo
 
 class Watch:
     """Code that describes a module reads everything through a watch, and so cannot forget to check
-    something later. The check runs for every token, so it is a few loops that stay inside C.
+    something later. The check runs for every token, when the weights have pushed all else out of
+    the CPU's caches. So it is a few loops that stay inside C, and touch as little as they can.
 
     Each group of lists below holds where something was read, and what was found there.
     """
@@ -28,6 +29,8 @@ class Watch:
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._entries: list[Any] = []
+        self._distinct_tables: dict[int, dict[str, Any]] = {}
+        self._versions: object = None  # of those tables, when their entries were last compared
 
         self._owners: list[Any] = []
         self._names: list[str] = []
@@ -37,10 +40,7 @@ class Watch:
         self._modules: list[nn.Module] = []
         self._classes: list[type] = []
 
-        # Most hooks and overrides are absent, and one quicker loop checks that they still are.
-        self._bare_tables: list[dict[str, Any]] = []
-        self._bare_keys: list[str] = []
-
+        self._empty_hooks: list[dict[int, Any]] = []
         self._hooks: list[dict[int, Any]] = []
         self._hook_ids: list[list[int]] = []
 
@@ -54,12 +54,11 @@ class Watch:
         self.entry(choose.state, "epoch")
 
     def is_unchanged(self) -> bool:
-        entries = map(dict.get, self._tables, self._keys, repeat(_MISSING))
         attributes = map(getattr, self._owners, self._names, repeat(None))
         return (
-            all(map(operator.is_, entries, self._entries))
+            self._has_same_entries()
             and list(map(type, self._modules)) == self._classes
-            and not any(map(dict.get, self._bare_tables, self._bare_keys))
+            and not any(self._empty_hooks)
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and list(map(_float_geometry, self._floats)) == self._geometries
             and list(map(Tensor.stride, self._floats)) == self._strides
@@ -67,8 +66,18 @@ class Watch:
             and all(map(operator.is_, attributes, self._attributes))
         )
 
+    def _has_same_entries(self) -> bool:
+        versions = host.dict_versions(self._distinct_tables.values())
+        if versions != self._versions:
+            entries = map(dict.get, self._tables, self._keys, repeat(_MISSING))
+            if not all(map(operator.is_, entries, self._entries)):
+                return False
+            self._versions = versions
+        return True
+
     def entry(self, table: dict[str, Any], key: str) -> Any:
         """A dict's entry, or None."""
+        self._distinct_tables[id(table)] = table
         self._tables.append(table)
         self._keys.append(key)
         self._entries.append(table.get(key, _MISSING))
@@ -77,17 +86,6 @@ class Watch:
     def setting(self, module: nn.Module, name: str) -> Any:
         """A module's plain attribute, or None."""
         return self.entry(vars(module), name)
-
-    def _rare_setting(self, module: nn.Module, name: str) -> Any:
-        """A setting, for which any empty value is as good as another.
-
-        Even a dict of hooks is looked up each time, as some code clears hooks by setting a new one.
-        """
-        if vars(module).get(name):
-            return self.setting(module, name)
-        self._bare_tables.append(vars(module))
-        self._bare_keys.append(name)
-        return None
 
     def attribute(self, owner: Any, name: str) -> Any:
         """An attribute, or None, of something that many modules share, such as a config."""
@@ -133,12 +131,17 @@ class Watch:
         self._modules.append(module)
         self._classes.append(type(module))
         for override in host.CALL_OVERRIDES:
-            if self._rare_setting(module, override):
+            if self.setting(module, override):
                 raise NotFusable(f"{_label(name)} {_what_overrides(module)}")
+        # Some code gives a module a new dict of hooks or tensors, in place of changing its own.
+        for table in host.CONTENT_TABLES:
+            self.setting(module, table)
         for table in host.HOOK_TABLES:
-            if hooks := self._rare_setting(module, table):
+            if hooks := self.setting(module, table):
                 self._hooks.append(hooks)
                 self._hook_ids.append(list(hooks))
+            else:
+                self._empty_hooks.append(hooks)
         require(not host.has_hooks(module), f"{_label(name)} has a hook")
         for method in ("__call__", "forward"):
             # A fused block has two classes that could be patched: `type(block)`, and its base.

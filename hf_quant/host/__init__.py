@@ -9,6 +9,7 @@ from .attention import (
     is_torch_sdpa_unpatched,
     uses_attention_interface,
 )
+from .dict_versions import dict_versions
 from .keys import (
     KeyMapping,
     exact_renaming,
@@ -77,7 +78,7 @@ from .saving import (
     set_quantizer,
     wait_for_saving_rank,
 )
-from .tensors import call_as_plain_tensors, submodule_table, tensor_table
+from .tensors import CONTENT_TABLES, call_as_plain_tensors, submodule_table, tensor_table
 from .ties import declared_ties, rewrite_ties
 from .weight_files import superseded_files, variant_of
 
@@ -86,6 +87,7 @@ __all__ = [
     "ATTENTION_PATCHES",
     "ATTENTION_SETTING",
     "CALL_OVERRIDES",
+    "CONTENT_TABLES",
     "EXPERTS_SETTING",
     "FORWARD_PATCH",
     "GATE_METHOD",
@@ -106,6 +108,7 @@ __all__ = [
     "call_as_plain_tensors",
     "change_class",
     "declared_ties",
+    "dict_versions",
     "exact_renaming",
     "execution_device",
     "experts_tables",

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+# Instance attributes that hold a module's submodules and tensors.
+CONTENT_TABLES = ("_modules", "_parameters", "_buffers")
+
 
 def submodule_table(module: nn.Module) -> dict[str, Any]:
     """The module's own dict of submodules by name. Unlike `children`, it lists repeats."""

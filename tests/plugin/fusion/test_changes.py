@@ -6,6 +6,7 @@ import io
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 import torch
@@ -95,6 +96,9 @@ CHANGES = {
     "a new parameter": lambda it: setattr(
         last(it).mlp.gate, "weight", nn.Parameter(-last(it).mlp.gate.weight)
     ),
+    "a new dict of parameters": lambda it: vars(last(it).mlp.gate).update(
+        _parameters={"weight": nn.Parameter(-last(it).mlp.gate.weight)}
+    ),
     "a new bias": lambda it: setattr(
         last(it).self_attn.o_proj, "bias", nn.Parameter(torch.ones(128))
     ),
@@ -118,6 +122,25 @@ def test_the_next_call_follows_a_change(name, model):
     actual = step_logits(model, steps=2)
     assert_same_steps(actual, step_logits(unfused_copy(model), steps=2))
     assert step_errors(actual, before).min() > 1e-3
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+def test_only_a_change_of_what_was_read_prepares_the_layers_again(has_versions, monkeypatch):
+    versions = import_module("hf_quant.host.dict_versions")
+    assert versions._version, "this PyTorch gives dicts no version, so each token checks more"
+    if not has_versions:
+        monkeypatch.setattr(versions, "_version", None)
+    model = packed_model()
+
+    def prepared():
+        step_logits(model, steps=2)
+        return model.model.layers.fusion_memo[2]
+
+    first = prepared()
+    last(model).self_attn.note = 1
+    assert prepared() is first
+    last(model).self_attn.scaling = 1.0
+    assert prepared() is not first
 
 
 def test_a_weight_that_is_transposed_at_the_same_address(calls):

@@ -46,7 +46,7 @@ WHOLE, PARTS = {"layers", "head"}, {"attention", "mlp", "head"}
 def model(calls):
     """A model that has run fused, and so has something to forget."""
     model = packed_model()
-    logits(model)
+    step_logits(model, steps=2)  # the second call takes the quick check of what was read
     assert calls.take() == WHOLE
     return model
 
