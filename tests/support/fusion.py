@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 from collections import Counter
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -96,8 +97,14 @@ def packed(model, weights="int4", **settings):
     return hf_quant.quantize(model, HfQuantConfig(weights, method="nearest", **settings))
 
 
-def needs(model_type):
-    if model_type not in CONFIG_MAPPING:
+def _modeling_file(model_type):
+    config_file = CONFIG_MAPPING[model_type].__module__
+    return import_module(config_file.replace("configuration_", "modeling_"))
+
+
+def needs(model_type, name=None):
+    """Skip the test unless Transformers has the type, and the type's file has this name."""
+    if model_type not in CONFIG_MAPPING or (name and not hasattr(_modeling_file(model_type), name)):
         pytest.skip("not in this version of Transformers")
     return model_type
 

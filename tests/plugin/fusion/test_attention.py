@@ -50,7 +50,7 @@ EAGER_TYPES = {
 def test_each_kind_of_eager_attention(family):
     model_type, tier = EAGER_TYPES[family]
     auto = AutoModelForSeq2SeqLM if family in ("bart", "t5") else AutoModelForCausalLM
-    ran = check_generation(needs(model_type), auto, ["eager"])["eager"]
+    ran = check_generation(needs(model_type, "eager_attention_forward"), auto, ["eager"])["eager"]
     assert {"attention", "cache"} <= ran and tier_of(ran) == tier
 
 

@@ -52,7 +52,9 @@ CASES = {
 def float_model(name, **changes):
     settings, features = CASES[name]
     awake = {setting: values[0] for setting, values in features.items()}
-    return lively_model(needs(name.split()[0]), **settings | awake | changes)
+    # Jamba's router was a plain Linear in earlier releases.
+    model_type = needs(name.split()[0], "JambaTopKRouter" if name == "jamba" else None)
+    return lively_model(model_type, **settings | awake | changes)
 
 
 def test_every_kind_of_block_and_router_has_a_case():

@@ -72,8 +72,10 @@ def test_any_sequence_of_operations(seed, extended, records_past):
             torch.randn(batch, 2, tokens, 4),
             torch.randint(batch, (chance.randint(1, 3),)),
         )
-        given = update(ours, keys)
-        assert_equal(given, update(theirs, keys))
+        # With a recorded past, early releases return more keys than they tell the mask of.
+        lengths = [theirs.get_mask_sizes(tokens, index)[0] for index in (0, 0, 1, 1)]
+        given, expected = update(ours, keys), zip(update(theirs, keys), lengths, strict=True)
+        assert_equal(given, [each[:, :, -length:] for each, length in expected])
         held.append((given, copy.deepcopy(given)))
         operations = [
             *[lambda cache: None] * 4,

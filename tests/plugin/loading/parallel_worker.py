@@ -35,26 +35,28 @@ def input_gradient(model):
     return out.logits, embeds.grad
 
 
+def shards_of(module):
+    slots = (slot for each in module.modules() for slot in vars(each).get("slots", {}).values())
+    return [slot for slot in slots if slot.shard]
+
+
 def compare(label, model_type, config, settings, bound=1e-5):
     source, folder = ROOT / model_type, ROOT / label
     whole = load(source, config)
     expected, expected_with_gradient = logits(whole), input_gradient(whole)
 
     def check(model):
-        shards = [
-            slot
-            for each in model.modules()
-            for slot in vars(each).get("slots", {}).values()
-            if slot.shard
-        ]
+        shards = shards_of(model)
         assert shards and all(slot.shard.nbytes < slot.layout.nbytes for slot in shards)
         if settings is EXPERT:
             assert {slot.shard.experts for slot in shards if slot.layout.experts} == {2}
         assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
         with native_calls() as calls:
             assert relative_error(logits(model), expected) < bound
-        assert calls.take() - {"head"} == {"attention"}, "a sharded block must not run fused"
-        assert not any(each.backend for each in report(model).fusion if each.tier > 1)
+        # Some plans leave the experts whole, and those may run fused.
+        blocks = [each.name for each in report(model).fusion if each.backend and each.tier > 1]
+        assert not any(shards_of(model.get_submodule(name)) for name in blocks)
+        assert calls.take() - {"head"} == ({"attention", "moe"} if blocks else {"attention"})
         for ours, theirs in zip(input_gradient(model), expected_with_gradient, strict=True):
             assert relative_error(ours, theirs) < 2 * bound
 
