@@ -14,7 +14,7 @@ from ..host.patches import MODEL_PATCHES
 from ..nn.markers import is_marker, make_marker
 from ..nn.module import part_names
 from ..nn.sites import find_sites
-from .checks import NOTICE
+from .checks import NOTICE, missing_weights
 
 
 def describe(model: nn.Module) -> Manifest:
@@ -27,7 +27,7 @@ def write_record(model: PreTrainedModel, settings: HfQuantConfig) -> HfQuantConf
         vars(submodel.config).pop("quantization_config", None)
     clear_nested_records(model)
     record = settings.checked_copy()
-    record.manifest = describe(model)
+    record.manifest = {host.state_key(name): layout for name, layout in describe(model).items()}
     model.config.quantization_config = record
     return record
 
@@ -59,6 +59,25 @@ def tensors_to_save(
     for config in nested:
         config.quantization_config = record
     return with_markers(state, manifest, host.original_names(model, manifest) if nested else {})
+
+
+def why_unloadable(model: PreTrainedModel, given: Mapping[str, Tensor] | None) -> str | None:
+    """Why a save of `model`, with the caller's state dict if one is given, would not load."""
+    own = model.state_dict()
+    if wrapped := next(filter(host.is_wrapped_key, own), None):
+        return f"{wrapped} lies in a wrapper, such as torch.compile's or an adapter's"
+    if given is None:
+        return None
+    if missing := missing_weights(model, given):
+        return f"the given state_dict lacks {missing[0]}"
+    parts = (part for name in describe(model) for part in part_names(host.state_key(name)))
+    for key in filter(given.__contains__, parts):
+        if key not in own or (given[key].shape, given[key].dtype) != (
+            own[key].shape,
+            own[key].dtype,
+        ):
+            return f"{key} in the given state_dict was packed in another format"
+    return None
 
 
 def with_markers(

@@ -25,8 +25,9 @@ from ..nn.module import PackedModule
 from .card import add_to_card
 from .files import CONFIG, read_json_object
 from .folder import staging_folder
+from .reader import CheckpointReader
 from .replace import replace_checkpoint
-from .save import clear_nested_records, describe, has_record, tensors_to_save
+from .save import clear_nested_records, describe, has_record, tensors_to_save, why_unloadable
 from .shards import writing_weights
 
 
@@ -120,6 +121,8 @@ def _save_whole(
             with writing_weights(staging), upload.catching(model):
                 write(**{**default_repo, **arguments, "save_directory": str(staging)})
             _require_other_variants_intact(staging, target, variant)
+            if not host.saves_only_adapter(model):
+                _require_no_loss(model, arguments.get("state_dict"), staging, target)
             if upload.repo_id is not None:
                 add_to_card(staging, upload.repo_id)
             names = replace_checkpoint(staging, target)
@@ -148,13 +151,37 @@ def _require_replaceable(model: PreTrainedModel, target: Path, variant: str) -> 
 
 def _require_other_variants_intact(staging: Path, target: Path, variant: str) -> None:
     """All the variants in a folder share its config, which says how their weights are packed."""
-    others = [name for name in os.listdir(target) if host.variant_of(name) not in (None, variant)]
+    variants = host.weights_by_variant(target).items()
+    others = [path.name for each, paths in variants if each != variant for path in paths]
     has_configs = (staging / CONFIG).is_file() and (target / CONFIG).is_file()
     if others and has_configs and _packed_record(staging) != _packed_record(target):
         raise FileExistsError(
             f"{target} holds another variant, {min(others)}, which could not be loaded with this "
             f"model's {CONFIG}. Save to another folder, or remove that variant."
         )
+
+
+def _require_no_loss(
+    model: PreTrainedModel, state_dict: dict[str, Tensor] | None, staging: Path, target: Path
+) -> None:
+    """Let files that would not load go only where they cannot cost a checkpoint that does.
+
+    A program may save a few tensors again and again, so such files may replace their like.
+    """
+    if not host.weights_by_variant(target) or not (fault := why_unloadable(model, state_dict)):
+        return
+    if _packed_record(staging) != _packed_record(target) or _shapes(staging) != _shapes(target):
+        raise ValueError(
+            f"This save would replace the checkpoint in {target} by one that cannot be loaded: "
+            f"{fault}. Correct that, or save to another folder."
+        )
+
+
+def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor in a folder's safetensors weights, whatever their variant."""
+    paths = (path for paths in host.weights_by_variant(folder).values() for path in paths)
+    readers = (CheckpointReader([path]) for path in paths if path.suffix == ".safetensors")
+    return {key: reader.shape(key) for reader in readers for key in reader}
 
 
 def _packed_record(folder: Path) -> Any:

@@ -65,22 +65,25 @@ from .patches import ATTENTION_PATCHES, FORWARD_PATCH, HostError, PatchSet
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
+    is_wrapped_key,
     mark_config_float,
     mark_float,
     mark_quantized,
     marked_for_one_save,
     quantization_method,
     quantizer_of,
+    remove_quantizer,
     save_arguments,
     save_remote_code,
     saves_on_this_rank,
     saves_only_adapter,
     set_quantizer,
+    state_key,
     wait_for_saving_rank,
 )
 from .tensors import CONTENT_TABLES, call_as_plain_tensors, submodule_table, tensor_table
 from .ties import declared_ties, rewrite_ties
-from .weight_files import superseded_files, variant_of
+from .weight_files import superseded_files, variant_of, weights_by_variant
 
 __all__ = [
     "ATTENTION_FUNCTIONS",
@@ -130,6 +133,7 @@ __all__ = [
     "is_unpatched",
     "is_unused_key",
     "is_watched",
+    "is_wrapped_key",
     "key_renamer",
     "local_tensor",
     "mark_config_float",
@@ -150,6 +154,7 @@ __all__ = [
     "quantizer_of",
     "rebind_forward",
     "remove_hook",
+    "remove_quantizer",
     "replace_offloaded",
     "replaced",
     "require_no_adapter_or_other_quantizer",
@@ -159,6 +164,7 @@ __all__ = [
     "saves_on_this_rank",
     "saves_only_adapter",
     "set_quantizer",
+    "state_key",
     "submodels",
     "submodule_table",
     "superseded_files",
@@ -172,4 +178,5 @@ __all__ = [
     "was_loaded",
     "weight_readers",
     "weights_as_saved",
+    "weights_by_variant",
 ]

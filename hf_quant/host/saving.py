@@ -25,6 +25,10 @@ BeforeUpload = Callable[[str, str], None]  # It is given the saved folder and th
 
 _UPLOAD = "_upload_modified_files"
 _MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "hqq_quantized")
+# Wrappers hold their module under these names. That of activation checkpointing leaves its name out
+# of a state dict. Those of `torch.compile` and PEFT do not, so no load would find their weights.
+_HIDDEN_WRAPPER = "_checkpoint_wrapped_module"
+_VISIBLE_WRAPPERS = ("_orig_mod", "base_layer")
 
 
 def quantizer_of(module: nn.Module) -> Any:
@@ -34,6 +38,10 @@ def quantizer_of(module: nn.Module) -> Any:
 
 def set_quantizer(module: nn.Module, quantizer: Any) -> None:
     vars(module)["hf_quantizer"] = quantizer
+
+
+def remove_quantizer(module: nn.Module) -> None:
+    vars(module).pop("hf_quantizer", None)
 
 
 def quantization_method(module: nn.Module) -> str | None:
@@ -102,6 +110,16 @@ def save_arguments(save: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[
             raise HostError.about("transformers", f"save_pretrained has no argument {name}")
     positional = signature.bind_partial(None, *args).arguments
     return dict(list(positional.items())[1:], **kwargs)
+
+
+def state_key(name: str) -> str:
+    """The key in a state dict of the parameter at this path."""
+    return name.replace(f"{_HIDDEN_WRAPPER}.", "")
+
+
+def is_wrapped_key(key: str) -> bool:
+    """Whether a state dict's key has the name of a wrapper in it, which a loaded model lacks."""
+    return any(step in _VISIBLE_WRAPPERS for step in key.split("."))
 
 
 def saves_on_this_rank(model: PreTrainedModel, is_main_process: bool) -> bool:

@@ -23,7 +23,7 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None
         if key not in decoded:
             decoded[key] = nn.Parameter(site.module.decode(site.attribute))
         remove_slot(site, decoded[key])
-    vars(model).pop("hf_quantizer", None)
+    host.remove_quantizer(model)
     for _, submodel in host.submodels(model):
         host.mark_float(submodel)
         if dtype is not None:

@@ -1,5 +1,6 @@
 """A save over a checkpoint leaves the new model, or raises and leaves the folder as it was."""
 
+import copy
 import itertools
 import json
 import os
@@ -10,7 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModelForCausalLM
 
 from hf_quant import CheckpointError
@@ -118,6 +122,56 @@ def test_variants_stay_loadable(old, new, tmp_path):
         with pytest.raises(FileExistsError, match=r"another variant, model\.a\.b-"):
             new.save_pretrained(tmp_path, variant=variant)
     assert contents(tmp_path) == before
+
+
+def test_a_pickled_variant_stays_loadable(new, tmp_path):
+    fill(tmp_path, "bin", None)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=r"another variant, pytorch_model\.bin"):
+        new.save_pretrained(tmp_path, variant="int8")
+    assert contents(tmp_path) == before
+
+
+def with_wrapped_mlp(model, wrap):
+    model = copy.deepcopy(model)
+    model.model.layers[0].mlp = wrap(model.model.layers[0].mlp)
+    return model
+
+
+@pytest.mark.parametrize("kind", [f"packed {WHOLE}", f"float {FEW}", "bin"])
+def test_what_would_not_load_replaces_no_checkpoint(kind, old, new, tmp_path):
+    fill(tmp_path, kind, old)
+    before = contents(tmp_path)
+    no_norm = {key: each for key, each in new.state_dict().items() if key != "model.norm.weight"}
+    adapted = get_peft_model(copy.deepcopy(new), LoraConfig()).get_base_model()
+    for model, state, fault in [
+        (new, {}, "state_dict lacks"),
+        (new, no_norm, r"state_dict lacks model\.norm\.weight"),
+        (new, tiny_model().state_dict(), r"state_dict lacks .*q_proj\.qweight"),
+        (new, {**new.state_dict(), **old.state_dict()}, "another format"),
+        (with_wrapped_mlp(new, torch.compile), None, r"mlp\._orig_mod\..* lies in a wrapper"),
+        (adapted, None, r"q_proj\.base_layer\..* lies in a wrapper"),
+    ]:
+        with pytest.raises(ValueError, match=f"cannot be loaded: .*{fault}"):
+            model.save_pretrained(tmp_path, state_dict=state)
+        assert contents(tmp_path) == before
+
+
+def test_a_few_tensors_may_be_saved_over_their_like(new, tmp_path):
+    for value in (1.0, 2.0):
+        new.save_pretrained(tmp_path, state_dict={"model.norm.weight": torch.full((128,), value)})
+        assert (load_file(tmp_path / "model.safetensors")["model.norm.weight"] == value).all()
+
+
+def test_the_tensors_of_a_saved_file_may_replace_a_checkpoint(old, tmp_path):
+    """A file holds each tied weight once, and has markers."""
+    model = quantized(tiny_model(tie_word_embeddings=True), embeddings="int8")
+    state = load_file(saved(model, tmp_path / "first") / "model.safetensors")
+    assert_holds(saved(model, saved(old, tmp_path / "used"), state_dict=state), model)
+
+
+def test_a_model_with_activation_checkpointing_saves(old, new, tmp_path):
+    assert_holds(saved(with_wrapped_mlp(new, checkpoint_wrapper), saved(old, tmp_path)), new)
 
 
 @pytest.mark.parametrize(
