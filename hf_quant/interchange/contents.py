@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import PackedWeight
+from hf_quant_kernels.ops.decode import dequantize
 
 from .. import host
 from ..checkpoint.checks import require_complete, require_shape
@@ -49,6 +50,14 @@ class Contents(ABC):
         tensor = self._float_tensor(name)
         require_shape(name, tensor.shape, self.state[name].shape)
         return tensor
+
+    def decoded(self, name: str) -> Tensor:
+        """A packed weight's values on the CPU, shaped as the float module has it."""
+        matrices = dequantize(self.packed(name), self.dtype(name), self._backend(name))
+        return self.sites[name].orientation.from_matrices(matrices)
+
+    def _backend(self, name: str) -> str:
+        return "auto"
 
     @abstractmethod
     def _float_tensor(self, name: str) -> Tensor: ...
@@ -144,6 +153,11 @@ class LoadedContents(Contents):
 
     def dtype(self, name: str) -> torch.dtype:
         return self.packed_sites[name].slot.dtype
+
+    def _backend(self, name: str) -> str:
+        """Any other backend than these may not run on the CPU, so the reference stands in."""
+        backend = self.packed_sites[name].module.backend
+        return backend if backend in ("auto", "native") else "torch"
 
     def write_rest(self, folder: Path, changes: dict[str, Any]) -> None:
         config = self.meta_model.config

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from hf_quant_kernels.ops.decode import dequantize
-
 from ..contents import Contents
 from ..grouping import keys_by_value
 from .base import Writer
@@ -20,10 +18,7 @@ def as_floats(contents: Contents, names: Iterable[str]) -> Iterator[tuple[str, T
     """These weights, decoded, under the keys and in the shapes of a float checkpoint."""
 
     def read(name: str) -> Tensor:
-        if name not in contents.manifest:
-            return contents.float_tensor(name)
-        matrices = dequantize(contents.packed(name), contents.dtype(name), "auto")
-        return contents.sites[name].orientation.from_matrices(matrices)
+        return contents.decoded(name) if name in contents.manifest else contents.float_tensor(name)
 
     keys = {name: contents.mapping.usual_name(name) for name in names}
     for together in keys_by_value(keys).values():

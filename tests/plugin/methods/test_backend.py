@@ -1,4 +1,4 @@
-"""`backend=` decides which kernel runs the search, on every way to a quantized model."""
+"""`backend=` decides which kernel runs the search, on every way to a model, and an export."""
 
 import pytest
 import torch
@@ -68,3 +68,14 @@ def test_calibration_and_target_bits(backend, searchers):
     config = HfQuantConfig(method="calibrated", target_bits=4.5, dataset=DATA, backend=backend)
     hf_quant.quantize(tiny_model(num_hidden_layers=1), config)
     assert searchers == {backend}
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [("auto", {"native"}), ("native", {"native"}), ("torch", {"torch"})],
+)
+def test_an_export_decodes_on_the_models_backend(backend, expected, llama, tmp_path):
+    model = load(llama, HfQuantConfig(backend=backend))
+    choose.forget_choices()
+    hf_quant.export(model, tmp_path, to="float")
+    assert {found.implementation.name for found in choose._found.values()} == expected
