@@ -5,14 +5,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 from huggingface_hub.repocard import metadata_save
 
 from hf_quant.checkpoint.card import METADATA
 from hf_quant.checkpoint.files import CARD
 from hf_quant.checkpoint.model_ref import ModelRef
-
-from .texts import decode
 
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 ORIGINAL = ("base_model", "base_model_relation", "base_model_revision", "base_model_subfolder")
@@ -44,11 +43,11 @@ def _read_fields(model: ModelRef, names: tuple[str, ...]) -> dict[str, Any]:
     path = model.find(CARD)
     if path is None:
         return {}
-    data = path.read_bytes()
-    # The fields are nearly always ASCII, so they can be read even if the prose cannot.
-    text, _ = decode(data) or (data.decode("utf-8", "replace"), None)
+    # The fields are nearly always ASCII, so they are right even if the prose's code page is not.
+    found = charset_normalizer.from_path(path, preemptive_behaviour=False).best()
+    text = str(found or "")
     match = METADATA.match(text)
-    if not match and re.search(r"^license[ \t]*:", text, re.MULTILINE):
+    if found is None or (not match and re.search(r"^license[ \t]*:", text, re.MULTILINE)):
         warnings.warn(f"Cannot find the metadata in the card of {model}.", stacklevel=1)
     block = match[1] if match else ""
     whole, fields = _parse(block), {}

@@ -44,31 +44,28 @@ def _line_ends(match: re.Match[str]) -> str:
     return "\n" if match[0].endswith("\n") else "\n" * len(match[0])
 
 
-def decode(data: bytes) -> tuple[str, str] | None:
-    """The text and its encoding, or None if it is in none of `DETECTED`."""
-    # Scraped text may quote a web page's "charset=", which the detector would otherwise believe.
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=list(DETECTED), preemptive_behaviour=False
-    ).best()
-    return None if match is None else (str(match), match.encoding)
-
-
 def _read(path: Path, encoding: str | None) -> str:
     if encoding:
         try:
             return path.read_bytes().decode(encoding)
         except (LookupError, UnicodeError) as error:
             raise ValueError(f"Cannot read {path} as {encoding}: {error}.") from None
-    advice = "Save it as UTF-8, or give --encoding, as in --encoding cp1250."
-    decoded = decode(path.read_bytes())
-    if decoded is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. {advice}")
-    content, encoding = decoded
-    if encoding not in UNICODE:
+    example = "--encoding, as in --encoding cp1250"
+    # Scraped text may quote a web page's "charset=", which the detector would otherwise believe.
+    match = charset_normalizer.from_bytes(
+        path.read_bytes(), cp_isolation=list(DETECTED), preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise ValueError(
+            f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, or "
+            f"give {example}."
+        )
+    content = str(match)
+    if match.encoding not in UNICODE:
         sample = next((line for line in content.splitlines() if not line.isascii()), "")
         warnings.warn(
-            f"hf_quant: {path} is not UTF-8, so it is read as Windows-1252: {sample!r:.80}. "
-            f"Is that wrong? {advice}",
+            f"hf_quant: {path} is read as Windows-1252: {sample!r:.80}. "
+            f"If that is wrong, give {example} or --encoding utf-8.",
             stacklevel=3,
         )
     return content

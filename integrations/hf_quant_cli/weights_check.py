@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
+
 from hf_quant import host
 from hf_quant.checkpoint.checks import CheckpointFiles, check_float_shapes, missing_weights
 from hf_quant.checkpoint.files import INDEX, WEIGHTS, read_json_object
@@ -24,11 +27,13 @@ def check_weights(model: NamedModel, download: bool) -> Plan:
     Returns the plan of a meta model, which lists the weights that are stored packed. Without
     `download`, only the headers are fetched from the Hub.
     """
+    meta_model = model.meta_model()
+    if meta_model.can_generate():
+        _check_generation_config(model)
     names = _safetensors_names(model)
     files: Sequence[Path | HubFile] = (
         model.ref.fetch(names) if download else fetch_headers(model.ref, names)
     )
-    meta_model = model.meta_model()
     if model.quantization:
         return _check_quantized(model, meta_model, files)
     if files:
@@ -40,14 +45,31 @@ def check_weights(model: NamedModel, download: bool) -> Plan:
     return Plan.empty(meta_model)
 
 
+def _check_generation_config(model: NamedModel) -> None:
+    """A load reads this file last, when all the weights have been read and quantized."""
+    path = model.ref.find(GENERATION_CONFIG_NAME)
+    try:
+        if path:
+            GenerationConfig.from_pretrained(path.parent)
+    except OSError:  # A load ignores a file that is not JSON.
+        pass
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} cannot be loaded: {error}") from error
+
+
 def _safetensors_names(model: NamedModel) -> list[str]:
     """The files that `from_pretrained` would read, or none if it would read pickles."""
     ref, chosen = model.ref, getattr(model.config, "transformers_weights", None)
-    candidates = [chosen] if chosen else [WEIGHTS, INDEX]
-    names = weight_files(ref, candidates)
-    if not names and (chosen or not any(map(ref.has, PICKLED_WEIGHTS))):
-        raise ref.lacks(" or ".join(candidates))
-    index = ref.find(candidates[-1]) if names and names[0] not in candidates else None
+    if chosen and not str(chosen).endswith((".safetensors", ".safetensors.index.json")):
+        raise CheckpointError(f"transformers_weights must name safetensors, and not {chosen!r}.")
+    candidates = [chosen] if chosen else [WEIGHTS, INDEX, *PICKLED_WEIGHTS]
+    first = next(filter(ref.has, candidates), None)
+    if first is None:
+        raise ref.lacks(chosen or f"{WEIGHTS} or {INDEX}")
+    names = weight_files(ref, [first])
+    if absent := [name for name in names if not ref.has(name)]:
+        raise ref.lacks(absent[0])
+    index = None if names == [first] else ref.find(first)
     if index and not isinstance(read_json_object(index).get("metadata"), dict):
         raise CheckpointError(f"{index} has no metadata, which Transformers needs.")
     return names if CheckpointFiles.can_read(names) else []

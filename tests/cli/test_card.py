@@ -35,7 +35,11 @@ def test_the_licence_is_carried(tmp_path, card):
 
 
 @pytest.mark.parametrize(
-    "card", [b"---\nlicense: a: b\n---\n", b"---\nlicense: {a: b}\n---\n", b"---\nlicense: mit\n"]
+    "card",
+    [
+        *(b"---\nlicense: a: b\n---\n", b"---\nlicense: {a: b}\n---\n", b"---\nlicense: mit\n"),
+        bytes(range(256)) * 4,
+    ],
 )
 def test_a_licence_that_cannot_be_read_is_reported(tmp_path, card):
     with pytest.warns(UserWarning, match="in the card of"):

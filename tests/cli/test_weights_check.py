@@ -34,6 +34,7 @@ def change_config(folder, change):
         (SCALES, lambda each: torch.full_like(each, 255), "holds NaN"),
         (None, lambda config: config.update(num_hidden_layers=3), "lacks model.layers.2."),
         (None, lambda config: config["quantization_config"].update(packed=[]), "does not list it"),
+        (None, lambda config: config.update(transformers_weights="config.json"), "must name safe"),
     ],
 )
 def test_a_damaged_quantized_model(cli, int4, tmp_path, key, change, message):
@@ -79,6 +80,27 @@ def test_pickled_weights_are_quantized_but_not_checked(cli, llama, tmp_path):
     (folder / "model.safetensors").unlink()
     assert "are not checked" in cli("inspect", folder).err
     assert not cli("quantize", folder, "out").err
+
+
+def test_a_pickled_shard_that_is_missing(cli, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "in")
+    (folder / "model.safetensors").unlink()
+    index = {"metadata": {}, "weight_map": {NORM: "pytorch_model-00001-of-00001.bin"}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert "has no pytorch_model-00001-of-00001.bin" in cli("inspect", folder, status=1).err
+
+
+@pytest.mark.parametrize("content", ["[]", '{"max_new_tokens": -1}'])
+def test_a_generation_config_that_would_fail_after_the_work(cli, llama, tmp_path, content):
+    folder = shutil.copytree(llama, tmp_path / "in")
+    (folder / "generation_config.json").write_text(content)
+    for command in (["inspect", folder], ["quantize", folder, "out"]):
+        assert "generation_config.json cannot be loaded" in cli(*command, status=1).err
+    with pytest.raises((ValueError, TypeError)):
+        load(folder)
+    (folder / "generation_config.json").write_text("{")
+    assert "not quantized" in cli("inspect", folder).out
+    assert load(folder).generation_config.max_new_tokens is None
 
 
 def test_another_class_may_add_a_head(cli, int4):
