@@ -57,6 +57,8 @@ class GrowingLayer(DynamicLayer):
             span is None
             or span.buffer.kind != kind
             or not self._given_out <= span.end <= span.buffer.capacity - tokens
+            # A window leaves most of a long prompt behind, and so may a crop.
+            or span.buffer.capacity - tokens - (span.end - span.first) > 2 * BLOCK_POSITIONS
         ):
             span = self._moved(kind, tokens)
         return CacheSpan(span.buffer, self._first_visible(span), span.end + tokens)

@@ -112,6 +112,13 @@ def test_a_step_copies_nothing_until_the_buffer_is_full():
     assert sliding.untyped_storage().nbytes() <= BLOCK_POSITIONS * step.nbytes
 
 
+def test_a_window_lets_go_of_a_long_prompt_at_the_next_step():
+    cache, step = growing_cache(), torch.ones(1, 2, 1, 4)
+    update(cache, torch.ones(1, 2, 8 * BLOCK_POSITIONS, 4))
+    update(cache, step)
+    assert cache.layers[0].keys.untyped_storage().nbytes() <= BLOCK_POSITIONS * step.nbytes
+
+
 def test_a_cache_is_used_again_after_a_reset():
     ours, theirs = growing_cache(), DynamicCache(config=CONFIG)
     for cache in (ours, theirs):
