@@ -31,6 +31,10 @@ class FusedModule(nn.Module):
         self.fusion_memo.clear()
         return super()._apply(fn, recurse)
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.fusion_memo.clear()  # with `assign=True`, the weights get new memory here too
+        super()._load_from_state_dict(*args, **kwargs)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class is made at run time, so pickle cannot find it by name.
         return _blank_module, type(self).__bases__, self.__getstate__()

@@ -49,7 +49,7 @@ class FusedBlock(FusedModule):
             require_agreement(self.ordinary_class, block, x, both_results)
             return run, router
 
-        return prepared(self.fusion_memo, x, self._describe, build)
+        return prepared(self, x, self._describe, build)
 
     def _describe(self, reader: Reader) -> Mlp | Moe:
         # Accelerate may bring the whole block's weights in for each call, which must not be kept.

@@ -44,8 +44,7 @@ class FusedLayerList(RunsAllLayers):
         return super().__getitem__(index)  # type: ignore[misc]
 
     def __delitem__(self, index: Any) -> None:
-        # The list moves its layers to a new dict, which nothing that was prepared is watching.
-        self.fusion_memo.clear()
+        self.fusion_memo.clear()  # it would keep the layer alive until the next call
         super().__delitem__(index)  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -76,7 +75,7 @@ class FusedLayerList(RunsAllLayers):
                 _compare(layer, each, x, backend)
             return fused, read
 
-        return prepared(self.fusion_memo, x, describe, build, count)
+        return prepared(self, x, describe, build, count)
 
 
 def _run_fused(

@@ -3,7 +3,7 @@
 import contextvars
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from hf_quant_kernels.ops.tracing import is_inference
 from hf_quant_kernels.selfcheck import map_tensors
 
 from .. import host
-from .classes import Memo
+from .classes import FusedModule
 from .reading import Reader
 
 Block = TypeVar("Block")
@@ -23,6 +23,19 @@ Prepared = TypeVar("Prepared")
 # The comparison below runs a module's own code, of which no part may then be fused.
 _is_comparing = contextvars.ContextVar("is_comparing", default=False)
 _agreed: set[Hashable] = set()
+
+
+class _Known(NamedTuple):
+    """An entry of a module's memo."""
+
+    children: dict[str, Any]
+    reader: Reader
+    block: Any  # or the reason why the module cannot be described
+    by_input: dict[Hashable, Any]
+
+    def holds_for(self, module: FusedModule) -> bool:
+        # A shallow copy of the module shares its memo, and may have been given other children.
+        return self.children is host.submodule_table(module) and self.reader.is_unchanged()
 
 
 def may_fuse(x: Tensor) -> bool:
@@ -37,7 +50,7 @@ def may_fuse(x: Tensor) -> bool:
 
 
 def prepared(
-    memo: Memo,
+    module: FusedModule,
     x: Tensor,
     describe: Callable[[Reader], Block],
     prepare: Callable[[Block, str], Prepared],
@@ -47,12 +60,13 @@ def prepared(
 
     A refusal is remembered too, until something that was read on the way to it changes.
     """
-    known: Any = memo.get(variant)
-    if known is None or not known[0].is_unchanged():
-        memo.pop(variant, None)
+    known = module.fusion_memo.get(variant)
+    if known is None or not known.holds_for(module):
+        _forget_outdated(module)
         reader = Reader()
-        known = memo[variant] = reader, _or_reason(describe, reader), {}
-    reader, block, by_input = known
+        known = _Known(host.submodule_table(module), reader, _or_reason(describe, reader), {})
+        module.fusion_memo[variant] = known
+    _, reader, block, by_input = known
     if isinstance(block, str):
         return block
     width = x.shape[-1]
@@ -60,6 +74,15 @@ def prepared(
     if key not in by_input:
         by_input[key] = _or_reason(prepare, block, reader.backend)
     return by_input[key]
+
+
+def _forget_outdated(outer: FusedModule) -> None:
+    """A block inside fused layers is not called, and so would keep replaced weights for good."""
+    for module in outer.modules():
+        if isinstance(module, FusedModule):
+            for variant, known in module.fusion_memo.copy().items():
+                if not known.holds_for(module):
+                    module.fusion_memo.pop(variant, None)
 
 
 def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:

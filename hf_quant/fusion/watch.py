@@ -39,6 +39,7 @@ class Watch:
 
         self._modules: list[nn.Module] = []
         self._classes: list[type] = []
+        self._namespaces: list[dict[str, Any]] = []
 
         self._empty_hooks: list[dict[int, Any]] = []
         self._hooks: list[dict[int, Any]] = []
@@ -58,6 +59,7 @@ class Watch:
         return (
             self._has_same_entries()
             and list(map(type, self._modules)) == self._classes
+            and all(map(operator.is_, map(vars, self._modules), self._namespaces))
             and not any(self._empty_hooks)
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and list(map(_float_geometry, self._floats)) == self._geometries
@@ -130,6 +132,7 @@ class Watch:
         require(module is not None, f"{name} is missing")
         self._modules.append(module)
         self._classes.append(type(module))
+        self._namespaces.append(vars(module))
         for override in host.CALL_OVERRIDES:
             if self.setting(module, override):
                 raise NotFusable(f"{_label(name)} {_what_overrides(module)}")

@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import sys
+import sysconfig
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +30,7 @@ from support.tiny import logits, twin
 
 pytestmark = pytest.mark.filterwarnings("error:hf_quant is using")
 
+VERSIONS = import_module("hf_quant.host.dict_versions")
 PATHS = {"qwen2_moe": {"layers", "head"}, "deepseek_v3": {"attention", "mlp", "moe", "head"}}
 
 
@@ -83,6 +86,28 @@ def drop_layer(model):
     del layers[0]
 
 
+def shallow_copy(module, **children):
+    other = copy.copy(module)
+    other._modules = {**module._modules, **children}
+    return other
+
+
+def copy_list(model):
+    layers = model.model.layers
+    model.model.layers = shallow_copy(layers, **{"0": layers[1], "1": layers[0]})
+
+
+def copy_block(model):
+    router = copy.deepcopy(last(model).mlp.gate)
+    router.weight.neg_()
+    last(model).mlp = shallow_copy(last(model).mlp, gate=router)
+
+
+def new_namespace(model):
+    router = last(model).mlp.gate
+    router.__dict__ = vars(router) | {"top_k": 1}
+
+
 CHANGES = {
     "load_state_dict": lambda it: it.load_state_dict(other_state(it)),
     "load_state_dict that assigns": lambda it: it.load_state_dict(other_state(it), assign=True),
@@ -111,6 +136,9 @@ CHANGES = {
     "shared memory": edit_after(lambda it: last(it).mlp.gate.weight.share_memory_()),
     "swapped layers": swap_layers,
     "a dropped layer": drop_layer,
+    "a shallow copy of the list": copy_list,
+    "a shallow copy of a block": copy_block,
+    "a new dict of attributes": new_namespace,
 }
 
 
@@ -126,10 +154,8 @@ def test_the_next_call_follows_a_change(name, model):
 
 @pytest.mark.parametrize("has_versions", [True, False])
 def test_only_a_change_of_what_was_read_prepares_the_layers_again(has_versions, monkeypatch):
-    versions = import_module("hf_quant.host.dict_versions")
-    assert versions._version, "this PyTorch gives dicts no version, so each token checks more"
     if not has_versions:
-        monkeypatch.setattr(versions, "_version", None)
+        monkeypatch.setattr(VERSIONS, "_version", None)
     model = packed_model()
 
     def prepared():
@@ -141,6 +167,26 @@ def test_only_a_change_of_what_was_read_prepares_the_layers_again(has_versions, 
     assert prepared() is first
     last(model).self_attn.scaling = 1.0
     assert prepared() is not first
+
+
+def test_dicts_have_versions_wherever_those_can_be_trusted():
+    """Without them, each token checks more."""
+    is_blind, has_no_gil = (
+        sys.version_info[:3] == (3, 13, 0),
+        sysconfig.get_config_var("Py_GIL_DISABLED"),
+    )
+    assert (VERSIONS._version is None) == bool(is_blind or has_no_gil)
+
+
+def test_filling_an_empty_dict_shows_where_its_version_stays(monkeypatch):
+    """The stand-in does on any Python what PyTorch does from 3.12."""
+    monkeypatch.setattr(VERSIONS, "_version", id)
+    monkeypatch.setattr(VERSIONS, "_USES_WATCHER", True)
+    tables = [{}, {"kept": 1}]
+    before = VERSIONS.dict_versions(tables)
+    assert VERSIONS.dict_versions(tables) == before
+    tables[0].update({"new": 1})
+    assert VERSIONS.dict_versions(tables) != before
 
 
 def test_a_weight_that_is_transposed_at_the_same_address(calls):
@@ -186,6 +232,26 @@ def test_a_cast_or_deleted_model_frees_its_memory(calls):
         finally:
             gc.enable()
         assert calls.take() == PATHS[model_type]
+
+
+def test_weights_that_a_state_dict_replaces_are_freed_at_once(model):
+    old = [weakref.ref(each.untyped_storage()) for each in last(model).parameters()]
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert all(each() is None for each in old)
+    logits(model)
+
+
+def test_a_block_that_once_ran_alone_keeps_no_replaced_weight(calls):
+    model = packed_model("qwen2_moe")
+    with last(model).register_forward_hook(lambda *_: None):
+        logits(model)
+    assert "moe" in calls.take()
+    logits(model)
+    router = last(model).mlp.gate
+    old = weakref.ref(router.weight.untyped_storage())
+    router.weight = nn.Parameter(-router.weight.detach())
+    logits(model)
+    assert old() is None and calls.take() == PATHS["qwen2_moe"]
 
 
 def test_an_adapter_keeps_tier_1_until_it_is_merged_or_unloaded(calls):

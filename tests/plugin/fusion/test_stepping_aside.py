@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import DynamicCache, LlamaModel
 from transformers.cache_utils import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama_code
 
 from hf_quant import HfQuantConfig
@@ -138,6 +139,15 @@ def test_replaced_code_runs_and_fusion_returns_once_it_is_gone(name, model, call
     assert_close(*results)
     assert relative_error(results[0], before) > 0.01
     assert torch.equal(logits(model), before) and calls.take() == WHOLE
+
+
+def test_an_sdpa_that_is_assigned_to_the_interface(model, calls):
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = halving(sdpa_attention_forward)
+    try:
+        assert_close(logits(model), logits(unfused_copy(model)))
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
+    assert calls.take() == NO_ATTENTION
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen2_moe"])
