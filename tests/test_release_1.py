@@ -17,7 +17,7 @@ from hf_quant_cli import add_commands
 from support import public_api
 from support.backends import relative_error
 from support.processes import run_python
-from support.tiny import load, logits, packed_entries, saved
+from support.tiny import load, logits, packed_entries, saved, unfused
 
 RELEASE = Path(__file__).parent / "data" / "release_1"
 MODELS = RELEASE / f"transformers_{transformers.__version__.rpartition('.')[0]}"
@@ -43,7 +43,9 @@ def test_a_pickled_model_runs_saves_and_dequantizes(name, tmp_path):
     model, tokens, expected = unpickled(MODELS / f"{name}.pt.gz")
     assert {each.backend for each in packed_entries(model).values()} == {"native"}
     assert relative_error(logits(model, tokens), expected) < 1e-4
-    assert torch.equal(logits(load(saved(model, tmp_path)), tokens), logits(model, tokens))
+    reloaded = load(saved(model, tmp_path))
+    assert relative_error(logits(reloaded, tokens), expected) < 1e-4
+    assert torch.equal(logits(unfused(reloaded), tokens), logits(model, tokens))
     model.dequantize()
     assert not any(type(each).__module__.startswith("hf_quant") for each in model.modules())
     assert relative_error(logits(model, tokens), expected) < 1e-4
