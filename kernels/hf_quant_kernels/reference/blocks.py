@@ -27,7 +27,9 @@ def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def projections(x: Tensor, matrices: Sequence[Projection], dtype: torch.dtype) -> Tensor:
     """Several projections of x [rows, columns], joined along the last axis."""
     results = [
-        (matmul.linear if isinstance(weight, PackedWeight) else float_linear)(x, weight, bias)
+        matmul.linear(x, weight, bias)
+        if isinstance(weight, PackedWeight)
+        else float_linear(x, weight, bias)
         for weight, bias in matrices
     ]
     return torch.cat(results, -1)
