@@ -40,6 +40,14 @@ FIGURES = {
 ENOUGH_SECONDS = 20
 
 
+class Stamps(list[float]):
+    """A logits processor that notes the time of each step."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.append(time.perf_counter())
+        return scores
+
+
 def through_generate(model: Any) -> Runner:
     """Run workloads through plain, greedy `generate`, whose own loop counts in the time."""
 
@@ -47,12 +55,7 @@ def through_generate(model: Any) -> Runner:
         batch, prompt_tokens, new_tokens = workload
         seeded = torch.Generator().manual_seed(0)
         prompt = torch.randint(100, 20_000, (batch, prompt_tokens), generator=seeded)
-        stamps = []
-
-        def stamp(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            stamps.append(time.perf_counter())
-            return scores
-
+        stamps = Stamps()
         start = time.perf_counter()
         model.generate(
             prompt,
@@ -60,7 +63,7 @@ def through_generate(model: Any) -> Runner:
             max_new_tokens=new_tokens + 1,  # The prompt's own pass gives the first token.
             eos_token_id=None,
             do_sample=False,
-            logits_processor=[stamp],
+            logits_processor=[stamps],
         )
         assert len(stamps) == new_tokens + 1
         return Speed(

@@ -2,8 +2,9 @@
 // Those do twice the work of a float instruction, and the codes need no conversion.
 //
 // Each segment of a token's activations is scaled by a power of two, so that its largest fills 15
-// bits, and is rounded. Even with one huge outlier in a segment, that adds several times less
-// error to a result than rounding the same activations to bfloat16 does.
+// bits, and is rounded. That adds several times less error to a result than rounding the same
+// activations to bfloat16 does. docs/operators.md has the one exception, a huge activation that
+// meets only tiny weights.
 #pragma once
 
 #include "projection.h"
@@ -20,6 +21,14 @@ HFQ_INLINE Ints multiply_pairs(Words a, Words b) {
   return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #else
   return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}
+
+HFQ_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
+#if defined(HFQ_AVX512)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#else
+  return sum + multiply_pairs(a, b);
 #endif
 }
 
@@ -55,7 +64,7 @@ class Int16Kernel {
  public:
   Int16Kernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
-        reader_(projection.weight, C::kChunkCodes),
+        reader_(projection.weight, C::kChunkCodes, 0, kTaskRows),
         chunks_(reader_.spans.chunks),
         segments_(ceil_div(chunks_, kSegmentChunks)),
         row_(chunks_ * C::kChunkCodes),
@@ -89,14 +98,15 @@ class Int16Kernel {
   }
 
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
-    alignas(64) float tile[kLongestRun][kTaskRows] = {};
+    alignas(64) float tile[kLongestRun][kTaskRows];
     const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
     for (int64_t first = 0, run; first < batch.count; first += run) {
       run = run_length(batch.count - first);
       const auto multiply = reader_.spans.per_chunk == 1 ? pick<true>(run) : pick<false>(run);
-      for (int64_t row = 0; row < rows; row += kTileRows) {
-        reader_.seek(start + row);
-        (this->*multiply)(first, &tile[0][row]);
+      for (int64_t row = 0; row < rows; row += reader_.most_rows()) {
+        const int64_t count = std::min(reader_.most_rows(), round_up(rows - row, kTileRows));
+        reader_.seek(start + row, count);
+        (this->*multiply)(first, count, &tile[0][row]);
       }
       for (int64_t t = 0; t < run; ++t) p_.write_output(batch, first + t, first_row, rows, tile[t]);
     }
@@ -104,19 +114,19 @@ class Int16Kernel {
 
  private:
   static constexpr int kSegmentChunks = kSegmentColumns / C::kChunkCodes;
-  // A run of tokens shares each decoded chunk. Their sums take half of AVX2's registers.
-  static constexpr int kLongestRun = 8;
+  // A run of tokens shares each decoded chunk. Their integer and float sums take half the registers.
+  static constexpr int kLongestRun = kRegisters / 4;
 
   static int64_t run_length(int64_t left) {
-    return left >= 8 ? 8 : left >= 4 ? 4 : left >= 2 ? 2 : 1;
+    return left >= kLongestRun ? kLongestRun : left >= 4 ? 4 : left >= 2 ? 2 : 1;
   }
 
   template <bool OneSpan>
   static auto pick(int64_t run) {
-    return run == 8   ? &Int16Kernel::multiply_tile<8, OneSpan>
-           : run == 4 ? &Int16Kernel::multiply_tile<4, OneSpan>
-           : run == 2 ? &Int16Kernel::multiply_tile<2, OneSpan>
-                      : &Int16Kernel::multiply_tile<1, OneSpan>;
+    return run == 8   ? &Int16Kernel::multiply_rows<kLongestRun, OneSpan>
+           : run == 4 ? &Int16Kernel::multiply_rows<4, OneSpan>
+           : run == 2 ? &Int16Kernel::multiply_rows<2, OneSpan>
+                      : &Int16Kernel::multiply_rows<1, OneSpan>;
   }
 
   int64_t segment_end(int64_t begin) const { return std::min(begin + kSegmentChunks, chunks_); }
@@ -124,50 +134,72 @@ class Int16Kernel {
   // Multiplies the run that starts at token `first` by the reader's rows. Every result is summed in
   // the same order whatever the run's length, so it does not depend on the size of the batch.
   template <int Tokens, bool OneSpan>
-  void multiply_tile(int64_t first, float* out) const {
-    constexpr int kRows = Tokens <= 2 ? kTileRows : kLongestRun / Tokens;
+  void multiply_rows(int64_t first, int64_t rows, float* out) const {
+    constexpr int kRows = std::min(kTileRows, kLongestRun / Tokens);
     const ScaleSpans spans = reader_.spans;
-    const int64_t stride = reader_.stride();
+    const int64_t stride = reader_.stride(), chunks = chunks_;
     const int64_t* span_of_chunk = span_of_chunk_.data();
-    const Words* inputs = &inputs_[first * chunks_ * C::kPairs];
-    const float* steps = &steps_[first * segments_];
-    Floats totals[Tokens][kTileRows];
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-      reader_.start_totals(0, &sums_[(first + t) * spans.stride], totals[t]);
-    });
-    for (int64_t begin = 0; begin < chunks_; begin += kSegmentChunks, steps += Tokens) {
-      const int64_t end = segment_end(begin);
-      for (int row = 0; row < kTileRows; row += kRows) {
-        const uint8_t* codes = reader_.codes + row * stride;
-        const float* scales = reader_.scales(row);
-        Floats sums[Tokens][kRows] = {};
-        for (int64_t chunk = begin; chunk < end; ++chunk) {
-          if (row == 0) prefetch_ahead<C::kChunkBytes>(codes, stride, chunk);
-          const float* chunk_scales = scales + span_of_chunk[chunk];
-          unroll<kRows>([&](auto r) HFQ_LAMBDA {
-            const C words = C::at(codes + r * stride, chunk);
-            Words pairs[C::kPairs];
-            unroll<C::kPairs>([&](auto j)
-                                  HFQ_LAMBDA { pairs[j] = words.template pairs<j.value>(); });
-            const Floats scale = spans.template spread<OneSpan>(chunk_scales + r * spans.count);
-            const Words* x = reloaded(inputs + chunk * Tokens * C::kPairs);
-            unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-              Ints dot{};
-              unroll<C::kPairs>([&](auto j) HFQ_LAMBDA {
-                dot += multiply_pairs(pairs[j], x[t * C::kPairs + j]);
-              });
-              sums[t][r] = in_order(sums[t][r] + to_floats(dot) * scale);
-            });
+    const Words* inputs = &inputs_[first * chunks * C::kPairs];
+    const float *first_steps = &steps_[first * segments_], *sums = &sums_[first * spans.stride];
+    for (int64_t tile = 0; tile < rows; tile += kTileRows) {
+      const uint8_t* tile_codes = reader_.codes + tile * stride;
+      const float *tile_scales = reader_.scales(tile), *steps = first_steps;
+      Floats totals[Tokens][kTileRows];
+      unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+        reader_.start_totals(tile, sums + t * spans.stride, totals[t]);
+      });
+      for (int64_t begin = 0; begin < chunks; begin += kSegmentChunks, steps += Tokens) {
+        const int64_t end = std::min(begin + kSegmentChunks, chunks);
+        auto add_rows = [&](auto row) HFQ_LAMBDA {
+          Floats sums[Tokens][kRows] = {};
+          for (int64_t chunk = begin; chunk < end; ++chunk) {
+            if (row == 0) prefetch_ahead<C::kChunkBytes>(tile_codes, stride, chunk);
+            add_chunk<OneSpan>(spans, tile_codes + row * stride, stride, chunk,
+                               tile_scales + row * spans.count + span_of_chunk[chunk],
+                               reloaded(inputs + chunk * Tokens * C::kPairs), sums);
+          }
+          unroll<Tokens * kRows>([&](auto i) HFQ_LAMBDA {
+            totals[i / kRows][row + i % kRows] += sums[i / kRows][i % kRows] * steps[i / kRows];
           });
-        }
-        unroll<Tokens * kRows>([&](auto i) HFQ_LAMBDA {
-          totals[i / kRows][row + i % kRows] += sums[i / kRows][i % kRows] * steps[i / kRows];
-        });
+        };
+        if constexpr (kRows == kTileRows)
+          add_rows(std::integral_constant<int, 0>{});
+        else
+          for (int row = 0; row < kTileRows; row += kRows) add_rows(row);
       }
+      unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+        const Floats* each = totals[t];
+        store_four(out + t * kTaskRows + tile, sum_lanes(each[0], each[1], each[2], each[3]));
+      });
     }
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-      const Floats* rows = totals[t];
-      store_four(out + t * kTaskRows, sum_lanes(rows[0], rows[1], rows[2], rows[3]));
+  }
+
+  // Each stage runs for all rows and tokens before the next begins. One sum's instructions wait for
+  // each other, and a processor cannot look far enough ahead to find another sum's.
+  template <bool OneSpan, int Tokens, int Rows>
+  HFQ_INLINE static void add_chunk(const ScaleSpans& spans, const uint8_t* codes, int64_t stride,
+                                   int64_t chunk, const float* scales, const Words* x,
+                                   Floats (&sums)[Tokens][Rows]) {
+    C words[Rows];
+    unroll<Rows>([&](auto r) HFQ_LAMBDA {
+      words[r] = C::at(codes + r * stride, chunk);
+      words[r].low = in_register(words[r].low);
+    });
+    Ints dots[Tokens][Rows];
+    unroll<C::kPairs>([&](auto j) HFQ_LAMBDA {
+      Words pairs[Rows];
+      unroll<Rows>([&](auto r) HFQ_LAMBDA { pairs[r] = words[r].template pairs<j.value>(); });
+      unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+        const Words input = Rows > 1 ? in_register(x[t * C::kPairs + j]) : x[t * C::kPairs + j];
+        unroll<Rows>([&](auto r) HFQ_LAMBDA {
+          dots[t][r] = in_order(j == 0 ? multiply_pairs(pairs[r], input)
+                                       : add_pair_products(dots[t][r], pairs[r], input));
+        });
+      });
+    });
+    unroll<Rows>([&](auto r) HFQ_LAMBDA {
+      const Floats scale = spans.template spread<OneSpan>(scales + r * spans.count);
+      unroll<Tokens>([&](auto t) HFQ_LAMBDA { sums[t][r] += to_floats(dots[t][r]) * scale; });
     });
   }
 

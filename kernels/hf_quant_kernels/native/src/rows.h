@@ -23,11 +23,11 @@ class SafeRows {
   const uint8_t* data() const { return data_; }
   int64_t stride() const { return stride_; }
 
-  // Returns kTileRows rows from `first`, followed by kOverreadBytes of readable memory. Rows past
+  // Returns `count` rows from `first`, followed by kOverreadBytes of readable memory. Rows past
   // the tensor's last are zero.
-  const uint8_t* tile(int64_t first) {
+  const uint8_t* tile(int64_t first, int64_t count = kTileRows) {
     const int64_t start = first * stride_,
-                  reach = (kTileRows - 1) * stride_ + row_bytes_ + kOverreadBytes;
+                  reach = (count - 1) * stride_ + row_bytes_ + kOverreadBytes;
     if (start + reach <= size_) return data_ + start;
     copy_.assign(reach, 0);
     std::memcpy(copy_.data(), data_ + start, size_ - start);
@@ -40,11 +40,11 @@ class SafeRows {
   std::vector<uint8_t> copy_;
 };
 
-// Fetches the tile after next in address order. Hardware prefetchers lose track of several short
+// Fetches a later tile, at least 8 KiB on, in address order. Hardware prefetchers lose track of several short
 // rows that are read side by side.
 template <int ChunkBytes>
 HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
-  const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 1024) + chunk * ChunkBytes);
+  const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 2048) + chunk * ChunkBytes);
   unroll<ceil_div(kTileRows * ChunkBytes, 64)>(
       [&](auto line) HFQ_LAMBDA { prefetch(tile, ahead + 64 * line); });
 }
@@ -99,23 +99,26 @@ struct ScaleSpans {
   }
 };
 
-// Reads kTileRows rows at a time: their codes, and their scales and zeros as floats per span.
+// Reads a few rows at a time: their codes, and their scales and zeros as floats per span.
 class RowReader {
  public:
   const ScaleSpans spans;
   const uint8_t* codes = nullptr;
 
   // A kernel that sees each code shifted by a constant passes that as `extra_zero`. It is added to
-  // the zero points, which cancels the shift.
-  RowReader(const Weight& weight, int chunk_codes, int extra_zero = 0)
+  // the zero points, which cancels the shift. Where rows are short, a kernel saves time by seeking
+  // several tiles at once, and asks for room for up to `rows`.
+  RowReader(const Weight& weight, int chunk_codes, int extra_zero = 0, int64_t rows = kTileRows)
       : spans(*weight.layout, chunk_codes),
         weight_(weight),
         layout_(*weight.layout),
         constant_zero_(float(layout_.code_offset + extra_zero)),
         rows_(weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
-        scales_(kTileRows * spans.stride),
-        zeros_(kTileRows * spans.stride, constant_zero_) {}
+        most_rows_(std::clamp<int64_t>(kTableEntries / spans.count / kTileRows * kTileRows, kTileRows, rows)),
+        scales_(most_rows_ * spans.count + spans.stride),
+        zeros_(scales_.size(), constant_zero_) {}
 
+  int64_t most_rows() const { return most_rows_; }  // that one `seek` may load
   int64_t stride() const { return rows_.stride(); }
 
   // A load past a row's end gets the next row's numbers. That is harmless, because those lanes are
@@ -125,7 +128,7 @@ class RowReader {
 
   // Loads `count` rows from row `first`. Rows are numbered through the whole stack of experts.
   void seek(int64_t first, int64_t count = kTileRows) {
-    codes = rows_.tile(first);
+    codes = rows_.tile(first, round_up(count, kTileRows));
     count = std::min(count, stack_rows() - first);
     read_groups(first, 0, count * layout_.groups);
     if (spans.per_group == 1) return;
@@ -162,6 +165,8 @@ class RowReader {
   }
 
  private:
+  static constexpr int64_t kTableEntries = 256;  // few enough to stay in the first-level cache
+
   int64_t stack_rows() const { return layout_.experts * layout_.rows; }
 
   // Fills the tables' entries begin .. end - 1, which count from the first group of row `first`.
@@ -202,6 +207,7 @@ class RowReader {
   const Layout layout_;
   const float constant_zero_;
   SafeRows rows_;
+  const int64_t most_rows_;
   std::vector<float> scales_, zeros_;
 };
 

@@ -79,9 +79,10 @@ HFQ_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// The address may lie past the end of the tensor: a prefetch never faults.
+// Fetches into the second-level cache, because the first is needed for the activations. The address
+// may lie past the end of the tensor: a prefetch never faults.
 HFQ_INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
 }
 
 // Loads the first `count` lanes. The rest are zero.

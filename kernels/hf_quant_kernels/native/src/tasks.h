@@ -12,6 +12,7 @@
 
 #include "api.h"
 #include "simd.h"
+#include "supply.h"
 #include "team.h"
 
 namespace hfq {
@@ -37,30 +38,28 @@ class Tasks {
   void add(int64_t count, MakeWorker make_worker) {
     if (count <= 0) return;
     total_ += count;
-    jobs_.push_back({total_, [make_worker = std::move(make_worker)]() -> std::unique_ptr<Worker> {
+    jobs_.push_back({total_ - count, total_, [make_worker = std::move(make_worker)]() -> std::unique_ptr<Worker> {
                        return std::make_unique<WorkerFrom<MakeWorker>>(make_worker);
                      }});
   }
 
-  // Threads take runs of consecutive tasks. The first runs are long, so that a worker can reuse the
-  // input that it prepared. Later ones shrink, so that the threads finish together.
   void run(int threads) const {
-    threads = int(std::min<int64_t>(threads, total_));
-    std::atomic<int64_t> next{0};
+    if (total_ == 0) return;
+    threads = int(std::clamp<int64_t>(threads, 1, total_));
+    Supply supply(total_, threads);
     std::atomic<bool> out_of_memory{false};
     const auto work = [&] {
       try {
-        size_t job = 0;
+        const Job* job = nullptr;
         std::unique_ptr<Worker> worker;
-        for (int64_t first = next; first < total_; first = next) {
-          const int64_t end = threads > 1 ? first + ceil_div(total_ - first, 2 * threads) : total_;
-          if (!next.compare_exchange_weak(first, end)) continue;
-          for (int64_t task = first; task < end; ++task) {
-            for (; task >= jobs_[job].end; ++job) worker.reset();
-            if (!worker) worker = jobs_[job].make_worker();
-            worker->run(task - (job ? jobs_[job - 1].end : 0));
+        supply.drain([&](int64_t task) {
+          if (!job || task < job->first || task >= job->end) {
+            for (job = jobs_.data(); task >= job->end;) ++job;
+            worker.reset();  // the next worker can then have the same memory
+            worker = job->make_worker();
           }
-        }
+          worker->run(task - job->first);
+        });
       } catch (const std::bad_alloc&) {
         out_of_memory = true;  // an exception must not leave an OpenMP region
       }
@@ -83,7 +82,7 @@ class Tasks {
   };
 
   struct Job {
-    int64_t end;  // of its tasks' numbers among those of all jobs
+    int64_t first, end;  // of its tasks' numbers among those of all jobs
     std::function<std::unique_ptr<Worker>()> make_worker;
   };
 
