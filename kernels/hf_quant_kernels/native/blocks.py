@@ -1,6 +1,7 @@
 """The fused operations, as calls into the native library. `ops/` has checked every size."""
 
 import ctypes
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ from ..implementation import Kernel
 from . import block_structs as structs
 from . import interface as c
 from .calls import TYPES, check, threads
+
+# A long prompt returns to Python about this often, so that Ctrl-C can stop it. Returning after each
+# layer would be slower, because every call has to get fresh scratch memory from the system.
+SECONDS_IN_A_CALL = 0.5
 
 _pack_cache = c.packer(c.CLayerCache)
 
@@ -134,12 +139,13 @@ class _CapturedLayers:
         packed = {key: bytes(structs.positions(each)) for key, each in distinct.items()}
         where = [packed[id(each)] for each in positions]
         caches = _packed_caches(spans, x.dtype)
-        if rows.batch * rows.tokens <= FEW_ROWS:
-            check(self._run(rows, self._structs, b"".join(where), b"".join(caches), len(caches)))
-        else:
-            # A long prompt returns to Python after each layer, so that Ctrl-C can stop it.
-            for arguments in zip(self._structs, where, caches, strict=True):
-                check(self._run(rows, *arguments, 1))
+        first, count = 0, len(caches) if rows.batch * rows.tokens <= FEW_ROWS else 1
+        while first < len(caches):
+            part, start = slice(first, first + count), time.perf_counter()
+            arguments = b"".join(where[part]), b"".join(caches[part]), len(caches[part])
+            check(self._run(rows, self._structs[first], *arguments))
+            first += count
+            count = max(1, int(count * SECONDS_IN_A_CALL / (time.perf_counter() - start)))
         return hidden.to(x.dtype)
 
 

@@ -33,8 +33,8 @@ def test_the_library_can_detect_every_feature_that_a_build_names():
 )
 def test_the_detected_features_are_those_that_linux_reports():
     words = Path("/proc/cpuinfo").read_text().replace("_", "").split()
-    for feature in builds.BUILDS["x86_64"]["avx512_bf16"].needs:
-        assert bindings.processor_has((feature,)) == (feature in words), feature
+    for feature in builds.BUILDS["x86_64"]["amx"].needs:
+        assert bindings.processor_has((feature,)) == (feature.replace("-", "") in words), feature
     assert bindings.processor_has(("amd",)) == ("AuthenticAMD" in words)
 
 

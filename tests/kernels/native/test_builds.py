@@ -45,6 +45,13 @@ def fastest_flags():
     return builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))].flags
 
 
+def portable_sixteen_lanes():
+    # The code stays portable with the machine's flags, but the compiler has fewer vectors to
+    # split, which is slow.
+    flags = [flag for flag in fastest_flags() if "bf16" not in flag]
+    return [*flags, "-DHFQ_LANES=16"]
+
+
 def exercise(folder, flags, compiler="g++", launcher=(), openmp=None, sanitizers=()):
     """Build exercise/ with the library's sources, run it, and return its vector width.
 
@@ -101,9 +108,13 @@ def test_the_fastest_build_under_the_thread_and_undefined_behaviour_sanitizers(t
 @needs("clang++")
 def test_sixteen_lanes_on_any_processor(tmp_path):
     """AVX-512's width in portable code, for machines without it; and Clang, as macOS has it."""
-    # The code stays portable with these flags, but Clang has fewer vectors to split, which is slow.
-    flags = [flag for flag in fastest_flags() if flag != "-mavx512bf16"]
-    assert exercise(tmp_path, [*flags, "-DHFQ_LANES=16"], "clang++") == 16
+    assert exercise(tmp_path, portable_sixteen_lanes(), "clang++") == 16
+
+
+def test_an_emulated_matrix_unit_under_the_address_sanitizer(tmp_path):
+    """Few machines have AMX, and the sanitizer cannot see what the real unit reads and writes."""
+    flags = [*portable_sixteen_lanes(), "-DHFQ_EMULATE_AMX", *TWO_CODECS]
+    assert exercise(tmp_path, flags, sanitizers=ADDRESSES) == 16
 
 
 @needs("clang++")

@@ -68,7 +68,8 @@ def test_many_bfloat16_tokens_are_multiplied_unrounded(isa):
     kernels = BUILDS[isa]
     layout = Layout(Format.of("int4", column_scale=True), 150, 1100)
     x, weight, _ = sample_arguments("linear", layout, torch.bfloat16, 40)
-    decoded = kernels.dequantize(weight, torch.bfloat16 if isa == "avx512_bf16" else torch.float32)
+    has_bfloat16 = isa in ("amx", "avx512_bf16")
+    decoded = kernels.dequantize(weight, torch.bfloat16 if has_bfloat16 else torch.float32)
     nearest = (x.double() @ decoded.double().T).bfloat16()
     assert (kernels.linear(x, weight, None) == nearest).float().mean() > 0.99
 

@@ -18,7 +18,9 @@ FORMATS = [
     for size, symmetric in ((64, False), (16, True), (-1, True))
 ]
 # The other builds do not have this kernel.
-pytestmark = pytest.mark.parametrize("isa", [isa for isa in BUILDS if isa.startswith("avx")])
+pytestmark = pytest.mark.parametrize(
+    "isa", [isa for isa in BUILDS if isa.startswith(("amx", "avx"))]
+)
 
 
 def make(fmt, rows=50):

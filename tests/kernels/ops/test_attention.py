@@ -153,3 +153,17 @@ def test_a_norm_of_extreme_rows():
     for kernels in KERNELS.values():
         out, expected = kernels.pre_norm(x, norm), exact.norm(x, norm).float()
         torch.testing.assert_close(out, expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+def test_a_bfloat16_prompt_is_as_exact_as_pytorchs_attention(isa):
+    """Only the builds with bfloat16 instructions round the softmax's weights, as PyTorch does."""
+    make = Maker(0, torch.bfloat16)
+    tensors = [make.normal(1, 2, 300, 128) for _ in range(3)]
+    arguments = *tensors, None, True, Scoring(128**-0.5)
+    expected, out = exact.attention(*arguments), BUILDS[isa].attention(*arguments)
+    pytorchs = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True)
+    error, their_error = ((each - expected).norm() for each in (out, pytorchs.transpose(1, 2)))
+    assert error < 1.05 * their_error
+    is_nearest = (out == expected.bfloat16()).float().mean()
+    assert (is_nearest < 0.9) if isa in ("amx", "avx512_bf16") else (is_nearest > 0.99)

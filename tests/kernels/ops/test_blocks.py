@@ -232,3 +232,16 @@ def test_a_forked_child_runs_layers_after_its_parent_has_used_threads(threads):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_long_prompt_returns_to_python_between_slow_layers(monkeypatch):
+    kernels = next(iter(BUILDS.values()))
+    x, layers, positions, spans = Maker(0, torch.float32).layers_call(1, 20)
+    captured = kernels.capture("decoder_layers", layers * 3)
+    native_call, counts, results = captured._run, [], []
+    captured._run = lambda *arguments: counts.append(arguments[-1]) or native_call(*arguments)
+    for seconds in (0, 1e6):
+        monkeypatch.setattr("hf_quant_kernels.native.blocks.SECONDS_IN_A_CALL", seconds)
+        results.append(captured(x, positions * 3, spans * 3))
+    assert counts == [1] * 3 * len(layers) + [1, 3 * len(layers) - 1]
+    assert torch.equal(*results)

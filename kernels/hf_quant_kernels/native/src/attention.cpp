@@ -29,12 +29,14 @@ void attend_few(Call& call, const Attention& a, const Visibility& visibility) {
   });
 }
 
+template <class Multiplier>
 void attend_many(Call& call, const Attention& a, const Visibility& visibility) {
-  constexpr int64_t kTile = ManyQueriesKernel::kTileQueries;
+  using Kernel = ManyQueriesKernel<Multiplier>;
+  constexpr int64_t kTile = Kernel::kTileQueries;
   const int64_t queries = a.tokens * (a.heads.query_heads / a.heads.key_heads);
   const int64_t tiles = ceil_div(queries, kTile);
   run_tasks(a.batch * a.heads.key_heads * tiles, call.threads, [&] {
-    return [&, kernel = ManyQueriesKernel(a, visibility)](int64_t task) mutable {
+    return [&, kernel = Kernel(a, visibility)](int64_t task) mutable {
       // Late tokens see more keys. Taking early and late tiles in turn makes runs of tasks even.
       const int64_t turn = task % tiles, tile = turn % 2 ? turn / 2 : tiles - 1 - turn / 2;
       kernel.compute(QueryGroup(a, task / tiles), tile * kTile,
@@ -47,7 +49,14 @@ void attend_many(Call& call, const Attention& a, const Visibility& visibility) {
 
 void attend(Call& call, const Attention& a) {
   const Visibility visibility(a, call.threads);
-  (a.tokens <= kMostFewTokens ? attend_few : attend_many)(call, a, visibility);
+  if (a.tokens <= kMostFewTokens) return attend_few(call, a, visibility);
+  if constexpr (kHasBfloat16) {
+    using Bfloat16 = std::conditional_t<kHasAmx, AmxMultiplier, VectorMultiplier<Bfloat16Operands>>;
+    if (a.precision == kBfloat16 && a.cache.keys.type == kBfloat16 &&
+        a.cache.values.type == kBfloat16)
+      return attend_many<Bfloat16>(call, a, visibility);
+  }
+  attend_many<VectorMultiplier<Float32Operands>>(call, a, visibility);
 }
 
 }  // namespace hfq
@@ -58,6 +67,6 @@ Status hfq_attention(const Rows* rows, const Strided* query, const Heads* heads,
                      const Scoring* scoring, const Positions* positions, const LayerCache* cache) {
   return run_call(*rows, [&](Call& call) {
     attend(call, {*query, *heads, *scoring, *positions, *cache, rows->out, rows->batch,
-                  rows->tokens, rows->width});
+                  rows->tokens, rows->width, Type(rows->out.type)});
   });
 }

@@ -5,9 +5,20 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+
+// Linux kills a process that uses AMX without having asked. The permission covers all its threads.
+[[maybe_unused]] static bool request_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr long kArchPrctl = 158, kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(kArchPrctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 int32_t hfq_interface_version() { return 4; }
 
@@ -59,7 +70,7 @@ int32_t hfq_processor_has(const char* feature) {
   HFQ_FEATURE("avx512vl");
   HFQ_FEATURE("avx512vnni");
 #undef HFQ_FEATURE
-  // Older compilers, such as GCC 9, reject these two names in the builtin, so ask CPUID.
+  // Older compilers, such as GCC 9, reject the names below in the builtin, so ask CPUID.
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   if (is("f16c"))
     return __builtin_cpu_supports("avx") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx >> 29 & 1;
@@ -67,6 +78,10 @@ int32_t hfq_processor_has(const char* feature) {
     // Leaf 7 gives the number of its last subleaf in EAX, and subleaf 1 has the flag.
     return __builtin_cpu_supports("avx512f") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
            eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+  }
+  if (is("amx-tile") || is("amx-bf16")) {
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           edx >> (is("amx-tile") ? 24 : 22) & 1 && request_amx();
   }
   if (is("amd")) return __builtin_cpu_is("amd") != 0;
 #elif defined(__aarch64__) && defined(__linux__)

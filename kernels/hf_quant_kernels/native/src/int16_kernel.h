@@ -114,7 +114,8 @@ class Int16Kernel {
 
  private:
   static constexpr int kSegmentChunks = kSegmentColumns / C::kChunkCodes;
-  // A run of tokens shares each decoded chunk. Their integer and float sums take half the registers.
+  // A run of tokens shares each decoded chunk. Their integer and float sums take half the
+  // registers.
   static constexpr int kLongestRun = kRegisters / 4;
 
   static int64_t run_length(int64_t left) {

@@ -25,7 +25,7 @@ class LayerRunner {
       before_attention(layer, positions, cache, first, query + first * query_width);
     const Strided heads{query, kFloat32, tokens_ * query_width, size, query_width};
     attend(call_, {heads, layer.heads, layer.scoring, positions, cache, floats(attended), batch_,
-                   tokens_, size});
+                   tokens_, size, call_.model_type});
     for (int64_t first = 0; first < rows_; first += piece_)
       after_attention(layer, first, attended + first * query_width);
   }

@@ -1,17 +1,25 @@
 // Attention of many tokens, which is bound by arithmetic. Each lane is a query, and each number of
-// a key or a value is broadcast to all of them, so that no sum and no softmax crosses lanes. A task
-// takes a tile of queries through the cache block by block, and rescales its sums as it goes.
+// a key or a value meets all of them, so that no sum and no softmax crosses lanes. A task takes a
+// tile of queries through the cache block by block, and rescales its sums as it goes.
+//
+// A Multiplier of bfloat16 pairs gets the queries and the softmax's weights rounded to bfloat16, as
+// PyTorch's attention rounds them. Scores and sums are always float32.
 #pragma once
 
+#include "multipliers.h"
 #include "scores.h"
 
 namespace hfq {
 
+template <class Multiplier>
 class ManyQueriesKernel {
-  // One pass holds kPassRows by kPassVectors sums, which fill the registers.
-  static constexpr int kPassRows = kLanes == 16 ? 8 : 4, kPassVectors = 3;
-  static constexpr int kPassQueries = kPassVectors * kLanes, kPasses = 4, kKeys = 64;
-  using Line = Floats[kPassVectors];  // one number for each query of a pass
+  // One *pass* multiplies as many queries as the Multiplier takes at once.
+  static constexpr int kVectors = Multiplier::kVectors, kPassQueries = kVectors * kLanes;
+  static constexpr int kPasses = 12 / kVectors, kPerWord = Multiplier::kPerWord;
+  // A block of keys, and the distance between the rows of its transposed values.
+  static constexpr int kKeys = 64 * kPerWord, kValueStride = kKeys / kPerWord + kLanes;
+  static constexpr Type kOperandType = kPerWord == 2 ? kBfloat16 : kFloat32;
+  using Line = typename Multiplier::Line;
 
  public:
   static constexpr int kTileQueries = kPasses * kPassQueries;
@@ -19,12 +27,12 @@ class ManyQueriesKernel {
   ManyQueriesKernel(const Attention& a, const Visibility& visibility)
       : a_(a),
         visibility_(visibility),
-        key_length_(round_up(a.heads.size, kLanes)),
-        value_length_(round_up(a.value_size, kLanes)),
-        keys_(kKeys * key_length_),
-        values_(kKeys * value_length_),
-        row_(std::max(key_length_, value_length_)),
-        inputs_(kPasses * key_length_),
+        key_words_(round_up(ceil_div(a.heads.size, kPerWord), kLanes)),
+        value_length_(round_up(a.value_size, std::max(kLanes, Multiplier::kRows))),
+        keys_(kKeys * key_words_),
+        values_(value_length_ * kValueStride),
+        rows_(kLanes * std::max(key_words_, value_length_)),
+        inputs_(kPasses * key_words_),
         sums_(kPasses * value_length_) {}
 
   void compute(const QueryGroup& group, int64_t first_query, int64_t count) {
@@ -33,14 +41,14 @@ class ManyQueriesKernel {
     for (int64_t i = 0; i < used; ++i) {
       const int64_t done = i * kPassQueries;
       passes[i] = {first_query + done, std::min<int64_t>(count - done, kPassQueries),
-                   &inputs_[i * key_length_], &sums_[i * value_length_]};
+                   &inputs_[i * key_words_], &sums_[i * value_length_]};
       start(group, passes[i]);
     }
     const Visible reach = group.reach(visibility_, first_query, count);
     for (int64_t first = reach.first; first < reach.end; first += kKeys) {
       const int64_t keys = std::min<int64_t>(kKeys, reach.end - first);
-      widen(a_.cache.keys, group, first, keys, a_.heads.size, keys_.data());
-      widen(a_.cache.values, group, first, keys, a_.value_size, values_.data());
+      read_keys(group, first, keys);
+      read_values(group, first, keys);
       for (int64_t i = 0; i < used; ++i) add_block(group, passes[i], first, keys);
     }
     for (int64_t i = 0; i < used; ++i) finish(group, passes[i]);
@@ -52,119 +60,158 @@ class ManyQueriesKernel {
     Line *inputs, *sums;
     Line largest, total;
     Visible reach, common;  // the keys that any of its queries sees, and that all see plainly
+    Ints first_seen[kVectors], end_seen[kVectors];
   };
 
   static float& lane(Line& line, int64_t query) { return reinterpret_cast<float*>(line)[query]; }
 
+  // Writes a query or a key as the Multiplier's words, with zeros after it.
+  void write_words(Values from, uint32_t* to) const {
+    const int64_t size = a_.heads.size, bytes = size * size_of(kOperandType);
+    store(to + key_words_ - kLanes, Words{});
+    if (from.type == kOperandType)
+      std::memcpy(to, from.data, bytes);
+    else
+      copy(from, {to, kOperandType}, size);
+  }
+
   void start(const QueryGroup& group, Pass& pass) {
-    std::memset(pass.inputs, 0, key_length_ * sizeof(Line));
     std::memset(pass.sums, 0, value_length_ * sizeof(Line));
-    pass.reach = group.reach(visibility_, pass.first, pass.count);
-    pass.common = pass.reach;
+    pass.reach = pass.common = group.reach(visibility_, pass.first, pass.count);
+    pass.common.is_plain = true;
     for (int64_t q = 0; q < pass.count; ++q) {
       const int64_t query = pass.first + q, head = group.head(query);
-      copy(group.input(a_, query), floats(row_.data()), a_.heads.size);
-      for (int64_t i = 0; i < a_.heads.size; ++i)
-        lane(pass.inputs[i], q) = row_[i] * float(a_.scoring.scale);
       // A sink counts as a key that came first and has no value.
       const float sink = lane(pass.largest, q) = sink_of(a_.scoring, head);
       lane(pass.total, q) = sink == -INFINITY ? 0 : 1;
       const Visible seen = visibility_.of(group.batch, head, group.token(query));
-      pass.common.first = std::max(pass.common.first, seen.first);
-      pass.common.end = std::min(pass.common.end, seen.is_plain ? seen.end : 0);
+      pass.first_seen[q / kLanes][q % kLanes] = int32_t(seen.first);
+      pass.end_seen[q / kLanes][q % kLanes] = int32_t(seen.end);
+      pass.common = {std::max(pass.common.first, seen.first), std::min(pass.common.end, seen.end),
+                     pass.common.is_plain && seen.is_plain};
+    }
+    for (int v = 0; v < kVectors; ++v) {
+      for (int64_t i = 0, q = v * kLanes; i < kLanes; ++i, ++q) {
+        if (q < pass.count)
+          write_words(group.input(a_, pass.first + q), &rows_[i * key_words_]);
+        else
+          std::fill_n(&rows_[i * key_words_], key_words_, 0);
+      }
+      for (int64_t k = 0; k < key_words_; k += kLanes)
+        transpose_words(&rows_[k], key_words_, &pass.inputs[k][v], kPassQueries);
     }
   }
 
-  // Copies a block of the cache as float32, with zeros after each row and after the last.
-  static void widen(const Strided& cache, const QueryGroup& group, int64_t first, int64_t count,
-                    int64_t size, float* to) {
-    const int64_t length = round_up(size, kLanes);
-    for (int64_t key = 0; key < count; ++key) {
-      const Values row = at(cache, group.batch, group.key_head, first + key);
-      for (int64_t i = 0; i < size; i += kLanes)
-        store(to + key * length + i, read(row, i, size - i));
-    }
-    std::fill(to + count * length, to + round_up(count, kPassRows) * length, 0.f);
+  void read_keys(const QueryGroup& group, int64_t first, int64_t count) {
+    for (int64_t key = 0; key < count; ++key)
+      write_words(at(a_.cache.keys, group.batch, group.key_head, first + key),
+                  &keys_[key * key_words_]);
+    std::fill(&keys_[count * key_words_], &keys_[round_up(count, Multiplier::kRows) * key_words_],
+              0);
   }
 
-  // Adds to sums[r] the sum over k of numbers[r * row_stride + k * depth_stride] * lines[k].
-  HFQ_INLINE static void multiply(const float* numbers, int64_t row_stride, int64_t depth_stride,
-                                  const Line* lines, int64_t depth, Line (&sums)[kPassRows]) {
-    for (int64_t k = 0; k < depth; ++k, numbers += depth_stride) {
-      Line line;
-      unroll<kPassVectors>([&](auto v) HFQ_LAMBDA { line[v] = in_register(lines[k][v]); });
-      unroll<kPassRows>([&](auto r) HFQ_LAMBDA {
-        const Floats number = in_register(splat(numbers[r * row_stride]));
-        unroll<kPassVectors>([&](auto v) HFQ_LAMBDA { sums[r][v] += number * line[v]; });
-      });
+  // Transposes a block of values, so that a row has one number of each. Later keys are zero.
+  void read_values(const QueryGroup& group, int64_t first, int64_t count) {
+    const int64_t size = a_.value_size, length = value_length_;
+    for (int64_t key = 0; key < count; key += kLanes * kPerWord) {
+      for (int64_t i = 0; i < kLanes; ++i) {
+        const int64_t even = key + i * kPerWord;
+        const auto value = [&](int64_t which, int64_t k) HFQ_LAMBDA {
+          if (which >= count || k >= size) return Words{};
+          return (Words)read(at(a_.cache.values, group.batch, group.key_head, first + which), k,
+                             size - k);
+        };
+        for (int64_t k = 0; k < length; k += kLanes)
+          store(&rows_[i * length + k],
+                kPerWord == 1 ? value(even, k) : value(even, k) >> 16 | value(even + 1, k));
+      }
+      for (int64_t k = 0; k < length; k += kLanes)
+        transpose_words(&rows_[k], length, &values_[k * kValueStride + key / kPerWord],
+                        kValueStride);
     }
-  }
-
-  template <class F>
-  HFQ_INLINE static void for_sums(F&& f) {
-    unroll<kPassRows * kPassVectors>([&](auto i)
-                                         HFQ_LAMBDA { f(i / kPassVectors, i % kPassVectors); });
   }
 
   void add_block(const QueryGroup& group, Pass& pass, int64_t first, int64_t keys) {
     keys = std::min(keys, pass.reach.end - first);
     if (keys <= 0 || first + keys <= pass.reach.first) return;
-    Line scores[kKeys], kept;
-    score(pass, keys, scores);
-    if (const float cap = float(a_.scoring.soft_cap)) {
-      for (int64_t key = 0; key < keys; ++key) {
-        for (Floats& each : scores[key]) each = soft_capped(each, cap);
-      }
-    }
-    if (first < pass.common.first || first + keys > pass.common.end) {
+    alignas(64) Line scores[kKeys], kept;
+    multiplier_.multiply(keys_.data(), key_words_, keys, pass.inputs, key_words_, scores, nullptr);
+    adjust(group, pass, first, keys, scores);
+    const int64_t words = round_up(ceil_div(keys, kPerWord), Multiplier::kWords);
+    for (int64_t key = keys; key < words * kPerWord; ++key)
+      std::fill_n(scores[key], kVectors, splat(-INFINITY));
+    for (int v = 0; v < kVectors; ++v) kept[v] = weigh(pass, v, words, scores);
+    multiplier_.multiply(values_.data(), kValueStride, value_length_, scores, words, pass.sums,
+                         &kept);
+  }
+
+  // Applies the scale, the soft cap and the mask.
+  void adjust(const QueryGroup& group, const Pass& pass, int64_t first, int64_t keys,
+              Line* scores) const {
+    const auto change = [&](auto f) HFQ_LAMBDA {
+      for (int64_t key = 0; key < keys; ++key)
+        unroll<kVectors>([&](auto v) HFQ_LAMBDA {
+          scores[key][v] = f(scores[key][v], int32_t(first + key), v);
+        });
+    };
+    const float scale = float(a_.scoring.scale), cap = float(a_.scoring.soft_cap);
+    change([&](Floats x, int32_t, int) HFQ_LAMBDA { return x * scale; });
+    if (cap) change([&](Floats x, int32_t, int) HFQ_LAMBDA { return soft_capped(x, cap); });
+    if (!pass.common.is_plain) {
       for (int64_t q = 0; q < pass.count; ++q) {
         visibility_.apply(group.batch, group.head(pass.first + q), group.token(pass.first + q),
                           first, first + keys, &lane(scores[0], q), kPassQueries);
       }
-    }
-    for (int v = 0; v < kPassVectors; ++v) {
-      Floats largest = pass.largest[v], total{};
-      for (int64_t key = 0; key < keys; ++key) largest = at_least(largest, scores[key][v]);
-      for (int64_t key = 0; key < keys; ++key)
-        total += scores[key][v] = softmax_weight(scores[key][v], largest);
-      kept[v] = softmax_weight(pass.largest[v], largest);
-      pass.largest[v] = largest, pass.total[v] = pass.total[v] * kept[v] + total;
-    }
-    weigh(pass, keys, scores, kept);
-  }
-
-  __attribute__((noinline)) void score(const Pass& pass, int64_t keys, Line* scores) const {
-    for (int64_t key = 0; key < keys; key += kPassRows) {
-      Line sums[kPassRows];
-      for_sums([&](int r, int v) HFQ_LAMBDA { sums[r][v] = Floats{}; });
-      multiply(&keys_[key * key_length_], key_length_, 1, pass.inputs, a_.heads.size, sums);
-      for_sums([&](int r, int v) HFQ_LAMBDA { scores[key + r][v] = sums[r][v]; });
+    } else if (first < pass.common.first || first + keys > pass.common.end) {
+      change([&](Floats x, int32_t key, int v) HFQ_LAMBDA {
+        x = key >= pass.first_seen[v] ? x : splat(-INFINITY);
+        return key < pass.end_seen[v] ? x : splat(-INFINITY);
+      });
     }
   }
 
-  __attribute__((noinline)) void weigh(const Pass& pass, int64_t keys, const Line* weights,
-                                       const Line& kept) const {
-    for (int64_t i = 0; i < a_.value_size; i += kPassRows) {
-      Line sums[kPassRows], *stored = pass.sums + i;
-      for_sums([&](int r, int v) HFQ_LAMBDA { sums[r][v] = stored[r][v] * kept[v]; });
-      multiply(&values_[i], 1, value_length_, weights, keys, sums);
-      for_sums([&](int r, int v) HFQ_LAMBDA { stored[r][v] = sums[r][v]; });
+  // Turns one vector of each line of scores into words of weights, in place. Returns the share of
+  // the earlier sums that is kept.
+  __attribute__((noinline)) static Floats weigh(Pass& pass, int v, int64_t words, Line* scores) {
+    Floats largest = pass.largest[v], total{};
+    for (int64_t k = 0; k < words; ++k)
+      largest =
+          at_least(largest, at_least(scores[k * kPerWord][v], scores[(k + 1) * kPerWord - 1][v]));
+    for (int64_t k = 0; k < words; ++k) {
+      if constexpr (kPerWord == 1) {
+        total += scores[k][v] = softmax_weight(scores[k][v], largest);
+      } else {
+        const auto rounded = [&](int64_t key) HFQ_LAMBDA {
+          return ((Words)rough_softmax_weight(scores[key][v], largest) + 0x8000) & 0xFFFF0000;
+        };
+        const Words even = rounded(2 * k), odd = rounded(2 * k + 1);
+        total += (Floats)even + (Floats)odd;
+        scores[k][v] = (Floats)(even >> 16 | odd);
+      }
     }
+    const Floats kept = softmax_weight(pass.largest[v], largest);
+    pass.largest[v] = largest, pass.total[v] = pass.total[v] * kept + total;
+    return kept;
   }
 
   void finish(const QueryGroup& group, Pass& pass) {
-    for (int64_t q = 0; q < pass.count; ++q) {
-      const float total = lane(pass.total, q), inverse = total == 0 ? 0 : 1 / total;
-      for (int64_t i = 0; i < a_.value_size; ++i) row_[i] = lane(pass.sums[i], q) * inverse;
-      copy(floats(row_.data()), group.output(a_, pass.first + q), a_.value_size);
+    for (int64_t v = 0; v * kLanes < pass.count; ++v) {
+      const Floats inverse = pass.total[v] == 0 ? Floats{} : 1 / pass.total[v];
+      for (int64_t k = 0; k < value_length_; ++k) pass.sums[k][v] *= inverse;
+      for (int64_t k = 0; k < value_length_; k += kLanes)
+        transpose_words(&pass.sums[k][v], kPassQueries, &rows_[k], value_length_);
+      for (int64_t i = 0, q = v * kLanes; i < kLanes && q < pass.count; ++i, ++q)
+        copy({&rows_[i * value_length_], kFloat32}, group.output(a_, pass.first + q),
+             a_.value_size);
     }
   }
 
   const Attention& a_;
   const Visibility& visibility_;
-  const int64_t key_length_, value_length_;
-  Buffer<float> keys_, values_, row_;
+  const int64_t key_words_, value_length_;
+  Buffer<uint32_t> keys_, values_, rows_;
   Buffer<Line> inputs_, sums_;
+  Multiplier multiplier_;
 };
 
 }  // namespace hfq

@@ -1,5 +1,6 @@
 // Linear layers and experts: routes tokens to batches, and picks the kernel.
 #include "project.h"
+#include "amx_kernel.h"
 #include "float_kernel.h"
 #include "integer_kernel.h"
 #include "w8a8_kernel.h"
@@ -67,8 +68,9 @@ bool add_projection(Tasks& tasks, const Projection& p, const std::vector<Batch>&
     }
     const bool is_bfloat16 = p.model_type == kBfloat16;
     using Wide = WideFloatKernel<C, Float32Operands>;
-    using WideBfloat16 =
-        std::conditional_t<kHasBfloat16, WideFloatKernel<C, Bfloat16Operands>, Wide>;
+    using WideBfloat16 = std::conditional_t<
+        kHasAmx, AmxKernel<C>,
+        std::conditional_t<kHasBfloat16, WideFloatKernel<C, Bfloat16Operands>, Wide>>;
     std::vector<Batch> few = is_bfloat16 ? add_wide_kernel<WideBfloat16>(tasks, p, batches, rows)
                                          : add_wide_kernel<Wide>(tasks, p, batches, rows);
     if (kHasInt16Kernels && !C::kIsFloat && is_bfloat16)

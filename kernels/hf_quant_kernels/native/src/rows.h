@@ -40,8 +40,8 @@ class SafeRows {
   std::vector<uint8_t> copy_;
 };
 
-// Fetches a later tile, at least 8 KiB on, in address order. Hardware prefetchers lose track of several short
-// rows that are read side by side.
+// Fetches a later tile, at least 8 KiB on, in address order. Hardware prefetchers lose track of
+// several short rows that are read side by side.
 template <int ChunkBytes>
 HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
   const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 2048) + chunk * ChunkBytes);
@@ -114,7 +114,8 @@ class RowReader {
         layout_(*weight.layout),
         constant_zero_(float(layout_.code_offset + extra_zero)),
         rows_(weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
-        most_rows_(std::clamp<int64_t>(kTableEntries / spans.count / kTileRows * kTileRows, kTileRows, rows)),
+        most_rows_(std::clamp<int64_t>(kTableEntries / spans.count / kTileRows * kTileRows,
+                                       kTileRows, rows)),
         scales_(most_rows_ * spans.count + spans.stride),
         zeros_(scales_.size(), constant_zero_) {}
 

@@ -82,6 +82,16 @@ HFQ_INLINE Floats softmax_weight(Floats scores, Floats largest) {
   return behind < -60.f ? Floats{} : exponential(behind);
 }
 
+// The same to within 6e-5, for a weight that is then rounded to bfloat16.
+HFQ_INLINE Floats rough_softmax_weight(Floats scores, Floats largest) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // a sum with this ends in a float's exponent field
+  const Floats power = (scores - (largest == -INFINITY ? Floats{} : largest)) * 1.44269504f;
+  const Floats whole = power + kRounder, rest = power - (whole - kRounder);
+  Floats series = splat(0.00961813f);
+  for (float term : {0.0555041f, 0.240227f, 0.693147f, 1.f}) series = series * rest + term;
+  return power < -86.f ? Floats{} : series * (Floats)((Words)whole << 23);
+}
+
 inline float sink_of(const Scoring& scoring, int64_t head) {
   const Values sinks = scoring.sinks;
   return sinks.data ? read_one(sinks.data, Type(sinks.type), head) : -INFINITY;

@@ -44,6 +44,11 @@ constexpr bool kHasBfloat16 = true;  // the build for tests emulates it
 #else
 constexpr bool kHasBfloat16 = false;
 #endif
+#if defined(__AMX_BF16__) || defined(__AMXBF16__) || defined(HFQ_EMULATE_AMX)
+constexpr bool kHasAmx = true;  // see amx.h
+#else
+constexpr bool kHasAmx = false;
+#endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -215,6 +220,17 @@ HFQ_INLINE void interleave(V (&v)[N]) {
     });
     unroll<N>([&](auto i) HFQ_LAMBDA { v[i] = next[i]; });
   });
+}
+
+// Transposes kLanes by kLanes words. Strides count words.
+inline void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride) {
+  Words square[kLanes];
+  unroll<kLanes>([&](auto i) HFQ_LAMBDA {
+    square[i] = load<Words>(static_cast<const uint32_t*>(from) + i * from_stride);
+  });
+  interleave(square);
+  unroll<kLanes>([&](auto i)
+                     HFQ_LAMBDA { store(static_cast<uint32_t*>(to) + i * to_stride, square[i]); });
 }
 
 template <class V>

@@ -108,6 +108,7 @@ struct Attention {
   const LayerCache& cache;
   Values out;
   int64_t batch, tokens, value_size;
+  Type precision;  // the model's dtype, or that of a lone call's result
 };
 void attend(Call& call, const Attention& attention);
 

@@ -38,7 +38,8 @@ class Tasks {
   void add(int64_t count, MakeWorker make_worker) {
     if (count <= 0) return;
     total_ += count;
-    jobs_.push_back({total_ - count, total_, [make_worker = std::move(make_worker)]() -> std::unique_ptr<Worker> {
+    jobs_.push_back({total_ - count, total_,
+                     [make_worker = std::move(make_worker)]() -> std::unique_ptr<Worker> {
                        return std::make_unique<WorkerFrom<MakeWorker>>(make_worker);
                      }});
   }

@@ -36,17 +36,6 @@ struct Panel {
 template <class V>
 using WideRow = V[kBatchTokens / kLanes];
 
-// Transposes kLanes by kLanes words. Strides count words.
-inline void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride) {
-  Words square[kLanes];
-  unroll<kLanes>([&](auto i) HFQ_LAMBDA {
-    square[i] = load<Words>(static_cast<const uint32_t*>(from) + i * from_stride);
-  });
-  interleave(square);
-  unroll<kLanes>([&](auto i)
-                     HFQ_LAMBDA { store(static_cast<uint32_t*>(to) + i * to_stride, square[i]); });
-}
-
 // A batch's activations: for each kLanes tokens, one vector for each word of their rows.
 class WideInputs {
  public:

@@ -1,47 +1,11 @@
 // Products of many float tokens, in float32 or on the processor's bfloat16 instructions.
 #pragma once
 
+#include "operands.h"
 #include "projection.h"
 #include "wide.h"
 
 namespace hfq {
-
-struct Float32Operands {
-  static constexpr int kPerWord = 1;
-  // This kernel is only a tenth faster than FloatKernel. With fewer tokens, the unused lanes of
-  // the last vector cost more than that.
-  static constexpr int kLeastTokens = 128;
-
-  HFQ_INLINE static Words pack(const Floats* values) { return (Words)values[0]; }
-
-  HFQ_INLINE static Floats add(Floats sum, Words weights, Words x) {
-    return sum + (Floats)weights * (Floats)x;
-  }
-};
-
-// Used only for bfloat16 models. Their activations stay exact, and their weights are rounded as
-// `dequantize` rounds them. Sums are float32. The instructions take subnormals as zero.
-struct Bfloat16Operands {
-  static constexpr int kPerWord = 2, kLeastTokens = 14;
-
-  // Packs two vectors into one. The order does not matter, as weights and activations share it.
-  HFQ_INLINE static Words pack(const Floats* values) {
-#if defined(__AVX512BF16__)
-    return (Words)_mm512_cvtne2ps_pbh((__m512)values[1], (__m512)values[0]);
-#else
-    return widen(to_bfloat16(values[0])) | widen(to_bfloat16(values[1])) << 16;
-#endif
-  }
-
-  HFQ_INLINE static Floats add(Floats sum, Words weights, Words x) {
-#if defined(__AVX512BF16__)
-    return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)x);
-#else
-    return sum + (Floats)(weights << 16) * (Floats)(x << 16) +
-           (Floats)(weights & 0xFFFF0000) * (Floats)(x & 0xFFFF0000);
-#endif
-  }
-};
 
 template <class C, class Operands>
 class WideFloatKernel {
@@ -75,8 +39,7 @@ class WideFloatKernel {
     multiply_wide<Floats>(
         stack.from(start, 0), batch.count, rows, length_ / kPerWord, tile,
         [&](int64_t row, int64_t first, int64_t end, PanelRow* to) {
-          reader_.seek_chunks(start + row, first / kChunkWords, end / kChunkWords);
-          decode(first / kChunkWords, end / kChunkWords, to);
+          decode(start + row, first / kChunkWords, end / kChunkWords, to);
         },
         [&](const Panel& panel, WideRow<Floats>* out) {
           add_panel<Operands>(panel, inputs_, batch.count, out);
@@ -85,7 +48,7 @@ class WideFloatKernel {
       p_.write_output(batch, token, first_row, rows, tile[token]);
   }
 
- private:
+ protected:
   static constexpr int kPerWord = Operands::kPerWord, kChunkWords = C::kChunkCodes / kPerWord;
   // In bfloat16 the column scale multiplies the weights, because a scaled activation would have to
   // be rounded.
@@ -111,7 +74,11 @@ class WideFloatKernel {
     }
   }
 
-  __attribute__((noinline)) void decode(int64_t first, int64_t end, PanelRow* to) const {
+  // Writes chunks first .. end - 1 of kTileRows rows.
+  template <int RowWords>
+  __attribute__((noinline)) void decode(int64_t first_row, int64_t first, int64_t end,
+                                        uint32_t (*to)[RowWords]) {
+    reader_.seek_chunks(first_row, first, end);
     const Floats* column_scale = column_scale_.data();
     const bool may_overflow = p_.weight.layout->scale_type != kFloat16;
     constexpr float largest = largest_of(kBfloat16);

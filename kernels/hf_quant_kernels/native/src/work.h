@@ -32,19 +32,24 @@ inline void add_batches(std::vector<Batch>& batches, int64_t expert, int64_t fir
 template <class T>
 using Tile = T[kBatchTokens][kTaskRows];
 
+// The rows of one task. A kernel that needs another number specializes this.
+template <class Kernel>
+constexpr int kSliceRows = kTaskRows;
+
 // Each thread makes a `Kernel(problem, longest batch)`. It runs `kernel.prepare(batch)` when it
 // comes to a batch, then `kernel.compute(batch, first_row, rows)` for slices of the weight's rows.
 template <class Kernel, class Problem>
 void add_kernel(Tasks& tasks, const Problem& problem, std::vector<Batch> batches, int64_t rows) {
-  const int64_t slices = ceil_div(rows, kTaskRows), count = int64_t(batches.size()) * slices;
+  constexpr int64_t kRows = kSliceRows<Kernel>;
+  const int64_t slices = ceil_div(rows, kRows), count = int64_t(batches.size()) * slices;
   int64_t longest = 0;
   for (const Batch& batch : batches) longest = std::max(longest, batch.count);
   tasks.add(count, [=, batches = std::move(batches)] {
     return [&, kernel = Kernel(problem, longest), prepared = int64_t(-1)](int64_t task) mutable {
       const Batch& batch = batches[task / slices];
       if (std::exchange(prepared, task / slices) != task / slices) kernel.prepare(batch);
-      const int64_t first_row = task % slices * kTaskRows;
-      kernel.compute(batch, first_row, std::min<int64_t>(kTaskRows, rows - first_row));
+      const int64_t first_row = task % slices * kRows;
+      kernel.compute(batch, first_row, std::min<int64_t>(kRows, rows - first_row));
     };
   });
 }

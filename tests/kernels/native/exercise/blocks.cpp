@@ -297,6 +297,7 @@ void check_blocks() {
   for (int i = 0; i < 30; ++i) check_norms(), check_rotary_append(), check_router_on_nan();
   for (int i = 0; i < 40; ++i) check_attention(any_of({1, 1, 2, 3, 7}), 140);
   for (int i = 0; i < 20; ++i) check_attention(any_of({16, 17, 17, 70}), 20);
+  for (int i = 0; i < 6; ++i) check_attention(any_of({17, 40}), 140);
   for (Type type : {kFloat32, kFloat16, kBfloat16}) {
     for (int64_t tokens : {1, 1, 1, 5, 16, 17}) check_layers({type, pick(1, 3), tokens});
     check_layers({type, 23, 17});  // more rows than one piece holds

@@ -3,6 +3,7 @@
 #include "checks.h"
 
 int main() {
+  hfq_processor_has("amx-tile");  // asks Linux for the use of AMX
   check_products();
   check_blocks();
   std::printf("%d checks passed on %d lanes\n", checks, hfq::kLanes);

@@ -1,0 +1,66 @@
+// The matrix products inside many_queries.h, on vector registers or on Intel's matrix unit.
+//
+// A `Line` holds one number for each of a pass's queries. `multiply` sets sums[r] to the sum over k
+// of rows[r * row_stride + k] * lines[k], for `count` rows. If `kept` is not null, it adds the
+// earlier sums[r] times *kept. Callers pad `count` to kRows and `words` to kWords.
+#pragma once
+
+#include "amx.h"
+
+namespace hfq {
+
+template <class Operands>
+struct VectorMultiplier {
+  static constexpr int kPerWord = Operands::kPerWord, kWords = 1;
+  static constexpr int kRows = kLanes == 16 ? 8 : 4, kVectors = 3;  // their sums fill the registers
+  using Line = Floats[kVectors];
+
+  __attribute__((noinline)) static void multiply(const uint32_t* rows, int64_t row_stride,
+                                                 int64_t count, const Line* lines, int64_t words,
+                                                 Line* sums, const Line* kept) {
+    for (int64_t row = 0; row < count; row += kRows, rows += kRows * row_stride, sums += kRows) {
+      Line each[kRows];
+      for_sums([&](int r, int v)
+                   HFQ_LAMBDA { each[r][v] = kept ? sums[r][v] * (*kept)[v] : Floats{}; });
+      for (int64_t k = 0; k < words; ++k) {
+        Words line[kVectors];
+        unroll<kVectors>([&](auto v) HFQ_LAMBDA { line[v] = in_register((Words)lines[k][v]); });
+        unroll<kRows>([&](auto r) HFQ_LAMBDA {
+          const Words word = in_register(Words{} + rows[r * row_stride + k]);
+          unroll<kVectors>(
+              [&](auto v) HFQ_LAMBDA { each[r][v] = Operands::add(each[r][v], word, line[v]); });
+        });
+      }
+      for_sums([&](int r, int v) HFQ_LAMBDA { sums[r][v] = each[r][v]; });
+    }
+  }
+
+ private:
+  template <class F>
+  HFQ_INLINE static void for_sums(F&& f) {
+    unroll<kRows * kVectors>([&](auto i) HFQ_LAMBDA { f(i / kVectors, i % kVectors); });
+  }
+};
+
+class AmxMultiplier {
+ public:
+  static constexpr int kPerWord = 2, kWords = kSquare, kRows = kAmxRows, kVectors = 2;
+  using Line = Floats[kVectors];
+
+  void multiply(const uint32_t* rows, int64_t row_stride, int64_t count, const Line* lines,
+                int64_t words, Line* sums, const Line* kept) {
+    for (int64_t row = 0; kept && row < count; ++row)
+      unroll<kVectors>([&](auto v) HFQ_LAMBDA { sums[row][v] *= (*kept)[v]; });
+    const Words* lanes = reinterpret_cast<const Words*>(lines);
+    for (int64_t row = 0; row < count; row += kRows) {
+      amx_.multiply<kVectors>(
+          {rows + row * row_stride, row_stride, lanes, 1, kVectors, sums[row], kVectors}, words,
+          kept, [] {});
+    }
+  }
+
+ private:
+  Amx amx_;
+};
+
+}  // namespace hfq
