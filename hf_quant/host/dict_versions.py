@@ -57,4 +57,4 @@ def dict_versions(tables: Collection[dict[str, Any]]) -> object:
         return object()
     # PyTorch's watcher ignores an `update` that fills an empty dict, which is how Transformers
     # registers a function. That can only add entries, so their count shows it.
-    return list(map(_version, tables)), _USES_WATCHER and sum(map(len, tables))
+    return list(map(_version, tables)), sum(map(len, tables)) if _USES_WATCHER else 0
