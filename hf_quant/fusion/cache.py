@@ -24,6 +24,8 @@ from .. import host
 # A buffer has up to this many spare positions. Moving to a larger one copies the cache, so that
 # costs this fraction of what concatenating does.
 BLOCK_POSITIONS = 128
+# A larger batch of short sequences shares the room of this many, which would otherwise outweigh it.
+ROOMY_BATCH = 8
 
 
 class GrowingLayer(DynamicLayer):
@@ -83,7 +85,7 @@ class GrowingLayer(DynamicLayer):
         if length:
             fits = _kind_of(keys, values) == kind and values.shape[-2] == length
             require(fits, "the cache holds tensors of another shape, dtype or device")
-        capacity = ((length + tokens) // BLOCK_POSITIONS + 1) * BLOCK_POSITIONS
+        capacity = _capacity(kind.batch, length + tokens)
         span = CacheSpan(KeyValueBuffer.empty(kind, capacity), 0, length)
         if length:
             span.keys.copy_(keys)
@@ -185,6 +187,11 @@ _GROWING: dict[type, Any] = {
     DynamicSlidingWindowLayer: GrowingSlidingLayer,
     **{each: _growing_class(each) for each in EXTENDED_LAYERS},
 }
+
+
+def _capacity(batch: int, length: int) -> int:
+    spare = max(BLOCK_POSITIONS * ROOMY_BATCH // batch, length // 8, 1)
+    return min(length + spare, (length // BLOCK_POSITIONS + 1) * BLOCK_POSITIONS)
 
 
 def _kind_of(keys: Tensor, values: Tensor) -> BufferKind:

@@ -112,6 +112,16 @@ def test_a_step_copies_nothing_until_the_buffer_is_full():
     assert sliding.untyped_storage().nbytes() <= BLOCK_POSITIONS * step.nbytes
 
 
+@pytest.mark.parametrize("batch", [128, 2048])
+def test_a_large_batch_of_short_sequences_has_little_spare_room(batch):
+    ours, theirs = growing_cache(), new_cache()
+    for tokens in (8, *[1] * 20):
+        keys = torch.randn(batch, 2, tokens, 4)
+        assert_equal(update(ours, keys), update(theirs, keys))
+        held = ours.layers[1].keys
+        assert held.untyped_storage().nbytes() <= 2 * held.nbytes
+
+
 def test_a_window_lets_go_of_a_long_prompt_at_the_next_step():
     cache, step = growing_cache(), torch.ones(1, 2, 1, 4)
     update(cache, torch.ones(1, 2, 8 * BLOCK_POSITIONS, 4))
