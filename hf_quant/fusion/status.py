@@ -144,6 +144,8 @@ def _attention_backend(module: Any) -> str:
     if kind is None:
         raise NotFusable(f"its {name} attention is not of a known kind")
     require(not (kind.is_eager and may_want_weights(module)), "its attention weights may be read")
+    soft_cap = getattr(module, "attn_logit_softcapping", None)
+    require(kind.is_eager or soft_cap is None, "it gives sdpa a soft cap")
     require(not has_disagreed(module), "our attention differs from its own")
     weights = (getattr(each, "weight", None) for each in module.children())
     dtype = next((each.dtype for each in weights if isinstance(each, Tensor)), torch.float32)

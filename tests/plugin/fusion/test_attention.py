@@ -68,6 +68,13 @@ def test_a_soft_cap(calls):
     assert step_errors(step_logits(uncapped), step_logits(model)).min() > 1e-3
 
 
+def test_sdpa_with_a_soft_cap_is_reported_as_not_fused():
+    model = packed_model("vaultgemma", "eager", attn_logit_softcapping=0.2)
+    model.config._attn_implementation = "sdpa"
+    entries = [each for each in hf_quant.report(model).fusion if "attention" in each.part]
+    assert {each.reason for each in entries} == {"it gives sdpa a soft cap"}
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["sdpa", "eager"])
 def test_attention_is_as_close_to_float32_in_16_bits(name, dtype, calls):
