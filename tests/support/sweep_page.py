@@ -93,7 +93,7 @@ def fusing_row(result):
         return (0, "Whole layers"), name
     if result["tier"] == 2:
         return (1, "Blocks and attention") if has_attention else (2, "Blocks"), name
-    return (3, "Attention") if has_attention else (4, "At most the head"), name
+    return (3, "Attention") if has_attention else (4, "At most the head and the cache"), name
 
 
 def table(entries):
