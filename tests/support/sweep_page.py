@@ -25,8 +25,8 @@ that:
   float32, and the kernels that run are those that `report` names. This covers `sdpa` and `eager`
   attention, one row and a padded batch, and steps beyond the sliding window.
 
-These counts are of the types whose small float model builds and runs. "Generating" counts those that
-also generate text, and so pass the last check too.
+These counts are of the types whose small float model builds and runs. "Generating" counts those
+that also generate text, and so pass the last check too.
 
 | Transformers | All types that pass | Types with experts that pass | Generating | Failures |
 |---|---|---|---|---|
