@@ -84,10 +84,11 @@ HFQ_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// Fetches into the second-level cache, because the first is needed for the activations. The address
-// may lie past the end of the tensor: a prefetch never faults.
+// Fetches into a level of the cache: by default the second, because the first is needed for the
+// activations. The address may lie past the end of the tensor: a prefetch never faults.
+template <int Level = 2>
 HFQ_INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - Level);
 }
 
 // Loads the first `count` lanes. The rest are zero.
