@@ -38,7 +38,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 # Fastest first. "baseline" runs on every processor of its architecture; on Arm it uses NEON.
 BUILDS = {
     "x86_64": {
-        "amx": _x86(*_AVX512, "avx512bf16", "amx-tile", "amx-bf16"),
+        "amx": _x86(*_AVX512, "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"),
         # Intel's processors run the bfloat16 instructions no faster than the float32 ones.
         "avx512_bf16": _x86(*_AVX512, "avx512bf16", preferred_with=("amd",)),
         "avx512": _x86(*_AVX512),

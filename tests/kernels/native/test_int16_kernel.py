@@ -11,7 +11,7 @@ from hf_quant_kernels.samples import random_weight
 from support.backends import relative_error
 from support.random_blocks import BUILDS
 
-SEGMENT, COLUMNS = 256, 600
+SEGMENT, COLUMNS, LEAST_AMX_TOKENS = 256, 600, 5
 FORMATS = [
     Format.of(f"int{bits}", size, symmetric, column_scale=not symmetric)
     for bits in (2, 3, 4, 5, 6, 8)
@@ -81,21 +81,27 @@ def test_an_outlier_without_weights_costs_no_more_than_its_segments_step(outlier
 
 @pytest.mark.parametrize("fmt", FORMATS[::4], ids=str)
 def test_a_result_does_not_depend_on_the_number_of_tokens(fmt, isa):
-    x, weight = activations(1000), make(fmt, 5)
-    alone = multiply(isa, x, weight, 1)
-    for tokens in range(2, most_tokens(isa, fmt) + 1):
-        assert torch.equal(multiply(isa, x[:tokens], weight, tokens), alone[:tokens])
+    """On AMX it changes once, as the matrix unit takes over and sums in another order."""
+    x, weight, most = activations(1000), make(fmt, 5), most_tokens(isa, fmt)
+    alone, together = (multiply(isa, x[:most], weight, tokens) for tokens in (1, most))
+    assert torch.equal(alone, together) == (isa != "amx" or fmt.group_size == 16)
+    assert relative_error(alone, together) < 1e-6
+    for tokens in range(2, most):
+        expected = alone if tokens < LEAST_AMX_TOKENS else together
+        assert torch.equal(multiply(isa, x[:tokens], weight, tokens), expected[:tokens])
 
 
-def test_no_activation_moves_by_more_than_its_segments_largest_over_32768(isa):
+def test_no_activation_moves_by_more_than_its_segments_largest_over_32639(isa):
+    """32,639 is the most steps that two signed bytes hold."""
     identity = make(Format.of("int8", scale_dtype="float32"), COLUMNS)
     identity.qweight.view(torch.int8).zero_().fill_diagonal_(1)
     identity.scales.view(torch.float32).fill_(1)
     x = activations(1000) * torch.logspace(-30, 30, 200).unsqueeze(1)
     x[:2] = torch.tensor([[1 - 2**-24], [2**-24 - 1]])  # these round up to a power of two
+    x[2:10] = torch.arange(32638, 32642, 0.5).unsqueeze(1)  # here the step doubles
     moved = multiply(isa, x, identity) - x
     for segment, change in zip(x.split(SEGMENT, 1), moved.split(SEGMENT, 1), strict=True):
-        assert (change.abs().amax(1) <= segment.abs().amax(1) * 2**-15).all()
+        assert (change.abs().amax(1) <= segment.abs().amax(1) / 32639).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -108,8 +114,10 @@ def test_other_models_keep_float32_products(dtype, isa):
 def test_the_largest_codes_and_activations_overflow_no_integer(fmt, isa):
     weight = make(fmt, 4)
     weight.qweight[:2], weight.qweight[2:] = -1, -0x7F7F7F80  # every bit; each byte's top bit
-    x = torch.tensor([[1 - 2**-24], [2**-24 - 1]]).expand(2, COLUMNS).contiguous()
-    assert relative_error(multiply(isa, x, weight), exact(x, weight)) < 2**-13
+    x = torch.tensor([[1 - 2**-24], [2**-24 - 1], [32639 / 32768], [-32639 / 32768]])
+    x = x.repeat(2, COLUMNS)
+    for tokens in (2, 8):
+        assert relative_error(multiply(isa, x, weight, tokens), exact(x, weight)) < 2**-13
 
 
 @pytest.mark.parametrize("weights", ["int4", "int8"])

@@ -1,5 +1,5 @@
-// Products of bfloat16 matrices on Intel's matrix unit, AMX. Each of its eight registers holds a
-// *square* of 16 by 16 words. A word is two bfloat16 numbers of an operand, or one float32 sum.
+// Products of matrices on Intel's matrix unit, AMX. Each of its eight registers holds a
+// *square* of 16 by 16 words. A word is two bfloat16 numbers, four bytes, or one sum.
 //
 // The operands lie as they do for the wide kernels (see wide.h): one in rows, and the other with a
 // token in each lane. Builds for tests emulate the unit, so that any processor can check them.
@@ -25,15 +25,15 @@ struct AmxProduct {
 // The calling thread's unit, which is set up for as long as this object lives.
 class Amx {
  public:
-  Amx() { configure(); }
+  // Each product of two squares sums over `depth` words.
+  explicit Amx(int depth = kSquare) : depth_(depth) { configure(); }
   ~Amx() { release(); }
   Amx(const Amx&) = delete;
 
-  // Multiplies kAmxRows rows by one or two vectors of tokens. `words` is a multiple of kSquare.
-  // `meanwhile()` is called once for each square of words, while the unit is busy.
+  // Multiplies kAmxRows bfloat16 rows by one or two vectors of tokens. `words` is a multiple of
+  // kSquare. `meanwhile()` is called once for each square of words, while the unit is busy.
   template <int Vectors, class F>
   HFQ_INLINE void multiply(const AmxProduct& p, int64_t words, bool adds, F&& meanwhile) {
-    // Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the tokens.
     const auto sums_of = [&](int i)
                              HFQ_LAMBDA { return p.sums + i % 2 * kSquare * p.sum_stride + i / 2; };
     const int64_t sum_bytes = p.sum_stride * sizeof(Floats), row_bytes = p.row_stride * 4,
@@ -57,15 +57,36 @@ class Amx {
     unroll<2 * Vectors>([&](auto i) HFQ_LAMBDA { spill<i.value>(sums_of(i), sum_bytes); });
   }
 
+  // Multiplies kSquare rows of bytes by lanes of signed bytes, and writes each row's integer sums.
+  // Calls overlap if they alternate between the two Sets of registers.
+  template <int Set, bool SignedRows>
+  HFQ_INLINE void multiply_bytes(const uint32_t* rows, int64_t row_stride, const Words* lanes,
+                                 int64_t words, Ints* sums) {
+    clear<Set>();
+    for (int64_t k = 0; k < words; k += depth_) {
+      fill<4 + Set>(rows + k, row_stride * 4);
+      fill<6 + Set>(lanes + k, sizeof(Words));
+      add_byte_products<Set, 4 + Set, 6 + Set, SignedRows>();
+    }
+    spill<Set>(sums, sizeof(Ints));
+  }
+
  private:
+  // Registers 0 to 3 hold sums, 4 and 5 hold rows, and 6 and 7 hold lanes.
+  int lines_in(int which) const { return which >= 6 ? depth_ : kSquare; }
+  int words_in(int which) const { return which == 4 || which == 5 ? depth_ : kLanes; }
+
+  const int depth_;
+
 #if defined(HFQ_AVX512)
   // These are written in assembly because GCC's intrinsics do not say that they touch memory.
-  static void configure() {
+  void configure() {
     struct alignas(64) {
       uint8_t palette = 1, reserved[15] = {};
-      uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-      uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-    } const config;
+      uint16_t bytes[16] = {};
+      uint8_t lines[16] = {};
+    } config;
+    for (int i = 0; i < 8; ++i) config.bytes[i] = 4 * words_in(i), config.lines[i] = lines_in(i);
     asm volatile("ldtilecfg %0" ::"m"(config));
   }
 
@@ -96,6 +117,14 @@ class Amx {
   HFQ_INLINE void add_products() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Lanes));
   }
+
+  template <int Sums, int Rows, int Lanes, bool SignedRows>
+  HFQ_INLINE void add_byte_products() {
+    if constexpr (SignedRows)
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Lanes));
+    else
+      asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Lanes));
+  }
 #else
   static void configure() {}
   static void release() {}
@@ -107,8 +136,8 @@ class Amx {
 
   template <int To>
   void fill(const void* from, int64_t stride) {
-    for (int i = 0; i < kSquare; ++i)
-      squares_[To][i] = load<Words>(static_cast<const char*>(from) + i * stride);
+    for (int i = 0; i < lines_in(To); ++i)
+      squares_[To][i] = load_some<Words>(static_cast<const char*>(from) + i * stride, words_in(To));
   }
 
   template <int To>
@@ -128,6 +157,19 @@ class Amx {
       for (int k = 0; k < kLanes; ++k)
         sum = Bfloat16Operands::add(sum, Words{} + squares_[Rows][i][k], squares_[Lanes][k]);
       squares_[Sums][i] = (Words)sum;
+    }
+  }
+
+  template <int Sums, int Rows, int Lanes, bool SignedRows>
+  void add_byte_products() {
+    for (int i = 0; i < kSquare; ++i) {
+      for (int k = 0; k < depth_; ++k) {
+        for (int shift = 0; shift < 32; shift += 8) {
+          const uint8_t code = squares_[Rows][i][k] >> shift;
+          const Ints lanes = (Ints)(squares_[Lanes][k] << (24 - shift)) >> 24;
+          squares_[Sums][i] += (Words)(lanes * int32_t(SignedRows ? int8_t(code) : code));
+        }
+      }
     }
   }
 

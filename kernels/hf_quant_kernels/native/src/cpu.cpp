@@ -79,10 +79,8 @@ int32_t hfq_processor_has(const char* feature) {
     return __builtin_cpu_supports("avx512f") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
            eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
   }
-  if (is("amx-tile") || is("amx-bf16")) {
-    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-           edx >> (is("amx-tile") ? 24 : 22) & 1 && request_amx();
-  }
+  if (const int bit = is("amx-bf16") ? 22 : is("amx-tile") ? 24 : is("amx-int8") ? 25 : 0)
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && edx >> bit & 1 && request_amx();
   if (is("amd")) return __builtin_cpu_is("amd") != 0;
 #elif defined(__aarch64__) && defined(__linux__)
   if (is("dotprod")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;

@@ -32,18 +32,21 @@ HFQ_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
 #endif
 }
 
-// Rounds `count` activations in place to multiples of a power of two, which it returns. The
-// multiples fit in 16 bits. A NaN or an infinity gives a NaN scale, and so a NaN result.
+// Rounds `count` activations in place to multiples of a power of two, which it returns. No multiple
+// exceeds 32,639, the most that two signed bytes can hold (see amx_int16_kernel.h). A NaN or an
+// infinity gives a NaN scale, and so a NaN result.
 inline float round_segment(float* x, int64_t count) {
-  const int32_t exponent = std::max(largest_bits(x, count) >> 23, 15);
-  if (exponent == 255) {
+  const int32_t largest = largest_bits(x, count);
+  if (largest >> 23 == 255) {
     std::fill_n(x, count, 0.f);
     return __builtin_nanf("");
   }
+  // The addition carries into the exponent where the largest would round to 32,640 or more.
+  const int32_t exponent = std::max((largest + 0x10100) >> 23, 15);
   const int32_t step_bits = (exponent - 14) << 23, inverse_bits = (254 << 23) - step_bits;
   const float step = load<float>(&step_bits), inverse = load<float>(&inverse_bits);
   for (int64_t k = 0; k < count; k += kLanes)
-    store(x + k, at_most(round_small(load<Floats>(x + k) * inverse), splat(32767)) * step);
+    store(x + k, round_small(load<Floats>(x + k) * inverse) * step);
   return step;
 }
 

@@ -109,15 +109,16 @@ class RowReader {
 
   // A kernel that sees each code shifted by a constant passes that as `extra_zero`. It is added to
   // the zero points, which cancels the shift. Where rows are short, a kernel saves time by seeking
-  // several tiles at once, and asks for room for up to `rows`.
-  RowReader(const Weight& weight, int chunk_codes, int extra_zero = 0, int64_t rows = kTileRows)
+  // several tiles at once, and asks for room for up to `rows`. It gets at least `least_rows`.
+  RowReader(const Weight& weight, int chunk_codes, int extra_zero = 0, int64_t rows = kTileRows,
+            int64_t least_rows = kTileRows)
       : spans(*weight.layout, chunk_codes),
         weight_(weight),
         layout_(*weight.layout),
         constant_zero_(float(layout_.code_offset + extra_zero)),
         rows_(weight.codes, layout_.experts * layout_.rows, 4 * layout_.words, 4 * layout_.words),
         most_rows_(std::clamp<int64_t>(kTableEntries / spans.count / kTileRows * kTileRows,
-                                       kTileRows, rows)),
+                                       least_rows, rows)),
         scales_(most_rows_ * spans.count + spans.stride),
         zeros_(scales_.size(), constant_zero_) {}
 
