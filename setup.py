@@ -30,7 +30,7 @@ class BuildNative(build_ext):
         try:
             self._build(extension, target, *OPENMP)
         except (BaseError, CCompilerError):
-            self.warn(f"{extension.name} failed with OpenMP; trying a build with one thread")
+            self.warn(f"{extension.name} failed; trying again without OpenMP, in case it is absent")
             self._build(extension, target, [], [])
 
     def _build(

@@ -41,7 +41,7 @@ class Operation(NamedTuple):
     opt_in: bool = False
     # The tokens, for each expert, that the CPU's first-use check tries; variants get the first. The
     # native products have separate code for a few tokens, for one, and for many.
-    checked_tokens: tuple[int, ...] = (7, 1, 140)
+    checked_tokens: tuple[int, ...] = (7, 1, 3, 140)
 
 
 def _fused(name: str, reference: Kernel, *variants: Mapping[str, Any]) -> Operation:

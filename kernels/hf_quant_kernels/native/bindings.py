@@ -61,24 +61,30 @@ def processor_has(features: tuple[str, ...]) -> bool:
     return all(has(feature.encode()) == 1 for feature in features)
 
 
-def runnable_builds() -> dict[str, Path]:
-    """The installed builds that this processor can run, the one to use by default first."""
+def runnable_builds(only: str = "") -> dict[str, Path]:
+    """The installed builds that this processor can run, the one to use by default first.
+
+    Asking for AMX enlarges the process's signal frames for good, so no other build's needs are
+    checked if `only` names one.
+    """
     builds = builds_for_this_machine()
-    runnable = [isa for isa, build in builds.items() if processor_has(build.needs)]
+    paths = {isa: path for isa in builds if only in ("", isa) and (path := _path(isa))}
+    runnable = [isa for isa in paths if processor_has(builds[isa].needs)]
     runnable.sort(key=lambda isa: not processor_has(builds[isa].preferred_with))
-    return {isa: path for isa in runnable if (path := _path(isa))}
+    return {isa: paths[isa] for isa in runnable}
 
 
 @functools.cache
 def load() -> Library | str:
     """The best build, or the one that HF_QUANT_ISA names; or the reason why there is none."""
     try:
-        builds = runnable_builds()
+        named = os.environ.get(ISA_VARIABLE, "").strip().lower()
+        builds = runnable_builds(named) or runnable_builds()
         if not builds:
             if sys.platform == "win32":
                 return "its library was not built; it needs GCC or Clang, so on Windows use WSL"
             return "its library was not built; install GCC or Clang, then reinstall hf-quant"
-        isa = os.environ.get(ISA_VARIABLE, "").strip().lower() or next(iter(builds))
+        isa = named or next(iter(builds))
         if isa not in builds:
             raise ValueError(
                 f"{ISA_VARIABLE} is {isa!r}, but this machine runs: {', '.join(builds)}."

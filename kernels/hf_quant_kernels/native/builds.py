@@ -28,8 +28,10 @@ class Build(NamedTuple):
     preferred_with: tuple[str, ...] = ()
 
 
-def _x86(*features: str, preferred_with: tuple[str, ...] = ()) -> Build:
-    return Build(tuple(f"-m{feature}" for feature in features), features, preferred_with)
+def _x86(
+    *features: str, preferred_with: tuple[str, ...] = (), flags: tuple[str, ...] = ()
+) -> Build:
+    return Build((*(f"-m{feature}" for feature in features), *flags), features, preferred_with)
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -38,7 +40,9 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 # Fastest first. "baseline" runs on every processor of its architecture; on Arm it uses NEON.
 BUILDS = {
     "x86_64": {
-        "amx": _x86(*_AVX512, "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"),
+        "amx": _x86(
+            *_AVX512, "avx512bf16", "amx-tile", "amx-bf16", "amx-int8", flags=("-DHFQ_AMX",)
+        ),
         # Intel's processors run the bfloat16 instructions no faster than the float32 ones.
         "avx512_bf16": _x86(*_AVX512, "avx512bf16", preferred_with=("amd",)),
         "avx512": _x86(*_AVX512),

@@ -48,7 +48,7 @@ def fastest_flags():
 def portable_sixteen_lanes():
     # The code stays portable with the machine's flags, but the compiler has fewer vectors to
     # split, which is slow.
-    flags = [flag for flag in fastest_flags() if "bf16" not in flag]
+    flags = [flag for flag in fastest_flags() if not re.search("bf16|AMX", flag)]
     return [*flags, "-DHFQ_LANES=16"]
 
 
@@ -113,7 +113,7 @@ def test_sixteen_lanes_on_any_processor(tmp_path):
 
 def test_an_emulated_matrix_unit_under_the_address_sanitizer(tmp_path):
     """Few machines have AMX, and the sanitizer cannot see what the real unit reads and writes."""
-    flags = [*portable_sixteen_lanes(), "-DHFQ_EMULATE_AMX", *TWO_CODECS]
+    flags = [*portable_sixteen_lanes(), "-DHFQ_AMX", *TWO_CODECS]
     assert exercise(tmp_path, flags, sanitizers=ADDRESSES) == 16
 
 

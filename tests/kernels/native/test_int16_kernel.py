@@ -139,7 +139,8 @@ def test_extreme_scales(weights, isa):
 def test_zero_and_non_finite_rows_keep_to_themselves(isa):
     x, weight = torch.randn(8, COLUMNS), make(FORMATS[6])
     x[0], x[1, 5], x[2, -1], x[3, :SEGMENT] = 0, torch.nan, -torch.inf, 0
+    x[7, 0] = torch.finfo(torch.float32).max  # it rounds to infinity
     out = multiply(isa, x, weight)
     assert not out[0].any()
-    assert not out[1:3].isfinite().any()
-    assert relative_error(out[3:], exact(x[3:], weight)) < 2**-13
+    assert not out[[1, 2, 7]].isfinite().any()
+    assert relative_error(out[3:7], exact(x[3:7], weight)) < 2**-13

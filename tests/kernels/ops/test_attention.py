@@ -9,8 +9,10 @@ from support.backends import DTYPES, relative_error, tolerance
 from support.random_blocks import BUILDS, KERNELS, Maker, assert_all_close
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-# Up to 16 tokens take one kernel, and more take another.
-both_kernels = pytest.mark.parametrize("tokens", [3, 20])
+# Up to 16 tokens take one kernel, and more take another, which some builds have for bfloat16 too.
+every_kernel = pytest.mark.parametrize(
+    ("tokens", "dtype"), [(3, torch.float32), (20, torch.float32), (20, torch.bfloat16)], ids=str
+)
 
 
 def attention_call(make, tokens, length, size, value_size):
@@ -59,11 +61,11 @@ def test_a_long_prompt_with_a_sliding_window(dtype):
         check_attention(*tensors, mask, True, Scoring(0.25))
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("sinks", [None, torch.zeros(2)])
 @pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])
-def test_a_query_that_sees_nothing_gives_zeros(hidden, sinks, tokens):
-    query, keys = torch.randn(2, 2, tokens, 8), torch.randn(2, 1, 140, 8)
+def test_a_query_that_sees_nothing_gives_zeros(hidden, sinks, tokens, dtype):
+    query, keys = torch.randn(2, 2, tokens, 8).to(dtype), torch.randn(2, 1, 140, 8).to(dtype)
     mask = torch.full((2, 1, tokens, 140), hidden)
     mask[1, :, 1] = hidden is False
     for kernels in KERNELS.values():
@@ -71,43 +73,46 @@ def test_a_query_that_sees_nothing_gives_zeros(hidden, sinks, tokens):
         assert torch.equal(out.flatten(2).any(2), mask[:, 0, :, 0] != hidden)
 
 
-@both_kernels
-def test_a_hidden_key_does_not_count_even_if_it_is_nan(tokens):
-    query, (keys, values) = torch.randn(1, 2, tokens, 8), torch.randn(2, 1, 1, 140, 8)
+@every_kernel
+def test_a_hidden_key_does_not_count_even_if_it_is_nan(tokens, dtype):
+    query = torch.randn(1, 2, tokens, 8).to(dtype)
+    keys, values = torch.randn(2, 1, 1, 140, 8).to(dtype)
     mask = (torch.arange(140) % 50 > 0).view(1, 1, 1, -1)
     rest = values, mask, True, Scoring(1.0, 5.0)
     spoiled = keys.masked_fill(~mask.mT, torch.nan)
     assert_all_close(
-        "attention", (query, spoiled, *rest), exact.attention(query, keys, *rest), 1e-5
+        "attention", (query, spoiled, *rest), exact.attention(query, keys, *rest), tolerance(dtype)
     )
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("spoiled", range(3), ids=["query", "key", "value"])
 @pytest.mark.parametrize("number", [torch.nan, torch.inf])
-def test_a_number_that_is_not_finite_shows_in_its_own_head_alone(number, spoiled, tokens):
-    tensors = [torch.rand(1, 2, length, 8) for length in (tokens, 140, 140)]
+def test_a_number_that_is_not_finite_shows_in_its_own_head_alone(number, spoiled, tokens, dtype):
+    tensors = [torch.rand(1, 2, length, 8).to(dtype) for length in (tokens, 140, 140)]
     expected = exact.attention(*tensors, None, False, Scoring(1.0))
     tensors[spoiled][0, 0, -1, 3] = number
     for kernels in KERNELS.values():
         out = kernels.attention(*tensors, None, False, Scoring(1.0))
         assert not out[0, -1, 0].isfinite().all()
-        assert relative_error(out[:, :, 1], expected[:, :, 1]) < 1e-5
+        assert relative_error(out[:, :, 1], expected[:, :, 1]) < tolerance(dtype)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("soft_cap", [None, 30.0])
-def test_scores_far_beyond_the_range_of_the_exponential(soft_cap, tokens):
+def test_scores_far_beyond_the_range_of_the_exponential(soft_cap, tokens, dtype):
     """The scores are whole numbers, which float32 holds exactly."""
-    query, keys = (torch.randint(-60, 60, (1, 2, n, 8)).float() for n in (tokens, 300))
+    query, keys = (torch.randint(-60, 60, (1, 2, n, 8)).to(dtype) for n in (tokens, 300))
     scoring = Scoring(1.0, soft_cap, torch.tensor([-1e4, 7e3]))
-    check_attention(query, keys, torch.randn(1, 2, 300, 8), None, True, scoring)
+    check_attention(query, keys, torch.randn(1, 2, 300, 8).to(dtype), None, True, scoring)
 
 
 @pytest.mark.parametrize("isa", BUILDS)
 @pytest.mark.parametrize("tokens", [1, 16, 17, 130])
-def test_attention_does_not_depend_on_the_thread_count(tokens, isa, threads):
-    arguments, results = attention_call(Maker(tokens, torch.float32), tokens, 700, 24, 40), []
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_attention_does_not_depend_on_the_thread_count(dtype, tokens, isa, threads):
+    query, *rest = attention_call(Maker(tokens, dtype), tokens, 700, 24, 40)
+    arguments, results = (query.to(dtype), *rest), []
     for count in (1, 3):
         threads(count)
         results.append(BUILDS[isa].attention(*arguments))

@@ -22,10 +22,11 @@ struct AmxProduct {
   int64_t sum_stride;
 };
 
-// The calling thread's unit, which is set up for as long as this object lives.
+// The calling thread's unit, which is set up for as long as this object lives. A thread has one
+// such object at a time.
 class Amx {
  public:
-  // Each product of two squares sums over `depth` words.
+  // One step of `multiply_bytes` sums over `depth` words. `multiply` needs the default.
   explicit Amx(int depth = kSquare) : depth_(depth) { configure(); }
   ~Amx() { release(); }
   Amx(const Amx&) = delete;
@@ -79,18 +80,24 @@ class Amx {
   const int depth_;
 
 #if defined(HFQ_AVX512)
+  struct alignas(64) Config {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t bytes[16] = {};
+    uint8_t lines[16] = {};
+  };
+
+  // PyTorch shares our threads and remembers how it set their units up, so that is put back.
+  Config earlier_;
+
   // These are written in assembly because GCC's intrinsics do not say that they touch memory.
   void configure() {
-    struct alignas(64) {
-      uint8_t palette = 1, reserved[15] = {};
-      uint16_t bytes[16] = {};
-      uint8_t lines[16] = {};
-    } config;
+    Config config;
     for (int i = 0; i < 8; ++i) config.bytes[i] = 4 * words_in(i), config.lines[i] = lines_in(i);
+    asm volatile("sttilecfg %0" : "=m"(earlier_));
     asm volatile("ldtilecfg %0" ::"m"(config));
   }
 
-  static void release() { asm volatile("tilerelease"); }
+  void release() { asm volatile("ldtilecfg %0" ::"m"(earlier_)); }
 
   template <int To>
   HFQ_INLINE void clear() {
@@ -126,8 +133,13 @@ class Amx {
       asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Lanes));
   }
 #else
-  static void configure() {}
-  static void release() {}
+  static inline thread_local bool is_in_use_ = false;
+
+  static void configure() {
+    if (std::exchange(is_in_use_, true)) __builtin_trap();
+  }
+
+  static void release() { is_in_use_ = false; }
 
   template <int To>
   void clear() {

@@ -66,7 +66,7 @@ class AmxInt16Kernel {
       for (int64_t run = 0; run * kRun < batch.count; ++run) {
         Floats totals[kSquare] = {};
         // While the unit multiplies one segment, the vector registers decode the next and scale
-        // the last.
+        // the previous one.
         decode(0);
         for (int64_t segment = 0; segment <= segments_; ++segment) {
           if (segment + 1 < segments_) decode(segment + 1);

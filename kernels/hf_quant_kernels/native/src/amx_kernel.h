@@ -39,8 +39,9 @@ class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
 
  private:
   // A panel fills most of the first-level cache. Padding keeps its rows in different cache sets.
-  static constexpr int kPanelChunks = 320 / kChunkWords, kRowWords = 320 + kLanes;
-  static constexpr int kVectors = kBatchTokens / kLanes + 1;
+  static constexpr int kLongestRow = 320, kRowWords = kLongestRow + kLanes;
+  static constexpr int kPanelChunks = kLongestRow / kChunkWords;
+  static constexpr int kVectors = kBatchTokens / kLanes + 1;  // in a row of results, also padded
 
   void decode_panel(int64_t first_row, int64_t rows, int64_t first, int64_t end) {
     for (int64_t row = 0; row < kAmxRows; row += kTileRows) {

@@ -37,7 +37,7 @@ HFQ_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
 // infinity gives a NaN scale, and so a NaN result.
 inline float round_segment(float* x, int64_t count) {
   const int32_t largest = largest_bits(x, count);
-  if (largest >> 23 == 255) {
+  if (largest >= 0x7F7FFE00) {  // also the few floats that would round to infinity
     std::fill_n(x, count, 0.f);
     return __builtin_nanf("");
   }

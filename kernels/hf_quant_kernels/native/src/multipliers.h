@@ -2,7 +2,8 @@
 //
 // A `Line` holds one number for each of a pass's queries. `multiply` sets sums[r] to the sum over k
 // of rows[r * row_stride + k] * lines[k], for `count` rows. If `kept` is not null, it adds the
-// earlier sums[r] times *kept. Callers pad `count` to kRows and `words` to kWords.
+// earlier sums[r] times *kept. `words` is a multiple of kWords. `rows` and `sums` have room for
+// `count` rounded up to kRows.
 #pragma once
 
 #include "amx.h"

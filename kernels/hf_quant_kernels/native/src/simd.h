@@ -44,7 +44,9 @@ constexpr bool kHasBfloat16 = true;  // the build for tests emulates it
 #else
 constexpr bool kHasBfloat16 = false;
 #endif
-#if defined(__AMX_BF16__) || defined(__AMXBF16__) || defined(HFQ_EMULATE_AMX)
+// The compiler's own macro would not do: a user's -march=native sets it in every build, and only
+// one build asks Linux for the use of AMX.
+#if defined(HFQ_AMX)
 constexpr bool kHasAmx = true;  // see amx.h
 #else
 constexpr bool kHasAmx = false;

@@ -56,7 +56,8 @@ class Tasks {
         supply.drain([&](int64_t task) {
           if (!job || task < job->first || task >= job->end) {
             for (job = jobs_.data(); task >= job->end;) ++job;
-            worker.reset();  // the next worker can then have the same memory
+            // The next worker may need this one's matrix unit (see amx.h), and reuses its memory.
+            worker.reset();
             worker = job->make_worker();
           }
           worker->run(task - job->first);
