@@ -1,6 +1,7 @@
 """PEFT's and Transformers' ordinary ways to train, save, load and switch adapters."""
 
 import copy
+import itertools
 import pickle
 import sys
 import warnings
@@ -106,7 +107,10 @@ def test_switching_combining_disabling_and_deleting_adapters():
         yield logits(model.unload())
 
     actual, expected = list(states(packed_model())), list(states(twin(packed_model())))
-    assert len({each.sum().item() for each in actual}) == 4
+    assert all(relative_error(a, b) > 1e-3 for a, b in itertools.combinations(actual[:4], 2))
+    assert torch.equal(actual[4], actual[0])
+    # Once the adapters are unloaded the layers are fused again, and sum in another order.
+    assert relative_error(actual[5], actual[3]) < 1e-5
     for ours, theirs in zip(actual, expected, strict=True):
         assert relative_error(ours, theirs) < 1e-5
 

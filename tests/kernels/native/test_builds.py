@@ -16,7 +16,11 @@ SOURCES = Path(builds.__file__).with_name("src")
 EXERCISE = Path(__file__).with_name("exercise")
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 TWO_CODECS = ["-include", str(EXERCISE / "two_codecs.h")]
-ADDRESSES = ["-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
+ADDRESSES = [
+    "-fsanitize=address",
+    "-fno-sanitize-address-use-after-scope",
+    "--param=asan-instrumentation-with-call-threshold=0",  # calls compile faster than inline checks
+]
 THREADS_AND_UNDEFINED = [
     "-fsanitize=thread,undefined",
     "-fno-sanitize-recover=all",
@@ -45,20 +49,13 @@ def fastest_flags():
     return builds.builds_for_this_machine()[next(iter(bindings.runnable_builds()))].flags
 
 
-def portable_sixteen_lanes():
-    # The code stays portable with the machine's flags, but the compiler has fewer vectors to
-    # split, which is slow.
-    flags = [flag for flag in fastest_flags() if not re.search("bf16|AMX", flag)]
-    return [*flags, "-DHFQ_LANES=16"]
-
-
 def exercise(folder, flags, compiler="g++", launcher=(), openmp=None, sanitizers=()):
     """Build exercise/ with the library's sources, run it, and return its vector width.
 
     `openmp` is the runtime to link, as an option or a source file. Without it there is one thread.
     The `sanitizers` options apply to the library alone, as they would only slow the checks down.
     """
-    flags = [*builds.COMMON_FLAGS, "-O1", *flags, f"-I{SOURCES}"]
+    flags = [*builds.COMMON_FLAGS, "-O1", "-fno-tree-vectorize", *flags, f"-I{SOURCES}"]
     compile_only, runtime = (["-c", "-fopenmp"], [openmp]) if openmp else (["-c"], [])
 
     def build(source):
@@ -105,16 +102,20 @@ def test_the_fastest_build_under_the_thread_and_undefined_behaviour_sanitizers(t
     assert (lanes == 16) == ("-mavx512f" in fastest_flags())
 
 
-@needs("clang++")
-def test_sixteen_lanes_on_any_processor(tmp_path):
-    """AVX-512's width in portable code, for machines without it; and Clang, as macOS has it."""
-    assert exercise(tmp_path, portable_sixteen_lanes(), "clang++") == 16
-
-
-def test_an_emulated_matrix_unit_under_the_address_sanitizer(tmp_path):
-    """Few machines have AMX, and the sanitizer cannot see what the real unit reads and writes."""
-    flags = [*portable_sixteen_lanes(), "-DHFQ_AMX", *TWO_CODECS]
+def test_sixteen_lanes_and_amx_emulated_under_the_address_sanitizer(tmp_path):
+    """Few machines have both, and the sanitizer cannot see what the real unit reads and writes."""
+    # The code stays portable with the machine's flags, but the compiler has fewer vectors to
+    # split, which is slow.
+    flags = [flag for flag in fastest_flags() if "bf16" not in flag]
+    flags += ["-DHFQ_LANES=16", "-DHFQ_AMX", *TWO_CODECS]
     assert exercise(tmp_path, flags, sanitizers=ADDRESSES) == 16
+
+
+@needs("clang++")
+def test_the_fastest_build_with_clang(tmp_path):
+    """Clang is the compiler that macOS has."""
+    lanes = exercise(tmp_path, [*fastest_flags(), *TWO_CODECS], "clang++")
+    assert (lanes == 16) == ("-mavx512f" in fastest_flags())
 
 
 @needs("clang++")
