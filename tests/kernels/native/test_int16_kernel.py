@@ -137,7 +137,7 @@ def test_extreme_scales(weights, isa):
 
 
 def test_zero_and_non_finite_rows_keep_to_themselves(isa):
-    x, weight = torch.randn(8, COLUMNS), make(FORMATS[6])
+    x, weight = torch.randn(8, COLUMNS), make(Format.of("int4", column_scale=False))
     x[0], x[1, 5], x[2, -1], x[3, :SEGMENT] = 0, torch.nan, -torch.inf, 0
     x[7, 0] = torch.finfo(torch.float32).max  # it rounds to infinity
     out = multiply(isa, x, weight)
