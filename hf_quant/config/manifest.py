@@ -6,7 +6,7 @@ from hf_quant_kernels.formats import Format, Layout
 
 from .recipe import require_names, tidy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads
 MOST_WEIGHTS = 1_000_000
 LARGEST_DIMENSION = 2**31 - 1
 # Every entry of a version-1 manifest has these keys. They are spelled out, so that a new field of
@@ -32,7 +32,14 @@ def write_manifest(manifest: Manifest) -> dict[str, Any]:
         }
         for layout, tensors in names.items()
     ]
-    return {"format_version": FORMAT_VERSION, "packed": packed}
+    # The oldest version that will do is written, so that as many releases as possible can read it.
+    version = max((first_version_with(layout.format) for layout in names), default=1)
+    return {"format_version": version, "packed": packed}
+
+
+def first_version_with(fmt: Format) -> int:
+    """The oldest checkpoint version that can hold a format."""
+    return 2 if fmt.is_compact else 1
 
 
 def read_manifest(config: dict[str, Any]) -> Manifest | None:

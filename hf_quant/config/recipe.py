@@ -9,11 +9,12 @@ import torch
 
 from hf_quant_kernels.checks import require_choice
 from hf_quant_kernels.formats import FAMILIES, PER_ROW, Format, Layout
+from hf_quant_kernels.formats.compact import COMPACT, COMPACT_GROUP_SIZE
 
 FP6_LLM = "wf6af16"  # a preset: fp6_e3m2 in whole rows, rounded as FP6-LLM rounds it
 WEIGHTS = (*FAMILIES, FP6_LLM)
 METHODS = ("search", "nearest", "calibrated")
-SETTINGS = ("weights", "group_size", "symmetric", "activations", "method")
+SETTINGS = ("weights", "group_size", "symmetric", "activations", "method", "compact_scales")
 
 
 class Recipe(NamedTuple):
@@ -29,7 +30,10 @@ class Recipe(NamedTuple):
         *stack, rows, columns = shape
         fmt = self.format
         if fmt.group_size >= columns and not fmt.is_mx:
-            fmt = replace(fmt, group_size=PER_ROW)  # one group either way, but less padding
+            # The row is one group either way. This form has less padding, and a lone scale gains
+            # nothing from being compact.
+            scale_dtype = "float16" if fmt.is_compact else fmt.scale_dtype
+            fmt = replace(fmt, group_size=PER_ROW, scale_dtype=scale_dtype)
         if self.portable and not fmt.is_mx:  # other tools keep scales in the model's dtype
             names = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
             fmt = replace(fmt, scale_dtype=names.get(dtype, "float32"))
@@ -44,15 +48,33 @@ def make_recipe(
     method: str = "search",
     portable: bool = False,
     backend: str = "auto",
+    compact_scales: bool | None = None,
 ) -> Recipe:
     require_choice("weights", weights, WEIGHTS)
     require_choice("method", method, METHODS)
+    require_choice("compact_scales", compact_scales, (None, True, False))
     if weights == FP6_LLM:
         require_choice(f"group_size for {FP6_LLM}", group_size, (None, PER_ROW))
         weights, method = "fp6_e3m2", FP6_LLM
     fmt = Format.of(weights, group_size, symmetric, activations=activations)
     column_scale = method in ("search", "calibrated") and not (portable or fmt.is_mx)
+    if compact_scales is None:
+        is_left_to_us = group_size is None and method != "nearest" and not portable
+        compact_scales = is_left_to_us and not fmt.symmetric and fmt.element.bits < 8
+    if compact_scales:
+        fmt = _with_compact_scales(fmt, group_size, portable)
     return Recipe(replace(fmt, column_scale=column_scale), method, portable, backend)
+
+
+def _with_compact_scales(fmt: Format, group_size: int | None, portable: bool) -> Format:
+    if portable:
+        raise ValueError("compact_scales=True cannot be portable: no other tool reads such scales.")
+    if fmt.symmetric:
+        advice = "" if fmt.element.is_float else " Pass symmetric=False."
+        raise ValueError(f"compact_scales=True needs asymmetric integers, not {fmt}.{advice}")
+    if group_size == PER_ROW:
+        raise ValueError("compact_scales=True needs groups, but group_size=-1 is a whole row.")
+    return replace(fmt, group_size=group_size or COMPACT_GROUP_SIZE, scale_dtype=COMPACT)
 
 
 def needs_data(methods: Collection[str], target_bits: float | None) -> bool:
@@ -63,7 +85,17 @@ def needs_data(methods: Collection[str], target_bits: float | None) -> bool:
 def inherit(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Apply `changes` to `base`. A setting of `base` that the new format cannot have is reset."""
     unfit = _unfit_settings(changes.get("weights", base["weights"]), base)
-    return {**base, **dict.fromkeys(unfit), **changes}
+    settings = {**base, **dict.fromkeys(unfit), **changes}
+    if "compact_scales" not in changes and not _can_be_compact(settings):
+        settings["compact_scales"] = None
+    return settings
+
+
+def _can_be_compact(settings: Mapping[str, Any]) -> bool:
+    if settings["weights"] not in tuple(FAMILIES) or settings["group_size"] == PER_ROW:
+        return False
+    symmetric = settings["symmetric"]
+    return not (FAMILIES[settings["weights"]].symmetric if symmetric is None else symmetric)
 
 
 def _unfit_settings(weights: Any, settings: Mapping[str, Any]) -> Iterator[str]:

@@ -47,6 +47,9 @@ class HfQuantConfig(QuantizationConfigMixin):
             "mxfp6_e2m3", "mxfp6_e3m2", or the preset "wf6af16".
         group_size: Weights to a scale: 16, a multiple of 32, or -1 for a whole row.
         symmetric: Whether integers go without a zero point.
+        compact_scales: Whether a group's scale and zero take one byte each. By default they do, in
+            groups of 32, for asymmetric integers under 8 bits, unless `group_size` is given, the
+            method is "nearest" or `portable` is on.
         activations: "int8" for integer products, or an MX format, which is emulated.
         method: "search", the best without data; "calibrated", the best; or "nearest", plain
             min-max rounding.
@@ -64,7 +67,9 @@ class HfQuantConfig(QuantizationConfigMixin):
         fused: Run recognised layers as fused operations, where that is safe. Not saved.
     """
 
-    fused = True  # for configs in release 1's pickles, which lack the attribute
+    # These serve the configs in release 1's pickles, which lack the attributes.
+    fused = True
+    compact_scales: bool | None = False
 
     def __init__(
         self,
@@ -72,6 +77,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         *,
         group_size: int | None = None,
         symmetric: bool | None = None,
+        compact_scales: bool | None = None,
         activations: str | None = None,
         method: str = "search",
         dataset: str | Iterable[Any] | None = None,
@@ -92,6 +98,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.weights = tidy(weights)
         self.group_size = tidy(group_size)
         self.symmetric = tidy(symmetric)
+        self.compact_scales = tidy(compact_scales)
         self.activations = tidy(activations)
         self.method = tidy(method)
         self.dataset = None if dataset is None else take_items(dataset)
@@ -126,7 +133,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         require_choice("fused", self.fused, (True, False))
         require_choice("portable", self.portable, (True, False))
         base = {name: getattr(self, name) for name in SETTINGS}
-        make_recipe(**base)
+        self._recipe(base)
         variants = {
             f"overrides[{key!r}]": inherit(base, each) for key, each in self.overrides.items()
         }
@@ -134,7 +141,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         for where, settings in variants.items():
             try:
                 if settings:
-                    make_recipe(**settings)
+                    self._recipe(settings)
             except ValueError as error:
                 raise ValueError(f"In {where}: {error}") from None
         if self._role_settings("embeddings").get("activations"):
@@ -152,7 +159,12 @@ class HfQuantConfig(QuantizationConfigMixin):
         given = getattr(self, role)
         if given is None:
             return {}
-        return {"weights": self.weights, "method": self.method, **tidy_settings(role, given)}
+        # A role has its own group size. A config that names one keeps float scales throughout.
+        compact = self.compact_scales
+        if compact is None and self.group_size is not None:
+            compact = False
+        base = {"weights": self.weights, "method": self.method, "compact_scales": compact}
+        return inherit(dict.fromkeys(SETTINGS) | base, tidy_settings(role, given))
 
     def role_recipe(self, role: str) -> Recipe | None:
         """The recipe for "embeddings" or "lm_head", or None if that weight stays float."""

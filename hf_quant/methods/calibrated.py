@@ -12,7 +12,8 @@ from hf_quant_kernels.formats import Format, Layout, PackedWeight
 from ..config.recipe import Recipe
 from . import gptq, quantize_weight
 from .gptq import StackedGrid
-from .grid import Columns, Grid, store, stored_scales
+from .grid import Columns, Grid, store
+from .precision import as_stored
 from .search import Search, column_hints
 
 PASSES = 2
@@ -146,5 +147,5 @@ def _solve(
 
 
 def _as_stored(grid: StackedGrid, fmt: Format) -> StackedGrid:
-    scales = grid.scales if fmt.is_mx else stored_scales(grid.scales, fmt).float()
-    return StackedGrid(scales, grid.zeros.half().float(), grid.group_size)
+    scales, zeros = as_stored(grid.scales.mT, grid.zeros.mT, fmt)
+    return StackedGrid(scales.mT.contiguous(), zeros.mT.contiguous(), grid.group_size)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import Format, Layout, PackedWeight
-from hf_quant_kernels.formats.microscaling import encode_e8m0
-from hf_quant_kernels.formats.table import SCALE_DTYPES
 from hf_quant_kernels.formats.weight import as_bytes, encode_values, pack_codes
 from hf_quant_kernels.tiling import row_slices
+
+from .precision import stored_numbers
 
 # float16 is subnormal below 2**-14. Down to here a scale is off by 0.4% at most, which moves only
 # the ends of the range, because codes are picked for the scale as it is stored.
@@ -100,10 +100,12 @@ def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -
     packed = PackedWeight.empty(layout, matrices.device)
     for expert, (matrix, grid) in enumerate(zip(matrices, grids, strict=True)):
         one = packed if layout.experts is None else packed.expert(expert)
-        one.scales.copy_(as_bytes(stored_scales(grid.scales, fmt)))
-        for part, numbers in ((one.zeros, grid.zeros), (one.column_scale, grid.column_scale)):
-            if part is not None and numbers is not None:
-                part.copy_(as_bytes(numbers.half()))
+        numbers = stored_numbers(grid.scales, grid.zeros, fmt)
+        for part, stored in zip((one.scales, one.zeros), numbers, strict=True):
+            if part is not None and stored is not None:
+                part.copy_(stored)
+        if one.column_scale is not None and grid.column_scale is not None:
+            one.column_scale.copy_(as_bytes(grid.column_scale.half()))
         scales, zeros = one.float_scales(), one.float_zeros()
         for rows, tile in float_tiles(matrix, grid.column_scale):
             if layout.padded_columns > layout.columns:
@@ -112,10 +114,3 @@ def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -
             codes = method.encode(groups, scales[rows], None if zeros is None else zeros[rows], fmt)
             one.qweight[rows] = pack_codes(codes.flatten(1)[:, : layout.columns], layout)
     return packed
-
-
-def stored_scales(scales: Tensor, fmt: Format) -> Tensor:
-    if fmt.is_mx:
-        return encode_e8m0(scales)
-    dtype = SCALE_DTYPES[fmt.scale_dtype]
-    return scales.clamp(max=torch.finfo(dtype).max).to(dtype)

@@ -11,6 +11,7 @@ from hf_quant_kernels.formats.elements import decode_float, encode_float
 
 from .grid import Columns, Method, float_tiles
 from .nearest import min_max_grid, mx_scale
+from .precision import zero_range
 
 ROUNDS = 2  # of rounding to the grid and refitting it, from each starting range
 # The shares by which a starting range is cut at each end. A negative one widens it.
@@ -42,10 +43,10 @@ class Search(Method):
         starts = _starts(fmt, self.thorough)
         scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
-        # A group whose values are far from 0 can get a zero point so large that float16 would round
-        # it by much of a step. Such a group gets the min-max grid, which includes 0.
-        highest = fmt.value_range[1]
-        unusable = ~((scale > 0) & (zero >= -highest) & (zero <= 2 * highest))
+        # A group whose values are far from 0 can get a zero point that cannot be stored. Such a
+        # group gets the min-max grid, which includes 0.
+        lowest, highest = zero_range(fmt)
+        unusable = ~((scale > 0) & (zero >= lowest) & (zero <= highest))
         if unusable.any():
             scale[unusable], zero[unusable] = min_max_grid(groups[unusable], fmt)
         return scale, zero.round_().abs_() if self.portable else zero

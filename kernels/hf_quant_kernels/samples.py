@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .formats import Format, Layout, PackedWeight
+from .formats.compact import LARGEST_BYTE, join_scales
 from .formats.elements import FP6_E3M2, Element
 from .formats.table import SCALE_DTYPES
 from .formats.weight import as_bytes
@@ -30,12 +31,20 @@ def random_weight(layout: Layout, generator: torch.Generator) -> PackedWeight:
 
     qweight = uniform((*stack, layout.rows, layout.words * 4), 0, 256, torch.uint8)
     step = 1 / fmt.element.largest
-    low, high = (120, 126) if fmt.is_mx else (step / 4, step)
+    if fmt.is_compact:
+        row_scale = uniform((*stack, layout.rows, 1), step / 512, step / 256, torch.bfloat16)
+        multiples = uniform(grid, 64, LARGEST_BYTE + 1, torch.uint8)
+        scales = join_scales(multiples, row_scale.view(torch.bfloat16))
+        zeros = uniform(grid, 0, LARGEST_BYTE + 1, torch.uint8)
+    else:
+        low, high = (120, 126) if fmt.is_mx else (step / 4, step)
+        scales = uniform(grid, low, high, SCALE_DTYPES[fmt.scale_dtype])
+        zeros = None if fmt.symmetric else uniform(grid, 0, fmt.value_range[1], torch.float16)
     return PackedWeight(
         layout,
         qweight.view(torch.int32),
-        uniform(grid, low, high, SCALE_DTYPES[fmt.scale_dtype]),
-        None if fmt.symmetric else uniform(grid, 0, (1 << fmt.element.bits) - 1, torch.float16),
+        scales,
+        zeros,
         uniform((*stack, layout.columns), 0.5, 2, torch.float16) if fmt.column_scale else None,
     )
 

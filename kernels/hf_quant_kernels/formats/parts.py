@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .compact import ROW_SCALE_BYTES
 from .table import PER_ROW, SCALE_DTYPES, Format
 
 
@@ -52,11 +53,14 @@ class Part(NamedTuple):
 
 
 def _scale_bytes(layout: Any) -> int:
-    return layout.groups * SCALE_DTYPES[layout.format.scale_dtype].itemsize
+    of_groups = layout.groups * SCALE_DTYPES[layout.format.scale_dtype].itemsize
+    return of_groups + (ROW_SCALE_BYTES if layout.format.is_compact else 0)
 
 
 def _zero_bytes(layout: Any) -> int:
-    return 0 if layout.format.symmetric else layout.groups * torch.float16.itemsize
+    if layout.format.symmetric:
+        return 0
+    return layout.groups * (1 if layout.format.is_compact else torch.float16.itemsize)
 
 
 def _column_scale_bytes(layout: Any) -> int:

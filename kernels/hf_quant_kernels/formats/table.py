@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..checks import require_choice
+from .compact import COMPACT
 from .elements import FP4, FP6_E2M3, FP6_E3M2, FP8_E4M3, Element, integer
 from .microscaling import BLOCK_SIZE
 from .packing import block_size
@@ -40,6 +41,7 @@ SCALE_DTYPES = {
     "bfloat16": torch.bfloat16,
     "float32": torch.float32,
     "e8m0": torch.uint8,
+    COMPACT: torch.uint8,
 }
 LARGEST_GROUP = 1 << 20
 
@@ -63,7 +65,7 @@ class Format:
         require_choice("symmetric", self.symmetric, (True, False))
         require_choice("column_scale", self.column_scale, (True, False))
         require_choice("activations", self.activations, ACTIVATIONS)
-        scale_dtypes = ("e8m0",) if self.is_mx else ("float16", "bfloat16", "float32")
+        scale_dtypes = ("e8m0",) if self.is_mx else ("float16", "bfloat16", "float32", COMPACT)
         require_choice("scale_dtype", self.scale_dtype, scale_dtypes)
         self._check_group_size()
         if self.element.is_float and not self.symmetric:
@@ -72,6 +74,8 @@ class Format:
             raise ValueError(f"activations='int8' needs integer weights, not {self.weights!r}.")
         if self.is_mx and self.column_scale:
             raise ValueError(f"{self.weights!r} cannot have a column scale.")
+        if self.is_compact and (self.symmetric or self.group_size == PER_ROW):
+            raise ValueError(f"Compact scales need asymmetric integers in groups, not {self}.")
 
     def _check_group_size(self) -> None:
         size = self.group_size
@@ -119,6 +123,11 @@ class Format:
     @property
     def is_mx(self) -> bool:
         return self.weights in MX_FAMILIES
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether scales and zeros are single bytes, as `compact.py` defines them."""
+        return self.scale_dtype == COMPACT
 
     @property
     def is_twos_complement(self) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .compact import split_scales, zero_step
 from .elements import decode_float, encode_float
 from .microscaling import decode_e8m0
 from .packing import pack, unpack
@@ -151,10 +152,17 @@ class PackedWeight(NamedTuple):
         """The scales as float32 [..., rows, groups]."""
         if self.layout.format.is_mx:
             return decode_e8m0(self.scales)
+        if self.layout.format.is_compact:
+            multiples, row_scale = split_scales(self.scales)
+            return multiples * row_scale
         return self.scales.view(SCALE_DTYPES[self.layout.format.scale_dtype]).float()
 
     def float_zeros(self) -> Tensor | None:
-        return None if self.zeros is None else self.zeros.view(torch.float16).float()
+        if self.zeros is None:
+            return None
+        if self.layout.format.is_compact:
+            return self.zeros.float() * zero_step(self.layout.format.element.bits)
+        return self.zeros.view(torch.float16).float()
 
     def float_column_scale(self) -> Tensor | None:
         return None if self.column_scale is None else self.column_scale.view(torch.float16).float()

@@ -5,7 +5,8 @@
 #include <cstdint>
 
 enum Status : int32_t { kOk, kOutOfMemory, kBadArgument };
-enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8 };
+// kCompact is a type of scales alone, which ../../formats/compact.py defines.
+enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8, kCompact };
 // Activation functions, numbered as in ../../gates.py. The number is also quant_gmm's act_type.
 enum Gate : int32_t { kNoGate, kRelu, kGeluTanh, kGeluErf, kGeluFast, kSilu };
 

@@ -20,7 +20,7 @@
 #endif
 }
 
-int32_t hfq_interface_version() { return 4; }
+int32_t hfq_interface_version() { return 5; }
 
 int64_t hfq_size_of(const char* name) {
 #define HFQ_STRUCT(type) \

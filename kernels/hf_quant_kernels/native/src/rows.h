@@ -176,6 +176,7 @@ class RowReader {
   // Fills the tables' entries begin .. end - 1, which count from the first group of row `first`.
   HFQ_INLINE void read_groups(int64_t first, int64_t begin, int64_t end) {
     const int64_t start = first * layout_.groups + begin, count = end - begin;
+    if (layout_.scale_type == kCompact) return read_compact_groups(first, begin, end);
     switch (layout_.scale_type) {
       case kFloat16:
         read_table<kFloat16>(weight_.scales, start, count, 0, &scales_[begin]);
@@ -191,6 +192,33 @@ class RowReader {
     }
     if (weight_.zeros)
       read_table<kFloat16>(weight_.zeros, start, count, constant_zero_, &zeros_[begin]);
+  }
+
+  // Each row's scale bytes are followed by the bfloat16 that multiplies them.
+  void read_compact_groups(int64_t first, int64_t begin, int64_t end) {
+    const int64_t groups = layout_.groups, row_bytes = groups + 2;
+    const int64_t first_row = begin < groups ? 0 : begin / groups;
+    const uint8_t *bytes = weight_.scales + (first + first_row) * row_bytes,
+                  *scales_end = weight_.scales + stack_rows() * row_bytes;
+    for (int64_t row_begin = first_row * groups; row_begin < end;
+         row_begin += groups, bytes += row_bytes) {
+      const uint32_t row_scale = uint32_t(load<uint16_t>(bytes + groups)) << 16;
+      const int64_t from = std::max(begin, row_begin), to = std::min(end, row_begin + groups);
+      read_bytes(bytes + (from - row_begin), scales_end, to - from, load<float>(&row_scale), 0,
+                 &scales_[from]);
+    }
+    read_bytes(weight_.zeros + first * groups + begin, weight_.zeros + stack_rows() * groups,
+               end - begin, float(1 << layout_.bits) / 256, constant_zero_, &zeros_[begin]);
+  }
+
+  // Writes `count` entries, and whatever follows them up to the end of a vector.
+  HFQ_INLINE static void read_bytes(const uint8_t* bytes, const uint8_t* tensor_end, int64_t count,
+                                    float times, float add, float* table) {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      prefetch(bytes, i + 512);
+      const Words numbers = widen(load_some<Bytes>(bytes + i, tensor_end - bytes - i));
+      store(table + i, to_floats(numbers) * times + add);
+    }
   }
 
   template <Type Stored>
