@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     method: str
     portable: bool = False
     backend: str = "auto"  # the one that runs the search
+    is_vocabulary: bool = False  # whether the weight is a head or an embedding
 
     def layout(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Layout:
         """The layout for a matrix [rows, columns] or a stack [experts, rows, columns]."""

@@ -12,7 +12,8 @@ from hf_quant_kernels.tiling import DEVICE_TILE_WEIGHTS
 from ..config.recipe import FP6_LLM, Recipe
 from .grid import Grid, Method, layout_that_holds, store
 from .nearest import Fp6Llm, Nearest
-from .search import Search
+from .safeguards import checked_grid, with_scales_that_hold
+from .search import Search, VocabularySearch
 
 # Quantizing on a GPU holds up to ten float32 copies of one tile.
 DEVICE_WORKSPACE_BYTES = 10 * torch.float32.itemsize * DEVICE_TILE_WEIGHTS
@@ -27,7 +28,10 @@ METHODS: dict[str, type[Method]] = {
 
 
 def method_for(recipe: Recipe) -> Method:
-    return METHODS[recipe.method](recipe.portable, recipe.backend)
+    method = METHODS[recipe.method]
+    if method is Search and recipe.is_vocabulary:
+        method = VocabularySearch
+    return method(recipe.portable, recipe.backend)
 
 
 def require_finite(name: str, weight: Tensor) -> None:
@@ -47,8 +51,8 @@ def require_finite(name: str, weight: Tensor) -> None:
 def quantize_weight(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> PackedWeight:
     """Pack a finite weight of `layout.shape`, with any strides, a tile at a time.
 
-    The result's layout has float32 scales if float16 cannot hold them. If the weight's device runs
-    out of memory, the work is done on the CPU.
+    The result's layout has wider scales if the planned ones cannot hold the weight's. If the
+    weight's device runs out of memory, the work is done on the CPU.
     """
     with contextlib.suppress(torch.OutOfMemoryError):
         return _quantize(name, weight, layout, recipe)
@@ -68,4 +72,8 @@ def _quantize(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> Pack
         grids: list[Grid] = [method.fit(matrix, layout) for matrix in matrices]
         if not all(grid.scales.isfinite().all() for grid in grids):
             raise ValueError(f"Cannot quantize {name}: its values span more than float32's range.")
+        if isinstance(method, Search):
+            pairs = zip(matrices, grids, strict=True)
+            grids = [checked_grid(matrix, grid, layout, recipe.portable) for matrix, grid in pairs]
+        layout = with_scales_that_hold(matrices, grids, layout)
         return store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), method)

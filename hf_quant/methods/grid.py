@@ -29,6 +29,10 @@ class Grid(NamedTuple):
     zeros: Tensor | None
     column_scale: Tensor | None
 
+    def select_rows(self, rows: slice | Tensor) -> "Grid":
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return Grid(self.scales[rows], zeros, self.column_scale)
+
 
 class Columns(NamedTuple):
     """What a method knows of a matrix's columns."""

@@ -9,7 +9,8 @@ from hf_quant_kernels.choose import find_helper
 from hf_quant_kernels.formats import Format
 from hf_quant_kernels.formats.elements import decode_float, encode_float
 
-from .grid import Columns, Method, float_tiles
+from .grid import Columns, Method
+from .guesses import column_hints, vocabulary_hints
 from .nearest import min_max_grid, mx_scale
 from .precision import zero_range
 
@@ -19,11 +20,11 @@ CLIPS_AT_4_BITS = (-0.015, 0.03, 0.085)
 MORE_CLIPS = (-0.03, 0.005, 0.04, 0.09, 0.15)  # for calibration and for whole zeros
 # A float format's grid repeats with each doubling, so these factors cover about one doubling.
 FLOAT_SCALES = (1, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8)
-MOST_IMPORTANCE = 64
-SMALLEST_COLUMN_SCALE = 2.0**-6  # or a column of zeros would be divided by zero
 
 
 class Search(Method):
+    hints = staticmethod(column_hints)
+
     def __init__(
         self, portable: bool = False, backend: str = "auto", thorough: bool = False
     ) -> None:
@@ -31,7 +32,7 @@ class Search(Method):
         self.thorough = thorough or portable
 
     def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
-        spread, importance = column_hints(matrix)
+        spread, importance = self.hints(matrix)
         if fmt.column_scale:
             return Columns(spread.half().float(), importance)
         return Columns(None, importance / spread**2)
@@ -52,27 +53,10 @@ class Search(Method):
         return scale, zero.round_().abs_() if self.portable else zero
 
 
-def column_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's spread, and a guess at what a squared error in it costs, relative to that.
+class VocabularySearch(Search):
+    """The search for a head or an embedding."""
 
-    Training leaves small weights on large inputs. The few inputs that matter far more than the rest
-    show as columns of unusual size, or as columns with heavy tails, in which most weights are small
-    and a few are large.
-    """
-    second, fourth = matrix.new_zeros(2, matrix.shape[1], dtype=torch.float32)
-    for _, tile in float_tiles(matrix):
-        squares = tile.div_(_or_one(tile.abs().amax(-1, keepdim=True))).square_()
-        second += squares.div_(_or_one(squares.mean(-1, keepdim=True))).sum(0)
-        fourth += squares.square_().sum(0)
-    spread = (second / _or_one(second.mean())).sqrt_().clamp_(min=SMALLEST_COLUMN_SCALE)
-    kurtosis = fourth / _or_one(second.square())
-    tails, size = kurtosis / _or_one(kurtosis.median()), spread / spread.median()
-    importance = tails.clamp_(min=1) ** 2.5 * torch.maximum(size**3, size**-0.5)
-    return spread, importance.clamp_(max=MOST_IMPORTANCE)
-
-
-def _or_one(x: Tensor) -> Tensor:
-    return torch.where(x > 0, x, 1)
+    hints = staticmethod(vocabulary_hints)
 
 
 def _starts(fmt: Format, thorough: bool = False) -> tuple[tuple[float, float], ...]:

@@ -142,7 +142,9 @@ def _recipe(group: list[str], roles: list[Role], config: HfQuantConfig) -> Recip
             f"{' and '.join(group)} are tied, so they share one format, but embeddings is "
             f"{config.embeddings!r} and lm_head is {config.lm_head!r}. Give only one of them."
         )
-    return head or embedding or next(role.value for role in roles if role is not Role.LAYER)
+    if recipe := head or embedding:
+        return recipe._replace(is_vocabulary=True)
+    return next(role.value for role in roles if role is not Role.LAYER)
 
 
 def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:

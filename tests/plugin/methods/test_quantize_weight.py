@@ -117,9 +117,10 @@ def test_a_narrow_group_far_from_zero_keeps_its_place(weights):
 )
 def test_scales_widen_only_where_float16_fails(size, expected):
     weight = torch.randn(32, 128) * size
-    packed = pack(weight, "int4")
-    assert packed.layout.format.scale_dtype == expected
-    assert relative_error(packed.decode(), weight) < NOISE["int4"]
+    for compact_scales, scale_dtype in ((False, expected), (True, "compact")):
+        packed = pack(weight, "int4", compact_scales=compact_scales)
+        assert packed.layout.format.scale_dtype == scale_dtype
+        assert relative_error(packed.decode(), weight) < NOISE["int4"]
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
