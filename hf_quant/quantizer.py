@@ -22,6 +22,7 @@ from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
 from .nn.module import PackedModule
 from .nn.restore import dequantize_model
+from .nn.ties import link_tied_slots
 
 
 @register_quantizer(QUANT_METHOD)
@@ -99,6 +100,7 @@ class HfQuantQuantizer(HfQuantizer):
         """
         activate_integrations()
         self.quantization_config = self.quantization_config.checked_copy(keep_data=False)
+        link_tied_slots(model)
         marked: list[str] = []
         host.set_quantizer(model, self)
         for prefix, submodel in host.submodels(model):

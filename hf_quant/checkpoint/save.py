@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_quant_kernels.formats import PARTS, Layout
+
 from .. import host
 from ..config import QUANT_METHOD, HfQuantConfig
 from ..config.manifest import Manifest
@@ -58,7 +60,26 @@ def tensors_to_save(
     nested = list(host.nested_configs(model.config))
     for config in nested:
         config.quantization_config = record
-    return with_markers(state, manifest, host.original_names(model, manifest) if nested else {})
+    return with_markers(
+        _as_stored(state, manifest),
+        manifest,
+        host.original_names(model, manifest) if nested else {},
+    )
+
+
+def _as_stored(state: Mapping[str, Tensor], manifest: Manifest) -> dict[str, Tensor]:
+    """`state`, with each part that is spread for several ranks gathered and folded.
+
+    Every rank must call this. Transformers gathers the other tensors afterwards.
+    """
+    stored = dict(state)
+    for name, layout in manifest.items():
+        for part, key, shape in zip(PARTS, part_names(name), layout.shapes, strict=True):
+            tensor: Any = state.get(key)
+            if part.tail(layout.format) and tensor is not None and tensor.shape != shape:
+                whole = tensor.full_tensor().cpu() if host.is_sharded(tensor) else tensor
+                stored[key] = part.fold(whole, layout)
+    return stored
 
 
 def why_unloadable(model: PreTrainedModel, given: Mapping[str, Tensor] | None) -> str | None:
@@ -70,14 +91,20 @@ def why_unloadable(model: PreTrainedModel, given: Mapping[str, Tensor] | None) -
         return None
     if missing := missing_weights(model, given):
         return f"the given state_dict lacks {missing[0]}"
-    parts = (part for name in describe(model) for part in part_names(host.state_key(name)))
-    for key in filter(given.__contains__, parts):
-        if key not in own or (given[key].shape, given[key].dtype) != (
-            own[key].shape,
-            own[key].dtype,
-        ):
-            return f"{key} in the given state_dict was packed in another format"
+    for name, layout in describe(model).items():
+        for index, key in enumerate(part_names(host.state_key(name))):
+            if key in given and not _fits(given[key], own.get(key), index, layout):
+                return f"{key} in the given state_dict was packed in another format"
     return None
+
+
+def _fits(given: Tensor, own: Tensor | None, index: int, layout: Layout) -> bool:
+    """Whether a save would write `given` as part number `index` must be stored."""
+    if not host.is_sharded(given):
+        given = PARTS[index].fold(given, layout)
+    elif own is not None and (given.shape, given.dtype) == (own.shape, own.dtype):
+        return True
+    return layout.mismatch(index, given.shape, given.dtype) is None
 
 
 def with_markers(

@@ -139,6 +139,11 @@ def never_saved_keys(model: PreTrainedModel) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. Importing that class would take a while."""
+    return hasattr(tensor, "device_mesh")
+
+
 def local_tensor(tensor: Tensor) -> Tensor:
     """The tensor that holds this rank's data. Unlike `to_local()`, it is not a view."""
     return getattr(tensor, "_local_tensor", tensor)

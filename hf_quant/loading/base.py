@@ -1,7 +1,7 @@
 """What both kinds of load share."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from .sharding import Sharding
 
 class Load(ABC):
     """One call of `from_pretrained`. Making it changes nothing; `prepare` changes the model."""
+
+    reads_packed: ClassVar[bool] = False  # Whether the checkpoint holds packed tensors.
 
     def __init__(
         self, model: PreTrainedModel, config: HfQuantConfig, device_map: Any, plan: Plan
@@ -68,7 +70,7 @@ class Load(ABC):
         for site in self.sites:
             if Sharding.applies_to(site):
                 self.shardings[site.name] = Sharding(site)
-                self.shardings[site.name].reserve(site.slot.layout)
+                self.shardings[site.name].reserve(site.slot.layout, self.reads_packed)
         for target, source in host.declared_ties(self.model).items():
             on_disk = [host.goes_to_disk(self.device_map, name) for name in (target, source)]
             if source in self.parts and on_disk[0] != on_disk[1]:

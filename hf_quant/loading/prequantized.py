@@ -21,6 +21,8 @@ from .base import Load
 
 
 class PrequantizedLoad(Load):
+    reads_packed = True
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -192,6 +194,8 @@ class PrequantizedLoad(Load):
         for key, *_ in loading_info.mismatched_keys:
             if key in self.parts:
                 raise CheckpointError(f"{key} in the checkpoint does not have its format's shape.")
+        for sharding in self.shardings.values():
+            sharding.cut_stored_rows()
         if not self.files_are_checked:
             for site in self.sites:
                 weight = site.module.packed(site.attribute)

@@ -17,6 +17,7 @@ from ..host.entry_points import activate_integrations
 from .lazy_weight import LazyWeight
 from .low_rank import LowRank
 from .markers import format_tag, is_marker, marker_tag
+from .state_dicts import change_layout, mismatches, other_layout, parts_in
 
 FORMAT_TAGS = "hf_quant_formats"  # the key of each weight's format in a state dict's metadata
 
@@ -66,6 +67,11 @@ class Slot:
     dtype: torch.dtype  # of the float weight; it follows the module's casts
     layout: Layout
     shard: Layout | None = None  # this rank's part of it, under tensor or expert parallelism
+    # The planned layout, if its scales are compact. The weight may have come out otherwise.
+    compact_layout: Layout | None = None
+    # The slots that were tied to this one, each with its module's parameters. Those that still
+    # share its tensors must follow a change of its layout.
+    tied: tuple[tuple["Slot", dict[str, Any]], ...] = field(default=(), compare=False, repr=False)
     names: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -74,6 +80,11 @@ class Slot:
     @property
     def float_nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def column_pieces(self) -> int:
+        """Into how many pieces the ranks cut the columns. The parameters are spread for them."""
+        return 1 if self.shard is None else self.layout.columns // self.shard.columns
 
 
 class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
@@ -129,7 +140,7 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
     def is_split(self, attribute: str) -> bool:
         """Whether this weight is split across ranks, by tensor parallelism or by FSDP."""
         slot = self.slots[attribute]
-        return slot.shard is not None or hasattr(getattr(self, slot.names[0]), "device_mesh")
+        return slot.shard is not None or host.is_sharded(getattr(self, slot.names[0]))
 
     def decode(self, attribute: str, dtype: torch.dtype | None = None) -> Tensor:
         """The float weight, shaped as the float module has it."""
@@ -178,16 +189,32 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any, **named: Any
     ) -> None:
-        faults = []
+        faults, changes = [], []
         for name, slot in self.slots.items():
             tag = local_metadata.get(FORMAT_TAGS, {}).get(name)
             if is_marker(state_dict.get(prefix + name)):
                 tag = marker_tag(state_dict.pop(prefix + name))
-            faults += _mismatches(state_dict, prefix, slot, tag)
+            given = parts_in(state_dict, prefix, slot, tag)
+            state_dict.update({prefix + slot.names[index]: each for index, each in given.items()})
+            found = mismatches(given, prefix, slot, tag)
+            layout = other_layout(given, slot, tag) if found else None
+            if layout and self._owns_memory(name, local_metadata):
+                changes.append((slot, layout, given))
+            else:
+                faults += found
         if faults:  # copy nothing, since new codes with old scales would decode to noise
             (named["error_msgs"] if "error_msgs" in named else rest[3]).extend(faults)
-        else:
-            super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
+            return
+        for change in changes:
+            change_layout(self, *change)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
+
+    def _owns_memory(self, attribute: str, local_metadata: Any) -> bool:
+        """Whether a load puts this weight in the module alone, so that its shapes may change."""
+        if self.is_split(attribute) or host.is_offloaded_module(self):
+            return False
+        is_assigned = local_metadata.get("assign_to_params_buffers", False)
+        return is_assigned or not self.packed(attribute).qweight.is_meta
 
     def extra_repr(self) -> str:
         formats = (f"{name}={slot.layout.format}" for name, slot in self.slots.items())
@@ -204,20 +231,6 @@ def _read_weight(module: nn.Module, name: str, dtype: torch.dtype, device: torch
     if isinstance(module, PackedModule) and name in module.slots:
         return module.decode(name, dtype).to(device)
     return getattr(module, name).detach().to(device, dtype, copy=True)
-
-
-def _mismatches(state: dict[str, Any], prefix: str, slot: Slot, tag: int | None) -> list[str]:
-    """List why a state dict's tensors do not fit a slot. Torch would cast or skip them silently."""
-    layout, faults = slot.layout, []
-    for index, name in enumerate(slot.names):
-        given = state.get(prefix + name)
-        if not isinstance(given, Tensor):
-            continue
-        if tag not in (None, format_tag(layout.format)):
-            return [f"{prefix}{slot.attribute} was packed in another format than {layout.format}."]
-        if mismatch := layout.mismatch(index, given.shape, given.dtype):
-            faults.append(f"{prefix}{name} {mismatch}.")
-    return faults
 
 
 _classes: dict[tuple[type, type], type[PackedModule]] = {}

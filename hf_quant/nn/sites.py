@@ -121,6 +121,7 @@ def add_slot(site: Site, layout: Layout, backend: str, is_head: bool) -> None:
             site.parent.float_class = type(site.parent)
             host.change_class(site.parent, site.kind.parent_class)
     slot = Slot(site.attribute, site.orientation, tuple(weight.shape), weight.dtype, layout)
+    slot.compact_layout = layout if layout.format.is_compact else None
     module.slots[site.attribute] = slot
     module.set_packed(site.attribute, PackedWeight.empty(layout, "meta"))
 

@@ -1,14 +1,15 @@
 """Weights that are tied share their packed tensors too."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
 from hf_quant_kernels.formats import PARTS, Layout
 
 from .. import host
-from .module import part_names
-from .sites import Site
+from .module import Slot, part_names
+from .sites import Site, find_sites
 
 
 def tie_groups(model: nn.Module) -> dict[str, list[str]]:
@@ -69,6 +70,17 @@ def drop_stale_ties(model: nn.Module) -> None:
 
     if any(is_part(name) and name not in parameters for name in _tied_names(model)):
         host.rewrite_ties(model, rewrite)
+
+
+def link_tied_slots(model: nn.Module) -> None:
+    """Tell each slot which others share its tensors now."""
+    groups: dict[tuple[int, ...], list[tuple[Slot, dict[str, Any]]]] = {}
+    for site in find_sites(model).values():
+        if site.is_packed:
+            groups.setdefault(identity(site), []).append((site.slot, site.module._parameters))
+    for group in groups.values():
+        for slot, _ in group:
+            slot.tied = tuple(each for each in group if each[0] is not slot)
 
 
 def _tied_names(model: nn.Module) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .compact import ROW_SCALE_BYTES
 from .table import PER_ROW, SCALE_DTYPES, Format
@@ -26,6 +27,10 @@ class Part(NamedTuple):
 
     Its shape is the stack's size if there is a stack, then the weight's rows if `has_rows`, then
     `width(layout)`. A width of 0 means that the format has no such tensor.
+
+    The last `tail(format)` entries of a row belong to the row as a whole, so each piece of a cut
+    along the columns needs them. The *spread* form of a part repeats them after each piece's share.
+    It can be cut evenly, and every piece of it is the stored form of that piece of the weight.
     """
 
     name: str
@@ -34,9 +39,11 @@ class Part(NamedTuple):
     width: Callable[[Any], int]
     # Whether the last axis holds one entry for each group, and so only one where a group is a row.
     is_per_group: bool = False
+    tail: Callable[[Format], int] = lambda fmt: 0
 
-    def shape(self, layout: Any) -> tuple[int, ...] | None:
-        width = self.width(layout)
+    def shape(self, layout: Any, pieces: int = 1) -> tuple[int, ...] | None:
+        """The stored shape, or that of the form that is spread for several pieces."""
+        width = self.width(layout) + (pieces - 1) * self.tail(layout.format)
         leading = layout.shape[:-1] if self.has_rows else layout.shape[:-2]
         return (*leading, width) if width else None
 
@@ -51,10 +58,37 @@ class Part(NamedTuple):
             return -2 if self.has_rows else None
         return -3 if self.has_rows else -2
 
+    def spread(self, tensor: Tensor, fmt: Format, pieces: int) -> Tensor:
+        """The spread form for this many pieces, each of which must have as many groups."""
+        tail = self.tail(fmt)
+        if not tail or pieces == 1:
+            return tensor
+        shares = tensor[..., :-tail].unflatten(-1, (pieces, -1))
+        tails = tensor[..., None, -tail:].expand(*shares.shape[:-1], tail)
+        return torch.cat([shares, tails], -1).flatten(-2)
+
+    def fold(self, tensor: Tensor, layout: Any) -> Tensor:
+        """The stored form of a tensor that is spread. Any other tensor is returned as it is."""
+        tail = self.tail(layout.format)
+        if not tail or tensor.is_meta or not tensor.dim():
+            return tensor
+        pieces = 1 + (tensor.shape[-1] - self.width(layout)) // tail
+        if pieces < 2 or layout.groups % pieces or tensor.shape != self.shape(layout, pieces):
+            return tensor
+        rows = tensor.unflatten(-1, (pieces, -1))
+        shares, tails = rows[..., :-tail], rows[..., -tail:]
+        if (tails != tails[..., :1, :]).any():
+            return tensor
+        return torch.cat([shares.flatten(-2), tails[..., 0, :]], -1)
+
+
+def _row_scale_bytes(fmt: Format) -> int:
+    return ROW_SCALE_BYTES if fmt.is_compact else 0
+
 
 def _scale_bytes(layout: Any) -> int:
     of_groups = layout.groups * SCALE_DTYPES[layout.format.scale_dtype].itemsize
-    return of_groups + (ROW_SCALE_BYTES if layout.format.is_compact else 0)
+    return of_groups + _row_scale_bytes(layout.format)
 
 
 def _zero_bytes(layout: Any) -> int:
@@ -70,7 +104,14 @@ def _column_scale_bytes(layout: Any) -> int:
 # In the order of `PackedWeight`'s fields.
 PARTS = (
     Part("qweight", torch.int32, has_rows=True, width=lambda layout: layout.words),
-    Part("scales", torch.uint8, has_rows=True, width=_scale_bytes, is_per_group=True),
+    Part(
+        "scales",
+        torch.uint8,
+        has_rows=True,
+        width=_scale_bytes,
+        is_per_group=True,
+        tail=_row_scale_bytes,
+    ),
     Part("zeros", torch.uint8, has_rows=True, width=_zero_bytes, is_per_group=True),
     Part("column_scale", torch.uint8, has_rows=False, width=_column_scale_bytes),
 )

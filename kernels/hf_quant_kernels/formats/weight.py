@@ -72,9 +72,15 @@ class Layout:
         parts = zip(PARTS, self.shapes, strict=True)
         return sum(math.prod(shape) * part.dtype.itemsize for part, shape in parts if shape)
 
-    def mismatch(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
-        """Why a tensor cannot be part number `index`, as words to follow its name; or None."""
-        wanted_shape, wanted_dtype = self.shapes[index], PARTS[index].dtype
+    def mismatch(
+        self, index: int, shape: tuple[int, ...], dtype: torch.dtype, pieces: int = 1
+    ) -> str | None:
+        """Why a tensor cannot be part number `index`, as words to follow its name; or None.
+
+        With several `pieces`, the tensor must be spread for a cut into that many.
+        """
+        wanted_shape = self.shapes[index] if pieces == 1 else PARTS[index].shape(self, pieces)
+        wanted_dtype = PARTS[index].dtype
         if shape == wanted_shape and dtype is wanted_dtype:
             return None
         needs = f"needs {wanted_dtype} {wanted_shape}" if wanted_shape else "has no such tensor"

@@ -1,5 +1,6 @@
 """Quantizing through from_pretrained."""
 
+import operator
 import sys
 from pathlib import Path
 
@@ -82,7 +83,9 @@ def test_experts_shrink_and_routers_stay_float(model_type, tmp_path):
     model = load(saved(tiny_model(model_type), tmp_path), "int4")
     experts = [each for name, each in packed_entries(model).items() if ".experts." in name]
     assert len(experts) == 4
-    assert all(each.nbytes < 0.3 * 2 * each.weights for each in experts)
+    for each in experts:  # 4.5 bits a weight, and two bytes for each row and each column
+        stack, rows, columns = operator.attrgetter(each.name)(model).shape
+        assert each.nbytes == each.weights * 4.5 / 8 + 2 * stack * (rows + columns)
     routers = [
         each for each in hf_quant.report(model).entries if (each.reason or "").startswith("router")
     ]

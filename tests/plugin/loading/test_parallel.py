@@ -12,6 +12,8 @@ def test_two_ranks_match_one_process(tmp_path):
         model = tiny_model(model_type, vocab_size=132, **changes)
         if model_type == "llama":  # one rank's rows need float32 scales, and the other's do not
             model.model.layers[0].mlp.up_proj.weight.data[3] *= 1e-6
+            # No byte holds the other groups' scales beside this weight's, which only one rank has.
+            model.model.layers[0].mlp.down_proj.weight.data[3, 0] = 1e3
         saved(model, tmp_path / model_type)
     worker = Path(__file__).with_name("parallel_worker.py")
     launcher = [
@@ -30,5 +32,5 @@ def test_two_ranks_match_one_process(tmp_path):
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
     )
-    assert output.count("compared ") == 7
+    assert output.count("compared ") == 11
     assert "refused" in output

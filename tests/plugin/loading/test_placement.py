@@ -88,8 +88,14 @@ def on_disk(*names):
 def test_disk_offload_stays_packed(model_type, device_map, prequantized, tmp_path):
     original, config = tiny_model(model_type), HfQuantConfig(embeddings="int8")
     original.get_input_embeddings().weight.data[3] *= 1e-6  # its scales widen while it loads
+    for name, weight in original.named_parameters():
+        if name.endswith(("o_proj.weight", "out_proj.weight")):
+            weight.data[range(8), range(8)] = 1e4  # and no byte holds the scales beside these
     source = saved(original, tmp_path / "float")
     whole = load(source, config)
+    assert "int4 g32 asym col" in {
+        each.format.removesuffix(" float32-scales") for each in packed_entries(whole).values()
+    }
     if prequantized:
         source, config = saved(whole, tmp_path / "packed"), None
     model = load(source, config, device_map=device_map, offload_folder=tmp_path / "offload")
@@ -109,6 +115,25 @@ def test_disk_offload_stays_packed(model_type, device_map, prequantized, tmp_pat
     )
     with pytest.raises(ValueError, match="offloaded"):
         model.dequantize()
+
+
+@pytest.mark.parametrize("compact", [True, False])
+def test_tensors_of_odd_sizes_are_read_from_the_checkpoints_shards(compact, tmp_path):
+    """With odd numbers of rows and groups, a tensor can start at an odd address in its file."""
+    original = tiny_model(hidden_size=96, intermediate_size=65)
+    config = HfQuantConfig(embeddings="int4", lm_head="int4", compact_scales=compact)
+    whole = unfused(hf_quant.quantize(original, config))
+    for size in ("1KB", "5KB", "7KB"):
+        folder = saved(whole, tmp_path / size, max_shard_size=size)
+        for backend in ("native", "torch"):
+            with pytest.warns(UserWarning, match="You passed"):
+                model = load(
+                    folder,
+                    HfQuantConfig(backend=backend),
+                    device_map=on_disk(*on_disk()),
+                    offload_folder=tmp_path / "offload",
+                )
+            assert relative_error(logits(model), logits(whole)) < 1e-5
 
 
 @pytest.mark.parametrize("half", ["model.embed_tokens", "lm_head"])

@@ -151,9 +151,15 @@ def test_a_model_loaded_in_inference_mode_runs_outside_it(llama):
     assert torch.equal(logits(model), logits(load(llama, "int4")))
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "llama4_text", "dbrx", "jetmoe"])
-def test_gradients_match_the_twin(model_type):
-    model = quantized(tiny_model(model_type))
+@pytest.mark.parametrize(
+    ("model_type", "compact"),
+    [
+        *((name, None) for name in ("mixtral", "gpt_oss", "llama4_text", "dbrx", "jetmoe")),
+        ("mixtral", False),
+    ],
+)
+def test_gradients_match_the_twin(model_type, compact):
+    model = quantized(tiny_model(model_type), compact_scales=compact)
     gradients = []
     for each in (model, twin(model)):
         each(TOKENS, labels=TOKENS).loss.backward()
@@ -187,9 +193,11 @@ def test_a_forked_worker_runs_after_the_parent_has_used_its_threads(threads):
     assert worker.exitcode == 0
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt_oss"])
-def test_compiles_whole_without_a_recompile_per_token(model_type):
-    model = quantized(tiny_model(model_type), embeddings="int8")
+@pytest.mark.parametrize(
+    ("model_type", "compact"), [("llama", False), ("mixtral", None), ("gpt_oss", None)]
+)
+def test_compiles_whole_without_a_recompile_per_token(model_type, compact):
+    model = quantized(tiny_model(model_type), embeddings="int8", compact_scales=compact)
     options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": "static"}
     expected = model.generate(TOKENS[:1], disable_compile=True, **options)
     graphs = []

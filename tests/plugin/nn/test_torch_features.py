@@ -25,7 +25,7 @@ def layer(weights="int4", **settings):
 
 @pytest.fixture(scope="module")
 def moe():
-    return quantized(tiny_model("mixtral"), method="nearest", embeddings="int8")
+    return quantized(tiny_model("mixtral"), embeddings="int8")
 
 
 def expert_inputs(tokens=5):
@@ -80,6 +80,7 @@ def test_formats_have_different_tags():
         for each, dtype in itertools.product(formats, ["bfloat16", "float32"])
         if not each.is_mx
     ]
+    formats += [Format(f"int{bits}", 32, False, "compact") for bits in (2, 3, 4, 5, 6, 8)]
     assert len(set(map(format_tag, formats))) == len(formats)
 
 
