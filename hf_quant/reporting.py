@@ -28,7 +28,7 @@ class Entry:
     """One weight of a model. Small tensors, such as norms and biases, are entries too."""
 
     name: str
-    format: str  # such as "int4 g64 asym col", or a float dtype's name
+    format: str  # such as "int4 g32 asym col compact-scales", or a float dtype's name
     weights: int
     nbytes: int  # 0 for a tensor that an earlier entry shares
     backend: str | None = None  # what runs one token on the weight's device; None if it is float

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from hf_quant_cli import add_commands
 from support import public_api
 from support.backends import relative_error
 from support.processes import run_python
-from support.tiny import load, logits, packed_entries, saved, unfused
+from support.tiny import load, logits, packed_entries, saved, tiny_model, unfused
 
 RELEASE = Path(__file__).parent / "data" / "release_1"
 MODELS = RELEASE / f"transformers_{transformers.__version__.rpartition('.')[0]}"
@@ -44,6 +45,7 @@ def test_a_pickled_model_runs_saves_and_dequantizes(name, tmp_path):
     assert {each.backend for each in packed_entries(model).values()} == {"native"}
     assert relative_error(logits(model, tokens), expected) < 1e-4
     reloaded = load(saved(model, tmp_path))
+    assert reloaded.config.quantization_config.compact_scales is False
     assert relative_error(logits(reloaded, tokens), expected) < 1e-4
     assert torch.equal(logits(unfused(reloaded), tokens), logits(model, tokens))
     model.dequantize()
@@ -75,6 +77,36 @@ def test_a_pickled_config_report_and_weight_open():
     assert str(model.packed().layout.format) == "int3 g32 asym col"
     assert str(values["report"]) == values["printed_report"]
     assert torch.equal(values["weight"].decode(), values["decoded"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "compact"),
+    [
+        ({}, False),
+        ({"weights": "int8", "lm_head": "int4"}, False),
+        ({"symmetric": True, "overrides": {"mlp": {"symmetric": False}}}, False),
+        ({"weights": "int8"}, None),
+        ({"group_size": 64, "embeddings": "int4"}, None),
+        ({"method": "nearest"}, None),
+    ],
+    ids=str,
+)
+def test_stored_settings_do_not_claim_compact_scales(settings, compact, tmp_path):
+    """Release 1's records and pickled configs are today's without `compact_scales`."""
+    expected = HfQuantConfig(**settings, compact_scales=compact)
+    old = HfQuantConfig(**settings)
+    del old.compact_scales
+    assert pickle.loads(pickle.dumps(old)) == expected
+    model = hf_quant.quantize(tiny_model(), expected)
+    file = saved(model, tmp_path) / "config.json"
+    config = json.loads(file.read_text())
+    del config["quantization_config"]["compact_scales"]
+    file.write_text(json.dumps(config))
+    with pytest.warns(UserWarning) as caught:
+        loaded = load(tmp_path, HfQuantConfig("int4"))
+    assert [str(each.message)[:10] for each in caught] == ["You passed"]  # Transformers' own
+    assert loaded.config.quantization_config == expected
+    assert "compact" not in str(hf_quant.report(loaded))
 
 
 def test_every_name_that_a_pickle_can_hold_resolves():

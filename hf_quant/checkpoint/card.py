@@ -76,6 +76,8 @@ def _section(config: dict[str, Any], size: int, repo_id: str, ran_own_code: bool
         if key not in NOT_SETTINGS and value not in (None, [], {})
     }
     loader, options = _loader(config, ran_own_code)
+    version = settings.get("format_version", 1)
+    release = f" in a release that reads format version {version}" if version > 1 else ""
     return f"""\
 ## Quantized with hf_quant
 
@@ -85,7 +87,7 @@ The weights take {size / 2**20:,.1f} MiB. They were made with these settings:
 {_literal(settings)}
 ```
 
-Install the `hf-quant` package, and import it before loading:
+Install the `hf-quant` package{release}, and import it before loading:
 
 ```python
 import hf_quant

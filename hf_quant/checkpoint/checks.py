@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_quant_kernels.formats import PARTS, Layout, PackedWeight
+from hf_quant_kernels.formats import PARTS, Format, Layout, PackedWeight
+from hf_quant_kernels.formats.compact import LARGEST_BYTE, split_scales
 from hf_quant_kernels.formats.microscaling import E8M0_NAN
 from hf_quant_kernels.formats.table import SCALE_DTYPES
 
@@ -70,7 +71,7 @@ class CheckpointFiles(CheckpointReader):
         """Raise unless the files hold this weight as `layout` says."""
         for index, key in enumerate(part_names(name)):
             if key in self or layout.shapes[index]:
-                can_read = _holds_floats(index) and self.has_values(key)
+                can_read = _holds_floats(index, layout.format) and self.has_values(key)
                 tensor = self.read(key) if can_read else self.meta_tensor(key)
                 check_part(key, tensor, index, layout)
         if self.has_values(name) and self.shape(name) == MARKER_SHAPE:
@@ -106,25 +107,32 @@ def _ending(key: str) -> tuple[str, ...]:
     return tuple(key.split(".")[-2:])
 
 
-def _holds_floats(index: int) -> bool:
-    return PARTS[index].name != "qweight"
+def _holds_floats(index: int, fmt: Format) -> bool:
+    name = PARTS[index].name
+    return name != "qweight" and not (name == "zeros" and fmt.is_compact)
 
 
 def check_part(key: str, tensor: Tensor, index: int, layout: Layout) -> None:
     """Check part number `index` of a packed weight: its shape, dtype and, if it has them, values.
 
-    The codes' values are not checked, as any bits are valid.
+    The values of codes and of compact zeros are not checked, as any bits are valid.
     """
     if mismatch := layout.mismatch(index, tensor.shape, tensor.dtype):
         raise CheckpointError(f"In the checkpoint, {key} {mismatch}.")
-    if tensor.is_meta or not _holds_floats(index):
+    if tensor.is_meta or not _holds_floats(index, layout.format):
         return
-    stored_as = (
-        SCALE_DTYPES[layout.format.scale_dtype] if PARTS[index].name == "scales" else torch.float16
-    )
-    numbers = tensor.clone().view(stored_as)  # A view of a file may not be aligned for this type.
-    if not (numbers != E8M0_NAN if stored_as == torch.uint8 else numbers.isfinite()).all():
+    if not _are_finite(tensor, PARTS[index].name, layout.format).all():
         raise CheckpointError(f"{key} holds NaN or infinite values.")
+
+
+def _are_finite(tensor: Tensor, part: str, fmt: Format) -> Tensor:
+    if part == "scales" and fmt.is_compact:
+        return (split_scales(tensor)[1] * LARGEST_BYTE).isfinite()
+    if part == "scales" and fmt.is_mx:
+        return tensor != E8M0_NAN
+    stored_as = SCALE_DTYPES[fmt.scale_dtype] if part == "scales" else torch.float16
+    # A view of a file may not be aligned for this type.
+    return tensor.clone().view(stored_as).isfinite()
 
 
 def require_shape(name: str, found: Collection[int], expected: Collection[int]) -> None:

@@ -216,5 +216,8 @@ def _quantizer_of_part(model: nn.Module) -> Any:
     for quantizer in map(host.quantizer_of, model.modules()):
         if isinstance(getattr(quantizer, "quantization_config", None), HfQuantConfig):
             return quantizer
-    layout = next(iter(describe(model).values()))
-    return AutoHfQuantizer.from_config(HfQuantConfig(layout.format.weights), pre_quantized=False)
+    formats = [layout.format for layout in describe(model).values()]
+    settings = HfQuantConfig(formats[0].weights)
+    if not any(fmt.is_compact for fmt in formats):
+        settings.keep_float_scales()
+    return AutoHfQuantizer.from_config(settings, pre_quantized=False)

@@ -9,8 +9,8 @@ from .recipe import require_names, tidy
 FORMAT_VERSION = 2  # the newest that this release reads
 MOST_WEIGHTS = 1_000_000
 LARGEST_DIMENSION = 2**31 - 1
-# Every entry of a version-1 manifest has these keys. They are spelled out, so that a new field of
-# `Format` does not become a key that existing checkpoints lack.
+# Every entry of a manifest of version 1 or 2 has these keys. They are spelled out, so that a new
+# field of `Format` does not become a key that existing checkpoints lack.
 FORMAT_KEYS = ("weights", "group_size", "symmetric", "scale_dtype", "column_scale", "activations")
 
 Manifest = dict[str, Layout]  # each packed weight's layout, by the float weight's name
@@ -62,7 +62,7 @@ def read_manifest(config: dict[str, Any]) -> Manifest | None:
     manifest: Manifest = {}
     for index, entry in enumerate(entries):
         try:
-            _read_entry(entry, manifest)
+            _read_entry(entry, version, manifest)
         except (TypeError, ValueError) as error:
             raise CheckpointError(
                 f"In packed[{index}] of the quantization config: {error}"
@@ -70,7 +70,7 @@ def read_manifest(config: dict[str, Any]) -> Manifest | None:
     return manifest
 
 
-def _read_entry(entry: Any, manifest: Manifest) -> None:
+def _read_entry(entry: Any, version: int, manifest: Manifest) -> None:
     keys = (*FORMAT_KEYS, "shape", "tensors")
     if not isinstance(entry, dict):
         raise TypeError(f"Expected an object with {', '.join(keys)}.")
@@ -80,6 +80,8 @@ def _read_entry(entry: Any, manifest: Manifest) -> None:
     layout = Layout(
         Format(**{key: tidy(entry[key]) for key in FORMAT_KEYS}), *_read_shape(entry["shape"])
     )
+    if (needed := first_version_with(layout.format)) > version:
+        raise ValueError(f"{layout.format} needs format_version {needed}, and not {version}.")
     names = [entry["tensors"]] if isinstance(entry["tensors"], str) else entry["tensors"]
     if not isinstance(names, list) or len(manifest) + len(names) > MOST_WEIGHTS:
         raise ValueError(

@@ -34,6 +34,7 @@ SAVED = (
 LOAD_ONLY = ("backend", "dequantize", "fused")
 DATA = ("dataset", "tokenizer")  # may be large or private, so they are neither copied nor saved
 ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
+ROLES = ("embeddings", "lm_head")
 
 Settings = str | Mapping[str, Any]
 
@@ -67,9 +68,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         fused: Run recognised layers as fused operations, where that is safe. Not saved.
     """
 
-    # These serve the configs in release 1's pickles, which lack the attributes.
-    fused = True
-    compact_scales: bool | None = False
+    fused = True  # This serves the configs in release 1's pickles, which lack the attribute.
 
     def __init__(
         self,
@@ -132,16 +131,12 @@ class HfQuantConfig(QuantizationConfigMixin):
         require_choice("dequantize", self.dequantize, (True, False))
         require_choice("fused", self.fused, (True, False))
         require_choice("portable", self.portable, (True, False))
-        base = {name: getattr(self, name) for name in SETTINGS}
+        base = self._top_settings()
         self._recipe(base)
-        variants = {
-            f"overrides[{key!r}]": inherit(base, each) for key, each in self.overrides.items()
-        }
-        variants |= {role: self._role_settings(role) for role in ("embeddings", "lm_head")}
+        variants = self._variants()
         for where, settings in variants.items():
             try:
-                if settings:
-                    self._recipe(settings)
+                self._recipe(settings)
             except ValueError as error:
                 raise ValueError(f"In {where}: {error}") from None
         if self._role_settings("embeddings").get("activations"):
@@ -151,17 +146,31 @@ class HfQuantConfig(QuantizationConfigMixin):
                 f"target_bits chooses the formats, so leave out weights={self.weights!r}. To fix "
                 "some layers' formats, use overrides."
             )
-        methods = {each["method"] for each in (base, *variants.values()) if each}
+        methods = {each["method"] for each in (base, *variants.values())}
         if self.dataset is not None and not needs_data(methods, self.target_bits):
             raise ValueError("dataset is read only by method='calibrated' and by target_bits.")
+
+    def _top_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS}
+
+    def _variants(self) -> dict[str, dict[str, Any]]:
+        """The whole settings of each override, and of each role that is set."""
+        base = self._top_settings()
+        variants = {
+            f"overrides[{key!r}]": inherit(base, each) for key, each in self.overrides.items()
+        }
+        return variants | {role: each for role in ROLES if (each := self._role_settings(role))}
 
     def _role_settings(self, role: str) -> dict[str, Any]:
         given = getattr(self, role)
         if given is None:
             return {}
-        # A role has its own group size. A config that names one keeps float scales throughout.
+        # A role has its own group size, but one that is named at the top keeps its scales float. So
+        # does one that the other role names, as the two must agree if their weights are tied.
+        roles = (tidy_settings(each, getattr(self, each) or {}) for each in ROLES)
+        sizes = (self.group_size, *(each.get("group_size") for each in roles))
         compact = self.compact_scales
-        if compact is None and self.group_size is not None:
+        if compact is None and any(size is not None for size in sizes):
             compact = False
         base = {"weights": self.weights, "method": self.method, "compact_scales": compact}
         return inherit(dict.fromkeys(SETTINGS) | base, tidy_settings(role, given))
@@ -178,11 +187,27 @@ class HfQuantConfig(QuantizationConfigMixin):
 
     def layer_recipe(self, name: str, **defaults: Any) -> Recipe:
         """The recipe for an ordinary weight. `defaults` replace the top-level settings."""
-        base = {setting: getattr(self, setting) for setting in SETTINGS} | defaults
-        return self._recipe(inherit(base, self.override_for(name)))
+        return self._recipe(inherit(self._top_settings() | defaults, self.override_for(name)))
 
     def _recipe(self, settings: Mapping[str, Any]) -> Recipe:
         return make_recipe(**settings, portable=self.portable, backend=self.backend)
+
+    def keep_float_scales(self) -> None:
+        """Make settings that leave `compact_scales` open mean what they meant in release 1.
+
+        It stays None where that makes no difference, so that they still equal the same call today.
+        """
+        self.compact_scales = None
+        recipes = map(self._recipe, (self._top_settings(), *self._variants().values()))
+        if any(recipe.format.is_compact for recipe in recipes):
+            self.compact_scales = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "compact_scales" not in state:  # Release 1 pickled it.
+            # Attributes that were set by hand are checked when the config is used, and not here.
+            with contextlib.suppress(TypeError, ValueError):
+                self.keep_float_scales()
 
     def checked_copy(self, keep_data: bool = True) -> "HfQuantConfig":
         """A separate copy. Making it checks any attribute that was set after construction."""
@@ -224,6 +249,9 @@ class HfQuantConfig(QuantizationConfigMixin):
         changes = {name: kwargs.pop(name) for name in ARGUMENTS if name in kwargs}
         config = cls(**{**settings, **changes})
         config._manifest = manifest
+        is_float = manifest and not any(each.format.is_compact for each in manifest.values())
+        if is_float and "compact_scales" not in settings | changes:  # Release 1 wrote this record.
+            config.keep_float_scales()
         return (config, kwargs) if return_unused_kwargs else config
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -35,7 +35,8 @@ def test_any_module_quantizes_in_place():
 def test_a_bare_linear_and_a_shared_module_quantize():
     layer = hf_quant.quantize(nn.Linear(64, 64))
     assert isinstance(layer, nn.Linear)
-    assert "int4 row asym col" in repr(layer)
+    assert "int4 g32 asym col compact-scales" in repr(layer)
+    assert "=int4 row asym col)" in repr(hf_quant.quantize(nn.Linear(32, 64)))
     shared = nn.Linear(64, 64)
     network = hf_quant.quantize(nn.Sequential(shared, shared))
     assert hf_quant.report(network).nbytes == hf_quant.report(layer).nbytes

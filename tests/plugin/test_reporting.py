@@ -14,7 +14,10 @@ def test_every_weight_has_a_backend_or_a_reason_and_the_bytes_add_up(checkpoint)
 def test_the_table_folds_layers_and_explains_itself():
     model = quantized(tiny_model("mixtral"), modules_to_not_convert="layers.1.self_attn.v_proj")
     lines = [" ".join(line.split()) for line in str(hf_quant.report(model)).splitlines()]
-    assert "model.layers.*.self_attn.q_proj 2 int4 g64 asym col 18.5 KiB native" in lines
+    assert (
+        "model.layers.*.self_attn.q_proj 2 int4 g32 asym col compact-scales 19.0 KiB native"
+        in lines
+    )
     assert (
         "model.layers.*.mlp.gate 2 float32 4.0 KiB router: a small error would pick other experts"
         in lines

@@ -33,6 +33,8 @@ def test_every_format_reloads_and_saves_again_bit_for_bit_in_a_new_process(mixtr
         HfQuantConfig(name, embeddings=name, lm_head=name) for name in (*FAMILIES, "wf6af16")
     ]
     configs += [
+        HfQuantConfig("int4", compact_scales=False, embeddings="int3"),
+        HfQuantConfig("int4", activations="int8"),
         HfQuantConfig("int8", activations="int8"),
         HfQuantConfig("mxfp4", activations="mxfp4"),
     ]

@@ -6,7 +6,7 @@ import pytest
 from hf_quant import BackendError, HfQuantConfig
 from hf_quant.config import matches
 from hf_quant.loading.quantizing import QuantizingLoad
-from support.tiny import load
+from support.tiny import load, quantized, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,12 @@ from support.tiny import load
         ({"weights": "fp6_e3m2", "symmetric": False}, ValueError, "needs integer weights"),
         ({"weights": "mxfp4", "activations": "int8"}, ValueError, "needs integer weights"),
         ({"symmetric": "maybe"}, ValueError, "'maybe'. Choose from True, False"),
+        ({"compact_scales": 1}, ValueError, "compact_scales: 1. Choose from None, True, False"),
+        ({"compact_scales": True, "portable": True}, ValueError, "cannot be portable"),
+        ({"compact_scales": True, "weights": "int8"}, ValueError, "Pass symmetric=False"),
+        ({"compact_scales": True, "weights": "mxfp4"}, ValueError, "asymmetric integers"),
+        ({"compact_scales": True, "group_size": -1}, ValueError, "needs groups"),
+        ({"lm_head": {"weights": "int8", "compact_scales": True}}, ValueError, "In lm_head"),
         ({"activations": "int4"}, ValueError, "activations: 'int4'.*'int8'"),
         ({"method": "gptq"}, ValueError, "'gptq'.*'search', 'nearest'"),
         ({"backend": "cuda"}, ValueError, "'cuda'.*'auto', 'triton', 'native', 'torch'"),
@@ -52,6 +58,53 @@ def test_typed_settings_are_read_as_meant():
         "int4", group_size=32, symmetric=True, modules_to_not_convert=["mlp"]
     )
     assert typed != HfQuantConfig("int4")
+
+
+COMPACT, FLOAT = "int4 g32 asym col compact-scales", "int4 g64 asym col"
+
+
+@pytest.mark.parametrize(
+    ("settings", "layer", "role"),
+    [
+        ({}, COMPACT, COMPACT),
+        ({"method": "calibrated"}, COMPACT, COMPACT),
+        ({"weights": "int8"}, COMPACT, COMPACT),
+        ({"compact_scales": "False"}, FLOAT, FLOAT),
+        ({"weights": "int8", "compact_scales": False}, FLOAT, FLOAT),
+        ({"group_size": 32}, "int4 g32 asym col", FLOAT),
+        ({"group_size": 16, "compact_scales": True}, COMPACT.replace("32", "16"), COMPACT),
+        ({"symmetric": True}, "int4 g64 sym col", COMPACT),
+        ({"method": "nearest"}, "int4 g64 asym", "int4 g64 asym"),
+        ({"portable": True}, "int4 g64 asym", "int4 g64 asym"),
+    ],
+    ids=str,
+)
+def test_overrides_and_roles_inherit_the_kind_of_scales(settings, layer, role):
+    config = HfQuantConfig(overrides={"mlp": "int4"}, embeddings="int4", lm_head="int4", **settings)
+    assert str(config.layer_recipe("mlp.weight").format) == layer
+    assert {str(config.role_recipe(each).format) for each in ("embeddings", "lm_head")} == {role}
+
+
+@pytest.mark.parametrize("changes", ["int8", "mxfp4", {"symmetric": True}, {"group_size": -1}])
+def test_compact_scales_do_not_pass_to_a_format_that_cannot_have_them(changes):
+    config = HfQuantConfig(compact_scales=True, overrides={"mlp": changes}, lm_head=changes)
+    assert config.layer_recipe("attention.weight").format.is_compact
+    assert not config.layer_recipe("mlp.weight").format.is_compact
+    assert not config.role_recipe("lm_head").format.is_compact
+
+
+def test_a_tied_pair_may_name_the_group_size_on_one_side():
+    head = {"weights": "int4", "group_size": 64}
+    model = quantized(tiny_model(tie_word_embeddings=True), embeddings="int4", lm_head=head)
+    assert str(model.lm_head.packed().layout.format) == FLOAT
+    assert model.lm_head.scales is model.model.embed_tokens.scales
+
+
+def test_compact_scales_are_shown_compared_and_saved():
+    config = HfQuantConfig(compact_scales=False, overrides={"mlp": {"compact_scales": True}})
+    assert repr(HfQuantConfig()) == "HfQuantConfig('int4')"
+    assert eval(repr(config)) == config == HfQuantConfig.from_dict(config.to_dict())
+    assert HfQuantConfig(compact_scales=False) != HfQuantConfig()
 
 
 def test_only_listed_settings_are_saved():

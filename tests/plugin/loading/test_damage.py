@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hf_quant import CheckpointError
+from hf_quant import CheckpointError, HfQuantConfig
 from support.tiny import load, logits, saved
 
 LAYER = "model.layers.1.self_attn.q_proj"
@@ -59,9 +59,26 @@ def test_a_mismatched_float_tensor(change, checkpoint):
         load(checkpoint)
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e37])  # 255 times the last is infinite
+def test_a_non_finite_row_scale(value, checkpoint):
+    with editing(checkpoint / "model.safetensors") as tensors:
+        tensors[PARTS[1]][5, -2:] = torch.tensor([value], dtype=torch.bfloat16).view(torch.uint8)
+    with pytest.raises(CheckpointError, match=f"{PARTS[1]} holds NaN or infinite"):
+        load(checkpoint)
+
+
+def test_any_byte_is_a_compact_scale_or_zero(checkpoint):
+    with editing(checkpoint / "model.safetensors") as tensors:
+        tensors[PARTS[1]][:, :-2] = tensors[PARTS[2]][:] = 255  # Two of these are a float16 NaN.
+    assert logits(load(checkpoint)).isfinite().all()
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("key", PARTS[1:])
-def test_non_finite_scales(key, value, checkpoint):
+@pytest.mark.parametrize(
+    ("key", "compact"), [*((key, False) for key in PARTS[1:]), (PARTS[3], True)]
+)
+def test_non_finite_scales(key, compact, value, llama, tmp_path):
+    checkpoint = saved(load(llama, HfQuantConfig(compact_scales=compact)), tmp_path)
     with editing(checkpoint / "model.safetensors") as tensors:
         tensors[key].view(torch.float16).view(-1)[5] = value
     with pytest.raises(CheckpointError, match=f"{key} holds NaN or infinite"):
@@ -102,14 +119,15 @@ def test_a_damaged_shard(damage, checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda config: config.update(format_version=2, novelty=1), "format_version 2.*Upgrade"),
+        (lambda config: config.update(format_version=3, novelty=1), "format_version 3.*Upgrade"),
         (lambda config: config.update(format_version="one"), "Invalid format_version.*'one'"),
         (lambda config: config.pop("format_version"), "Invalid format_version"),
         (lambda config: config.pop("packed"), "'packed'.*must list"),
         (lambda config: [config.pop("packed"), config.pop("format_version")], "did not save it"),
         (lambda config: config["packed"][0].update(weights="int5"), "qweight is torch.int32"),
-        (lambda config: config["packed"][0].update(group_size=32), "scales is torch.uint8"),
-        (lambda config: config["packed"][0].update(symmetric=True), "zeros.*has no such tensor"),
+        (lambda config: config["packed"][0].update(group_size=64), "scales is torch.uint8"),
+        (lambda config: config["packed"][0].update(scale_dtype="float16"), "scales is torch.uint8"),
+        (lambda config: config["packed"][0].update(symmetric=True), "need asymmetric integers"),
         (lambda config: config["packed"][0].update(column_scale=False), "column_scale.*no such"),
         (lambda config: config["packed"][0].update(group_size=2**62), r"packed\[0\].*group_size"),
         (lambda config: config["packed"][0].update(shape=[128, 127]), r"shape \(128, 127\)"),
@@ -137,17 +155,26 @@ def test_a_config_that_does_not_fit(edit, message, checkpoint):
         load(checkpoint)
 
 
+def test_a_config_that_denies_the_zeros(llama, tmp_path):
+    saved(load(llama, HfQuantConfig(compact_scales=False)), tmp_path)
+    with editing(tmp_path / "config.json") as config:
+        config["quantization_config"]["packed"][0]["symmetric"] = True
+    with pytest.raises(CheckpointError, match=r"zeros.*has no such tensor"):
+        load(tmp_path)
+
+
 def test_a_hand_edited_config_is_read_as_meant(checkpoint):
     expected = logits(load(checkpoint))
     with editing(checkpoint / "config.json") as whole:
         config = whole["quantization_config"]
         config.update(
-            weights=" Int4 ", format_version="1", modules_to_not_convert="lm_head", method="SEARCH"
+            weights=" Int4 ", format_version="2", modules_to_not_convert="lm_head", method="SEARCH"
         )
         first = config["packed"][0]
         first.update(
             weights="INT4",
-            group_size=" 64",
+            group_size=" 32",
+            scale_dtype="Compact",
             symmetric="False",
             activations="None",
             shape=["128", 128.0],
@@ -165,7 +192,7 @@ def test_a_hand_edited_config_is_read_as_meant(checkpoint):
 
 JUNK = [
     *(None, True, False, 0, -1, 1, 16, 32, 128, 2**31, 2**64, 0.5),
-    *("", "int8", "mxfp4", "e8m0", "float32", [], [1], [[]], {}, [4, 128, 128]),
+    *("", "int8", "mxfp4", "e8m0", "float32", "float16", [], [1], [[]], {}, [4, 128, 128]),
 ]
 
 
