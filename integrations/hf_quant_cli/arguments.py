@@ -103,6 +103,12 @@ def _add_settings(parser: ArgumentParser, title: str) -> None:
     add_choice("weights", "the format (default: int4)")
     add("--group-size", metavar="N", type=int, help="16, a multiple of 32, or -1 for whole rows")
     add("--symmetric", action=BooleanOptionalAction, help="integers without a zero point")
+    add(
+        "--compact-scales",
+        action=BooleanOptionalAction,
+        help="a byte for each group's scale and zero (default: for int2 to int6, in groups of 32, "
+        "unless --group-size, --symmetric, --portable or --method nearest is given)",
+    )
     add_choice("activations", "quantize each layer's input too")
     add_choice("method", "how the numbers are picked (default: search)")
     add("--target-bits", metavar="BITS", type=float, help="pick formats to meet this average")

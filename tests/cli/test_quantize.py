@@ -15,7 +15,7 @@ from hf_quant import HfQuantConfig
 from hf_quant_cli.commands import quantize
 from hf_quant_cli.spill import SMALLEST_BYTES
 from hf_quant_cli.texts import read_texts
-from support.tiny import load, saved, tiny_model
+from support.tiny import load, packed_entries, saved, tiny_model
 from support.words import word_tokenizer
 
 
@@ -81,6 +81,25 @@ def test_every_setting_arrives(cli, llama, tmp_path, monkeypatch):
     assert contents(tmp_path / "out") == contents(saved(model, tmp_path / "expected"))
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
     assert cli("inspect", "out").out.endswith(f"{without_fusion(model)}\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored"),
+    [
+        ("", "int4 g32 asym col compact-scales"),
+        ("--no-compact-scales", "int4 g64 asym col"),
+        ("--group-size 32", "int4 g32 asym col"),
+        ("--compact-scales --group-size 16 --method nearest", "int4 g16 asym compact-scales"),
+        ("--overrides layers=compact-scales=false", "int4 g64 asym col"),
+    ],
+)
+def test_the_flags_choose_the_scales(flags, stored, cli, llama, tmp_path):
+    planned = cli("quantize", llama, "out", "--dry-run", *flags.split()).out
+    cli("quantize", llama, "out", *flags.split())
+    assert {each.format for each in packed_entries(load(tmp_path / "out")).values()} == {stored}
+    assert cli("inspect", "out").out.endswith(planned)
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert ("reads format version 2" in card) == ("compact" in stored)
 
 
 def test_inspect_passes_over_an_index_from_an_earlier_save(cli, int4, tmp_path):

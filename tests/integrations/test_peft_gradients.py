@@ -97,6 +97,13 @@ def test_an_adapter_attaches_and_learns_as_on_the_twin(model_type, targets):
     assert relative_error(logits(model), logits(reference)) < 1e-5  # with no gradient wanted
 
 
+@pytest.mark.parametrize("settings", [{"compact_scales": False}, {"method": "nearest"}], ids=str)
+def test_an_adapter_learns_on_float_scales(settings):
+    model = packed_model(**settings)
+    reference = adapted(twin(model), **EVERYWHERE)
+    assert_same_gradients(gradients(adapted(model, **EVERYWHERE)), gradients(reference))
+
+
 def test_all_linear_reaches_the_experts():
     model = adapted(packed_model(), target_modules="all-linear")
     assert sum(name.endswith(tuple(EXPERTS)) for name in model.targeted_parameter_names) == 4

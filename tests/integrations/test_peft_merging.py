@@ -30,8 +30,9 @@ def assert_keeps_and_reloads(merged, expected, folder, auto=AutoModelForCausalLM
     assert relative_error(logits(reloaded), expected) < 1e-5
 
 
-def test_a_trained_adapter_survives_and_quantizing_again_is_a_separate_step(tmp_path):
-    base = packed_model()
+@pytest.mark.parametrize("compact", [True, False])
+def test_a_trained_adapter_survives_and_quantizing_again_is_a_separate_step(compact, tmp_path):
+    base = packed_model(compact_scales=compact)
     untouched = {name: each for name, each in base.state_dict().items() if "k_proj" in name}
     model = adapted(base, init_lora_weights=True, **EVERYWHERE)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)

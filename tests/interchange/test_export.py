@@ -124,6 +124,16 @@ def test_routers_and_float_experts_are_ignored(tmp_path):
     [
         ("llama", {"portable": False, "method": "search"}, "q_proj.*column scale.*portable=True"),
         ("llama", {"portable": False}, "q_proj.*zero points.*portable=True"),
+        (
+            "llama",
+            {"portable": False, "method": "search", "compact_scales": False},
+            "q_proj.*column scale.*portable=True",
+        ),
+        (
+            "mixtral",
+            {"portable": False, "compact_scales": True},
+            "q_proj.*scales are compact.*portable=True and without compact_scales",
+        ),
         ("llama", {"weights": "mxfp4"}, "q_proj.*mxfp4.*an integer format"),
         ("llama", {"activations": "mxfp4"}, "q_proj.*act-mxfp4"),
         ("llama", {"group_size": 128}, "down_proj.*192 inputs.*group_size"),
@@ -152,6 +162,7 @@ def test_scales_that_the_models_dtype_would_round_are_refused(tmp_path):
         ("mixtral", {"dtype": torch.bfloat16}, {"weights": "fp6_e3m2"}),
         ("gpt2", {}, {"embeddings": "int8", "method": "search"}),
         ("gpt_oss", {}, {"weights": "mxfp4"}),
+        ("mixtral", {}, {"compact_scales": True, "embeddings": "int4"}),
         ("kimi_k25", {"auto": AutoModelForImageTextToText}, {}),  # renamings that have a state
         ("t5", {"auto": AutoModelForSeq2SeqLM, "dtype": torch.float16}, {}),
     ],

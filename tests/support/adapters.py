@@ -18,7 +18,7 @@ EVERYWHERE = {"target_modules": ["q_proj", "v_proj"], "target_parameters": EXPER
 def _packed(model_type, auto, dtype, tied, settings):
     changes = {"tie_word_embeddings": True} if tied else {}
     model = tiny_model(model_type, auto, dtype, **changes)
-    model = quantized(model, **{"method": "nearest", "backend": "native", **dict(settings)})
+    model = quantized(model, **{"backend": "native", **dict(settings)})
     assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
     return model
 

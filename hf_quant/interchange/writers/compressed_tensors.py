@@ -57,6 +57,8 @@ class CompressedWriter(Writer):
         fmt = layout.format
         if fmt.element.is_float or fmt.activations not in (None, "int8"):
             _refuse(name, f"it is {fmt}, not plain integers", f"{PORTABLE} and an integer format")
+        if fmt.is_compact and not fmt.column_scale:
+            _refuse(name, "its scales are compact", f"{PORTABLE} and without compact_scales")
         if fmt.column_scale:
             _refuse(name, "it has a column scale", PORTABLE)
         if fmt.group_size != PER_ROW and layout.columns % fmt.group_size:
