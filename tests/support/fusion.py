@@ -94,7 +94,7 @@ def lively_model(model_type="llama", auto=AutoModelForCausalLM, attention=None, 
 
 
 def packed(model, weights="int4", **settings):
-    return hf_quant.quantize(model, HfQuantConfig(weights, method="nearest", **settings))
+    return hf_quant.quantize(model, HfQuantConfig(weights, **{"method": "nearest"} | settings))
 
 
 def _modeling_file(model_type):

@@ -175,6 +175,12 @@ def test_routing_that_depends_on_the_whole_hidden_state(name, calls):
 
 SETTINGS = {
     **{name: {"weights": name} for name in FORMATS},
+    **{
+        f"the default int{bits}": {"weights": f"int{bits}", "method": "search"}
+        for bits in (3, 4, 6)
+    },
+    "compact groups of 16": {"compact_scales": True, "group_size": 16},
+    "release 1's default": {"method": "search", "compact_scales": False},
     "symmetric groups of 32": {"symmetric": True, "group_size": 32},
     "portable": {"portable": True},
     "mixed": {"overrides": {"k_proj": "int8", "o_proj": "mxfp4", "*up_proj": "fp6_e3m2"}},
@@ -189,11 +195,13 @@ def test_every_format(name, calls):
     assert_as_close_as_unfused(packed(model, **SETTINGS[name]), calls)
 
 
-@pytest.mark.parametrize("weights", ["int4", "int8"])
-def test_int8_activations(weights, calls):
+@pytest.mark.parametrize(
+    ("weights", "method"), [("int4", "search"), ("int4", "nearest"), ("int8", "nearest")]
+)
+def test_int8_activations(weights, method, calls):
     """The last bit of an activation can change its code, so the paths agree only that closely."""
     model = with_firm_routing(float_model(CASES["qwen2_moe with a dense layer"], "sdpa"))
-    model = packed(model, weights, activations="int8")
+    model = packed(model, weights, method=method, activations="int8")
     fused, ordinary, exact = run(model), run(unfused_copy(model)), run(twin(model))
     assert calls.take() == {"layers", "head"}
     rounding = step_errors(ordinary, exact).mean()
@@ -206,8 +214,9 @@ def test_emulated_activations_keep_tier_1(calls):
     assert calls.take() == {"attention", "head"}
 
 
-def test_a_packed_head_and_embedding(calls):
-    model = packed(lively_model(tie_word_embeddings=True), embeddings="int8")
+@pytest.mark.parametrize(("weights", "method"), [("int8", "nearest"), ("int4", "search")])
+def test_a_packed_head_and_embedding(weights, method, calls):
+    model = packed(lively_model(tie_word_embeddings=True), embeddings=weights, method=method)
     assert_same_steps(run(model), run(twin(model)))
     assert calls == {"layers": STEPS}
 
