@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ..formats import PER_ROW, Format, Layout
+from ..formats.compact import zero_step
 from ..formats.packing import planes
 
 LONGEST_RUN = 128
@@ -31,10 +32,12 @@ class Code:
     byte_offset: int  # decoding to int8 gives each value plus this, which takes only a mask
     has_zeros: bool
     scale_dtype: str
+    is_compact: bool
+    zero_step: float  # a compact zero is its byte times this
     group_size: int  # 0 for one group in a row
     run: int  # a run is this many columns: the largest power of two that always shares a scale
     alignment: int  # rows start at a multiple of this many words
-    grid_alignment: int  # rows of scales start at a multiple of this; 1 unless a run is a group
+    grid_alignment: int  # a row has a multiple of this many groups; 1 unless a run is a group
 
     @classmethod
     def of(cls, layout: Layout) -> "Code":
@@ -53,6 +56,8 @@ class Code:
             -128 if element.bits == 8 and not fmt.symmetric else fmt.code_offset,
             not fmt.symmetric,
             fmt.scale_dtype,
+            fmt.is_compact,
+            zero_step(element.bits),
             group_size,
             math.gcd(group_size, LONGEST_RUN),
             2 if high == 1 else math.gcd(layout.words, 4),
@@ -73,32 +78,45 @@ class Feed:
     lanes: int = 0  # operands in a register
     fields: int = 0  # codes in one lane of a word
     held: int = 0  # consecutive registers that a matrix instruction takes from one thread
+    scales_first: bool = False  # see `can_scale_first`
 
     @classmethod
     def of(cls, code: Code, fmt: Format, dtype: torch.dtype, held: int, step: int) -> "Feed":
         is_int8 = fmt.activations == "int8"
         lanes = 4 if is_int8 else 2
         # A loop step must hold two units, or the compiler moves decoded weights to shared memory.
-        run = min(code.run, step // 2)
+        longest = min(LONGEST_RUN, step // 2)
+        run = min(code.run, longest)
+        scales_first = can_scale_first(fmt, dtype)
         # Four threads share a row, each with whole words, and a product needs 8 registers.
-        unit = max(run, 4 * 32 // code.low, 8 * lanes)
+        unit = max(longest if scales_first else run, 4 * 32 // code.low, 8 * lanes)
+        # Decoding to 16-bit floats subtracts compact zeros from the codes themselves.
+        leaves_zeros = code.has_zeros and (is_int8 or not code.is_compact)
         return cls(
             is_int8,
             2 if dtype == torch.float32 and not is_int8 else 1,
-            code.has_zeros or (is_int8 and code.byte_offset != 0),
+            leaves_zeros or (is_int8 and code.byte_offset != 0),
             1 if is_int8 else code.gain,
             run,
             unit,
             lanes,
             32 // (lanes * code.low),
             min(held, unit // (4 * lanes)),
+            scales_first,
         )
+
+
+def can_scale_first(fmt: Format, dtype: torch.dtype) -> bool:
+    """Whether codes are multiplied by their scales before a product, which then need not end at
+    each group. A compact scale's byte keeps them in range. They are rounded to 16 bits, which is
+    precise enough only beside bfloat16 input."""
+    return fmt.is_compact and dtype == torch.bfloat16 and fmt.activations != "int8"
 
 
 def rounds_safely(fmt: Format, dtype: torch.dtype) -> bool:
     """Whether decoded weights keep their precision in `dtype`. float16 may lack the range for
-    weights whose scales are stored in another type."""
-    return dtype != torch.float16 or fmt.scale_dtype == "float16"
+    weights whose scales are stored in another type. Compact rows are moved into its range."""
+    return dtype != torch.float16 or fmt.scale_dtype == "float16" or fmt.is_compact
 
 
 def group_capacity(experts: int) -> int:

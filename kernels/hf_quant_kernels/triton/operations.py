@@ -90,14 +90,16 @@ def _expander(device: torch.device, layout: Layout) -> Kernel:
         COLUMNS=tile_columns,
     )
 
-    def run(ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    def run(
+        ids: Tensor | None, weight: PackedWeight, dtype: torch.dtype, factors: Tensor | None = None
+    ) -> Tensor:
         layout = weight.layout
         shape = layout.shape if ids is None else (ids.shape[0], layout.columns)
         out = weight.qweight.new_empty(shape, dtype=dtype)
         tiles = ceil_div(shape[-2], tile_rows) * ceil_div(layout.columns, tile_columns)
         launch(
             (tiles * (layout.experts or 1), 1),
-            *(*weight[1:], ids, out, shape[-2], layout.rows),
+            *(*weight[1:], ids, out, factors, shape[-2], layout.rows),
             *(layout.columns, layout.words, layout.groups),
         )
         return out
@@ -114,17 +116,32 @@ def _slabs(weight: PackedWeight) -> list[tuple[slice, PackedWeight]]:
     return [(rows, weight.select_rows(rows)) for rows in slices]
 
 
+def _row_factors(weight: PackedWeight, dtype: torch.dtype) -> Tensor | None:
+    """Room for the factors that decoding takes out of compact rows, to fit them into float16."""
+    if dtype != torch.float16 or not weight.layout.format.is_compact:
+        return None
+    return weight.qweight.new_empty(weight.layout.rows, dtype=torch.float32)
+
+
 def _dense_linear(device: torch.device, layout: Layout) -> Kernel:
     expand = _expander(device, layout)
 
     def run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         out = x.new_empty((x.shape[0], weight.layout.rows))
         for rows, slab in _slabs(weight):
-            dense = expand(None, slab, x.dtype).T
-            if bias is None:
-                torch.mm(x.detach(), dense, out=out[:, rows])
+            factors, part = _row_factors(slab, x.dtype), out[:, rows]
+            dense = expand(None, slab, x.dtype, factors).T
+            added = None if bias is None else bias.detach()[rows].to(x.dtype)
+            if factors is not None:
+                torch.mm(x.detach(), dense, out=part)
+                if added is None:
+                    part.mul_(factors)
+                else:
+                    torch.addcmul(added, part, factors, out=part)
+            elif added is None:
+                torch.mm(x.detach(), dense, out=part)
             else:
-                torch.addmm(bias.detach()[rows].to(x.dtype), x.detach(), dense, out=out[:, rows])
+                torch.addmm(added, x.detach(), dense, out=part)
         return out
 
     return run
@@ -133,8 +150,13 @@ def _dense_linear(device: torch.device, layout: Layout) -> Kernel:
 def _dense_gradient(device: torch.device, layout: Layout) -> Kernel:
     expand = _expander(device, layout)
 
+    def product(grad: Tensor, slab: PackedWeight) -> Tensor:
+        factors = _row_factors(slab, grad.dtype)
+        dense = expand(None, slab, grad.dtype, factors)
+        return (grad if factors is None else grad.clone().mul_(factors)) @ dense
+
     def run(grad: Tensor, weight: PackedWeight, ids: None) -> Tensor:
-        parts = (grad[:, rows] @ expand(None, slab, grad.dtype) for rows, slab in _slabs(weight))
+        parts = (product(grad[:, rows], slab) for rows, slab in _slabs(weight))
         total = next(parts)
         for part in parts:
             total = total.float().add_(part)

@@ -12,7 +12,7 @@ import torch
 from ..formats import Layout
 from ..formats.activations import LONGEST_INT32_SUM
 from ..implementation import Request
-from .code import Code, rounds_safely
+from .code import Code, can_scale_first, rounds_safely
 
 
 class Card(NamedTuple):
@@ -148,13 +148,15 @@ def few_rows_plan(request: Request, card: Card) -> TilePlan | None:
         return None
     if card.family in ("turing", "amd") or request.dtype == torch.float32:
         return None  # it multiplies in bfloat16, and decodes with NVIDIA's own instructions
-    code = Code.of(layout)
-    if code.run < 32 or layout.columns % 16:
+    code, scales_first = Code.of(layout), can_scale_first(layout.format, request.dtype)
+    shortest_run = 64 if code.is_compact and code.low == 2 else 32
+    if (code.run < shortest_run and not scales_first) or layout.columns % 16:
         return None  # every program would repeat masked products or narrow loads of the input
     is_large_card = card.family in ("hopper", "blackwell")  # these have twice the shared memory
     # Every program prepares the whole input, so taller tiles waste less, but leave fewer programs.
     # Short groups, 3 or 5 bits, or float16's two planes would make the tallest tile spill.
-    has_registers = code.run >= 64 and code.high != 1 and request.dtype == torch.bfloat16
+    has_long_runs = code.run >= (32 if scales_first else 64)
+    has_registers = has_long_runs and code.high != 1 and request.dtype == torch.bfloat16
     if is_large_card and has_registers and layout.rows >= 48 * card.processors:
         outputs, warps = 64, 4
     else:
@@ -175,7 +177,9 @@ def _many_rows(request: Request, layout: Layout, card: Card) -> TilePlan:
     route, share = _routing(rows, layout.experts)
     code, is_float32 = Code.of(layout), request.dtype == torch.float32
     # float32 has two planes of activations, and groups of 16 need a product each.
-    plan = _from_table("many_rows", MANY_ROWS[family], min(share, 32) if is_float32 else share)
+    # With int8 activations, compact scales would make the tallest tile spill.
+    is_limited = is_float32 or (is_integer and code.is_compact)
+    plan = _from_table("many_rows", MANY_ROWS[family], min(share, 32) if is_limited else share)
     if code.low == 2 and plan.rows == 16:
         plan = replace(plan, columns=256)  # fewer would not fill a wide load for each thread
     plan = replace(plan, route=route, columns=128 if is_float32 or code.run < 32 else plan.columns)

@@ -7,7 +7,8 @@ its bytes, so that the result is already a register of two float16 or four int8 
 import triton
 import triton.language as tl
 
-from .numbers import INTERPRETED, decode_e8m0, widen
+from .grids import group_of, load_grid, load_halves, load_row_scale
+from .numbers import INTERPRETED, as_float, narrow, widen
 
 SIGNS = tl.constexpr(0x80808080 - (1 << 32))  # the top bit of each byte
 
@@ -133,8 +134,45 @@ def _halves(
 
 
 @triton.jit
+def _halves_on_grid(
+    word: tl.tensor, TIMES: tl.constexpr, plus: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`_halves` with a float32 `plus` for each word, which DTYPE must hold. If there is a `scale`,
+    the result is multiplied by it, and rounded to DTYPE."""
+    if not INTERPRETED and tl.target_info.is_cuda():
+        FMA: tl.constexpr = "fma.rn.f16x2" if tl.float16 == DTYPE else "fma.rn.bf16x2"
+        ADD: tl.constexpr = FMA + " both, $2, $3, plus;"
+        SCALE: tl.constexpr = "" if scale is None else FMA + " both, both, scale, $6;"
+        factor = plus if scale is None else scale
+        halves = tl.inline_asm_elementwise(
+            "{.reg .b32 both, plus, scale; mov.b32 plus, {$4, $4}; mov.b32 scale, {$5, $5};"
+            + (ADD + SCALE + "mov.b32 {$0, $1}, both;}"),
+            "=h,=h,r,r,h,h,r",
+            [word, _twice(TIMES, DTYPE), plus.to(DTYPE), factor.to(DTYPE), _twice(0, DTYPE)],
+            (DTYPE.value, DTYPE.value),
+            is_pure=True,
+            pack=1,
+        )
+        pair = tl.join(halves[0], halves[1])
+    else:
+        pair = _halves(word, TIMES, 0, DTYPE)
+        pair += plus.to(pair.dtype)[:, :, None]
+        if scale is not None:
+            pair *= scale.to(pair.dtype)[:, :, None]
+            if tl.bfloat16 == DTYPE:  # `_halves` gave float32
+                pair = widen(narrow(pair, DTYPE))
+    return pair
+
+
+@triton.jit
 def _integer_pair(
-    low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    plus: tl.tensor,
+    scale: tl.tensor,
+    AT: tl.constexpr,
+    CODE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """A small integer, read as a float, is that multiple of the smallest subnormal. So a mask and
     one product decode it, with no conversion."""
@@ -145,7 +183,12 @@ def _integer_pair(
     if CODE.high > 0:
         word |= _move(high, AT, TO + CODE.low, CODE.high, 0x10001)
     SUBNORMAL: tl.constexpr = DTYPE.exponent_bias + DTYPE.fp_mantissa_width - 1
-    return _halves(word, 2.0 ** (SUBNORMAL - TO) / CODE.gain, -CODE.offset / CODE.gain, DTYPE)
+    TIMES: tl.constexpr = 2.0 ** (SUBNORMAL - TO) / CODE.gain
+    if plus is None:
+        pair = _halves(word, TIMES, -CODE.offset / CODE.gain, DTYPE)
+    else:
+        pair = _halves_on_grid(word, TIMES, plus, scale, DTYPE)
+    return pair
 
 
 @triton.jit
@@ -188,7 +231,41 @@ def half_values(
         if CODE.is_float:
             parts += (_float_pair(low, high, at, CODE, DTYPE),)
         else:
-            parts += (_integer_pair(low, high, at, CODE, DTYPE),)
+            parts += (_integer_pair(low, high, None, None, at, CODE, DTYPE),)
+    return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
+
+
+@triton.jit
+def for_each_word(by_run: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """[rows, runs] as [rows, WORDS]. No word holds codes of two runs."""
+    ROWS: tl.constexpr = by_run.shape[0]
+    RUNS: tl.constexpr = by_run.shape[1]
+    # If a reshape made the new axis, Triton would move each decoded weight through shared memory.
+    repeated = tl.broadcast_to(by_run[:, :, None], (ROWS, RUNS, WORDS // RUNS))
+    return tl.reshape(repeated, (ROWS, WORDS))
+
+
+@triton.jit
+def compact_values(
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    CODE: tl.constexpr,
+    FEED: tl.constexpr,
+    DTYPE: tl.constexpr = tl.float16,
+) -> tl.tensor:
+    """(code - zero) / CODE.gain as [rows, columns], given each word's compact scale and zero.
+
+    The difference has 8 bits, so it is exact, and the instruction that decodes a code subtracts
+    too. With FEED.scales_first it is also multiplied by the scale's byte, and rounded once.
+    """
+    high = line_up(low, high, CODE)
+    plus = zero * (-1 / CODE.gain)
+    factor = scale if FEED.scales_first else None
+    parts: tl.tuple = ()
+    for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
+        parts += (_integer_pair(low, high, plus, factor, at, CODE, DTYPE),)
     return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
 
 
@@ -211,46 +288,6 @@ def byte_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def load_grid(
-    scales: tl.tensor, zeros: tl.tensor, index: tl.tensor, mask: tl.tensor, CODE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The float32 scales and zeros at `index`."""
-    if CODE.scale_dtype == "e8m0":
-        scale = decode_e8m0(load_or_zero(scales + index, mask))
-    else:
-        if CODE.scale_dtype == "float16":
-            typed = scales.to(tl.pointer_type(tl.float16))
-        elif CODE.scale_dtype == "bfloat16":
-            typed = scales.to(tl.pointer_type(tl.bfloat16))
-        else:
-            typed = scales.to(tl.pointer_type(tl.float32))
-        scale = widen(load_or_zero(typed + index, mask))
-    if CODE.has_zeros:
-        zero = load_halves(zeros, index, mask)
-    else:
-        zero = tl.full(scale.shape, 0.0, tl.float32)
-    return scale, zero
-
-
-@triton.jit
-def load_or_zero(where: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(where) if mask is None else tl.load(where, mask=mask, other=0.0)
-
-
-@triton.jit
-def load_halves(stored: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """float16 numbers that are stored as bytes, as float32."""
-    typed = stored.to(tl.pointer_type(tl.float16))
-    return load_or_zero(typed + index, mask).to(tl.float32)
-
-
-@triton.jit
-def group_of(column: tl.tensor, columns: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """Each column's group. Columns past the end, whose inputs are zero, take the last one."""
-    return tl.minimum(column, columns - 1) // CODE.group_size if CODE.group_size else column * 0
-
-
-@triton.jit
 def load_weights(
     qweight: tl.tensor,
     scales: tl.tensor,
@@ -262,18 +299,25 @@ def load_weights(
     columns: tl.tensor,
     words: tl.tensor,
     groups: tl.tensor,
+    factor: tl.tensor,
     COLUMNS: tl.constexpr,
     CODE: tl.constexpr,
 ) -> tl.tensor:
     """Fully decoded float32 weights: the columns of tile number `tile`, for the int64 `row`s,
-    which count through the whole stack of experts."""
+    which count through the whole stack of experts. Compact rows are divided by their `factor`, a
+    power of two, if there is one."""
     ROWS: tl.constexpr = row.shape[0]
     RUN: tl.constexpr = min(CODE.run, COLUMNS)
     low, high = load_words(qweight + row * words, tile, words, COLUMNS, CODE)
     values = tl.reshape(half_values(low, high, CODE).to(tl.float32), (ROWS, COLUMNS // RUN, RUN))
     first = tile * COLUMNS + tl.arange(0, COLUMNS // RUN) * RUN
-    index = row[:, None] * groups + group_of(first, columns, CODE)[None, :]
-    scale, zero = load_grid(scales, zeros, index, None, CODE)
+    group = group_of(first, columns, CODE)[None, :]
+    scale, zero = load_grid(scales, zeros, row[:, None], group, groups, None, CODE)
+    if CODE.is_compact:
+        row_scale = load_row_scale(scales, row, groups)
+        if factor is not None:
+            row_scale *= as_float((254 << 23) - factor.to(tl.int32, bitcast=True))
+        scale *= row_scale[:, None]
     values *= CODE.gain
     if CODE.has_zeros:
         values -= zero[:, :, None]

@@ -8,7 +8,8 @@ are bfloat16, which has float32's range, so a row needs no scale and therefore n
 import triton
 import triton.language as tl
 
-from .decode import cut, group_of, half_values, line_up, load_grid, load_halves, load_words
+from .decode import compact_values, cut, for_each_word, half_values, line_up, load_words
+from .grids import grid_of_bytes, load_halves, load_row_scale, load_step_bytes, load_step_grid
 from .numbers import half_dot, round_to_bfloat16, widen
 from .outputs import store_products, weight_rows
 from .prepare import dot_order
@@ -38,50 +39,28 @@ def _ones_like(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_grids(
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    row: tl.tensor,
-    step: tl.tensor,
-    columns: tl.tensor,
-    groups: tl.tensor,
-    RUNS: tl.constexpr,
-    RUN: tl.constexpr,
-    CODE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scales and the zeros of one step: [rows, RUNS]."""
-    run = (step * RUNS + tl.arange(0, RUNS))[None, :]
-    if CODE.grid_alignment > 1 and CODE.group_size == RUN:
-        groups = groups // CODE.grid_alignment * CODE.grid_alignment  # allows wide loads
-        grid = load_grid(scales, zeros, row[:, None] * groups + run, run < groups, CODE)
-    else:
-        index = row[:, None] * groups + group_of(run * RUN, columns, CODE)
-        grid = load_grid(scales, zeros, index, None, CODE)
-    return grid
-
-
-@triton.jit
 def _unit_product(
     values: tl.tensor,
     inputs: tl.tensor,
     zero: tl.tensor,
+    sums: tl.tensor,
     CODE: tl.constexpr,
     FEED: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """`(values - zero) @ inputs.T` for each slice. The float32 inputs are rounded to FEED.planes
-    bfloat16 terms, and the zero point multiplies the sum of those same terms."""
+    """`sums + (values - zero) @ inputs.T` for each slice. The float32 inputs are rounded to
+    FEED.planes bfloat16 terms, and the zero point multiplies the sum of those same terms. Compact
+    values have had their zeros subtracted already."""
     values = _by_slice(dot_order(values, FEED), SLICES)
     rest = tl.permute(_by_slice(dot_order(inputs, FEED), SLICES), (0, 2, 1))
-    sums = tl.full((SLICES, values.shape[1], rest.shape[2]), 0.0, tl.float32)
-    input_sums = sums
+    input_sums = tl.full(sums.shape, 0.0, tl.float32)
     for _ in tl.static_range(tl.constexpr(FEED.planes)):
         plane = round_to_bfloat16(rest)
         rest -= plane.to(tl.float32)
         sums = half_dot(values, plane, sums)
-        if CODE.has_zeros:  # a product with ones gives these sums in the layout of the others
+        if FEED.has_sums:  # a product with ones gives these sums in the layout of the others
             input_sums = half_dot(_ones_like(values), plane, input_sums)
-    if CODE.has_zeros:
+    if FEED.has_sums:
         sums -= _by_slice(zero * (1 / CODE.gain), SLICES) * input_sums
     return sums
 
@@ -115,6 +94,7 @@ def few_rows(
     WIDTH: tl.constexpr = COLUMNS // SLICES
     UNITS: tl.constexpr = WIDTH // FEED.unit
     RUNS: tl.constexpr = FEED.unit // FEED.run
+    STEP_RUNS: tl.constexpr = COLUMNS // FEED.run
     tile, expert = tl.program_id(0), tl.full((), 0, tl.int64)
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     weight_row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, "")
@@ -124,16 +104,30 @@ def few_rows(
     i = tl.arange(0, SLICES * OUTPUTS)
     skipped = i // OUTPUTS * (WIDTH * (CODE.low + CODE.high) // 32)
     slices = qweight + weight_rows(tile * OUTPUTS + i % OUTPUTS, expert, outputs, "") * words
-    total = tl.full((SLICES, OUTPUTS, ROWS), 0.0, tl.float32)
+    nothing = tl.full((SLICES, OUTPUTS, ROWS), 0.0, tl.float32)
+    total = nothing
+    if CODE.is_compact:
+        early = load_step_bytes(
+            scales, zeros, weight_row, 0, columns, groups, STEP_RUNS, FEED.run, CODE
+        )
     for step in tl.range(steps, num_stages=STAGES):
         words_left = (words - skipped)[:, None]
         low, high = load_words(slices + skipped, step * SLICES, words_left, WIDTH, CODE)
         lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
-        scale, zero = _load_grids(
-            scales, zeros, weight_row, step, columns, groups, COLUMNS // FEED.run, FEED.run, CODE
-        )
-        run_scales = cut(_stack_slices(scale, SLICES), UNITS * RUNS)
-        run_zeros = cut(_stack_slices(zero, SLICES), UNITS * RUNS)
+        if CODE.is_compact:
+            scale, zero = grid_of_bytes(early, CODE)
+            early = load_step_bytes(
+                scales, zeros, weight_row, step + 1, columns, groups, STEP_RUNS, FEED.run, CODE
+            )
+        else:
+            scale, zero = load_step_grid(
+                scales, zeros, weight_row, step, columns, groups, STEP_RUNS, FEED.run, CODE
+            )
+        scale, zero = _stack_slices(scale, SLICES), _stack_slices(zero, SLICES)
+        if CODE.is_compact:
+            unit_scales = cut(for_each_word(scale, low.shape[1]), UNITS)
+            unit_zeros = cut(for_each_word(zero, low.shape[1]), UNITS)
+        run_scales, run_zeros = cut(scale, UNITS * RUNS), cut(zero, UNITS * RUNS)
         column = (step * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         inside = (row < rows)[:, None] & (column < columns)
         loaded = widen(tl.load(x + row[:, None] * columns + column, mask=inside, other=0.0))
@@ -141,13 +135,24 @@ def few_rows(
             loaded *= load_halves(column_scale, column, column < columns)
         unit_inputs = cut(_stack_slices(loaded, SLICES), UNITS)
         for unit in tl.static_range(UNITS):
-            values = half_values(lows[unit], highs[unit], CODE, tl.bfloat16)
-            for run in tl.static_range(unit * RUNS, (unit + 1) * RUNS):
-                inputs = unit_inputs[unit]
-                if RUNS > 1:  # a run is too short for a product, so the other runs are masked
-                    run_of = tl.arange(0, FEED.unit) // FEED.run
-                    inputs = tl.where((run_of == run % RUNS)[None, :], inputs, 0.0)
-                sums = _unit_product(values, inputs, run_zeros[run], CODE, FEED, SLICES)
-                total += sums * _by_slice(run_scales[run], SLICES)
-    result = tl.trans(tl.sum(total, 0)) * CODE.gain
+            low, high = lows[unit], highs[unit]
+            if CODE.is_compact:
+                scale, zero = unit_scales[unit], unit_zeros[unit]
+                values = compact_values(low, high, scale, zero, CODE, FEED, tl.bfloat16)
+            else:
+                values = half_values(low, high, CODE, tl.bfloat16)
+            if FEED.scales_first:
+                total = _unit_product(values, unit_inputs[unit], None, total, CODE, FEED, SLICES)
+            else:
+                for run in tl.static_range(unit * RUNS, (unit + 1) * RUNS):
+                    inputs, zero = unit_inputs[unit], run_zeros[run]
+                    if RUNS > 1:  # a run is too short for a product, so the other runs are masked
+                        run_of = tl.arange(0, FEED.unit) // FEED.run
+                        inputs = tl.where((run_of == run % RUNS)[None, :], inputs, 0.0)
+                    sums = _unit_product(values, inputs, zero, nothing, CODE, FEED, SLICES)
+                    total += sums * _by_slice(run_scales[run], SLICES)
+    result = tl.trans(tl.sum(total, 0))
+    if CODE.is_compact:
+        result *= load_row_scale(scales, weight_row, groups)[None, :]
+    result *= CODE.gain
     store_products(result, out, bias, has_bias, expert, row, row < rows, tile, outputs, "")

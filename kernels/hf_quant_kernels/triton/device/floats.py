@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .decode import load_weights
+from .grids import float16_factor, load_row_scale
 from .numbers import INTERPRETED, narrow, saturate, widen
 from .routing import find_rows, tile_position
 
@@ -16,6 +17,7 @@ def expand(
     column_scale: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
+    factors: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     columns: tl.tensor,
@@ -25,7 +27,10 @@ def expand(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Write [experts, rows, columns]: the rows that `ids` name, or all. Unknown ids give zeros."""
+    """Write [experts, rows, columns]: the rows that `ids` name, or all. Unknown ids give zeros.
+
+    If `factors` is given, each row is divided by its `float16_factor`, which is written there.
+    """
     tiles = (columns + (COLUMNS - 1)) // COLUMNS
     row_tiles = (rows + (ROWS - 1)) // ROWS
     tile = tl.program_id(0) % tiles
@@ -35,6 +40,11 @@ def expand(
     known = (wanted >= 0) & (wanted < outputs)
     source = expert * outputs + tl.where(known, wanted, 0)
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
+    factor = None
+    if factors is not None:
+        factor = float16_factor(load_row_scale(scales, source, groups), CODE)
+        if tile == 0:
+            tl.store(factors + expert * rows + row, factor, mask=row < rows)
     weights = load_weights(
         qweight,
         scales,
@@ -46,6 +56,7 @@ def expand(
         columns,
         words,
         groups,
+        factor,
         COLUMNS,
         CODE,
     )
@@ -84,6 +95,7 @@ def input_gradient(
     COLUMNS: tl.constexpr,
 ) -> None:
     """grad @ weight. Scales vary along the summed axis here, so they apply before the product."""
+    MOVES_ROWS: tl.constexpr = CODE.is_compact and grad.dtype.element_ty == tl.float16
     row_tile, tile = tile_position(row_tiles, tl.num_programs(0) // row_tiles)
     expert, row, exists = find_rows(row_tile, routes, order, experts, rows, ROWS, ROUTE, GROUPS)
     words = words // CODE.alignment * CODE.alignment
@@ -92,6 +104,9 @@ def input_gradient(
         for step in range(steps):
             output = step * OUTPUTS + tl.arange(0, OUTPUTS)
             source = expert * outputs + tl.minimum(output, outputs - 1)
+            factor = None
+            if MOVES_ROWS:
+                factor = float16_factor(load_row_scale(scales, source, groups), CODE)
             weights = load_weights(
                 qweight,
                 scales,
@@ -103,11 +118,14 @@ def input_gradient(
                 columns,
                 words,
                 groups,
+                factor,
                 COLUMNS,
                 CODE,
             )
             inside = exists[:, None] & (output < outputs)[None, :]
             grads = tl.load(grad + row[:, None] * outputs + output[None, :], mask=inside, other=0.0)
+            if MOVES_ROWS:
+                grads = (widen(grads) * factor[None, :]).to(tl.float16)
             if not IN_FLOAT32:
                 weights = saturate(weights, grads.dtype)
             if IN_FLOAT32 or INTERPRETED:  # the interpreter cannot multiply bfloat16

@@ -2,7 +2,7 @@
 
 It computes W @ x.T, because Hopper takes only the left operand from registers, and so that 16
 rows fill a tile. Codes enter the product unscaled, and exact; each run's result is scaled in
-float32.
+float32. `Feed.scales_first` is the exception.
 """
 
 import triton
@@ -10,13 +10,21 @@ import triton.language as tl
 
 from .decode import (
     byte_values,
+    compact_values,
     cut,
-    group_of,
+    for_each_word,
     half_values,
     line_up,
+    load_words,
+)
+from .grids import (
+    grid_of_bytes,
+    group_of,
     load_grid,
     load_or_zero,
-    load_words,
+    load_row_scale,
+    load_step_bytes,
+    load_step_grid,
 )
 from .numbers import half_dot, integer_dot
 from .outputs import store_products, weight_rows
@@ -39,15 +47,13 @@ def _load_grids(
     """For each run of a step, the scales and the zeros of `row`: [rows, 1]."""
     if CODE.grid_alignment > 1 and CODE.group_size == RUN:
         # One load of four bytes or more, which the pipeline can start several steps ahead.
-        groups = groups // CODE.grid_alignment * CODE.grid_alignment
-        group = (step * RUNS + tl.arange(0, RUNS))[None, :]
-        scale, zero = load_grid(scales, zeros, row[:, None] * groups + group, group < groups, CODE)
+        scale, zero = load_step_grid(scales, zeros, row, step, columns, groups, RUNS, RUN, CODE)
         run_scales, run_zeros = cut(scale, RUNS), cut(zero, RUNS)
     else:
         run_scales, run_zeros = (), ()
         for run in tl.static_range(RUNS):
-            index = row * groups + group_of((step * RUNS + run) * RUN, columns, CODE)
-            scale, zero = load_grid(scales, zeros, index, None, CODE)
+            group = group_of((step * RUNS + run) * RUN, columns, CODE)
+            scale, zero = load_grid(scales, zeros, row, group, groups, None, CODE)
             run_scales += (scale[:, None],)
             run_zeros += (zero[:, None],)
     return run_scales, run_zeros
@@ -118,6 +124,7 @@ def many_rows(
     """
     UNITS: tl.constexpr = COLUMNS // FEED.unit
     RUNS: tl.constexpr = FEED.unit // FEED.run
+    STEP_RUNS: tl.constexpr = UNITS * RUNS
     row_tile, tile = tile_position(row_tiles, tl.num_programs(0) // row_tiles)
     expert, row, exists = find_rows(row_tile, routes, order, experts, rows, ROWS, ROUTE, GROUPS)
     part = tl.program_id(1)
@@ -131,32 +138,55 @@ def many_rows(
         inputs = prepared + source[None, :] * (FEED.planes * width) + k[:, None]
         # Where a run is too short for a matrix instruction, the other runs' inputs are masked.
         run_of = k // (FEED.held * FEED.lanes) % 4 * RUNS // 4
+        if CODE.is_compact:
+            early = load_step_bytes(
+                scales, zeros, weight_row, part * steps, columns, groups, STEP_RUNS, FEED.run, CODE
+            )
         for i in tl.range(steps, num_stages=STAGES):
             step = part * steps + i
             low, high = load_words(qweight + weight_row * words, step, words, COLUMNS, CODE)
             lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
-            run_scales, run_zeros = _load_grids(
-                scales, zeros, weight_row, step, columns, groups, UNITS * RUNS, FEED.run, CODE
-            )
+            if CODE.is_compact:
+                scale, zero = grid_of_bytes(early, CODE)
+                early = load_step_bytes(
+                    scales, zeros, weight_row, step + 1, columns, groups, STEP_RUNS, FEED.run, CODE
+                )
+                unit_scales = cut(for_each_word(scale, low.shape[1]), UNITS)
+                unit_zeros = cut(for_each_word(zero, low.shape[1]), UNITS)
+                run_scales, run_zeros = cut(scale, UNITS * RUNS), cut(zero, UNITS * RUNS)
+            else:
+                run_scales, run_zeros = _load_grids(
+                    scales, zeros, weight_row, step, columns, groups, UNITS * RUNS, FEED.run, CODE
+                )
             if FEED.has_sums:
                 at = source[:, None] * runs + step * (UNITS * RUNS) + tl.arange(0, UNITS * RUNS)
                 run_sums = cut(tl.load(statistics + at), UNITS * RUNS)
             for unit in tl.static_range(UNITS):
+                low, high = lows[unit], highs[unit]
                 if FEED.is_int8:
-                    values = dot_order(byte_values(lows[unit], highs[unit], CODE), FEED)
+                    values = byte_values(low, high, CODE)
+                elif CODE.is_compact:
+                    scale, zero = unit_scales[unit], unit_zeros[unit]
+                    values = compact_values(low, high, scale, zero, CODE, FEED)
                 else:
-                    values = dot_order(half_values(lows[unit], highs[unit], CODE), FEED)
+                    values = half_values(low, high, CODE)
+                values = dot_order(values, FEED)
                 start = step * COLUMNS + unit * FEED.unit
-                for run in tl.static_range(RUNS):
-                    mask = None if RUNS == 1 else run_of[:, None] == run
-                    sums = _run_product(values, inputs + start, mask, width, FEED, IN_FLOAT32)
-                    if FEED.has_sums:
-                        input_sums = tl.trans(run_sums[unit * RUNS + run])
-                        if FEED.is_int8:
-                            sums -= CODE.byte_offset * input_sums
-                        if CODE.has_zeros:
-                            sums -= run_zeros[unit * RUNS + run] * input_sums
-                    total += sums * run_scales[unit * RUNS + run]
+                if FEED.scales_first:
+                    total = half_dot(values, tl.load(inputs + start), total)
+                else:
+                    for run in tl.static_range(RUNS):
+                        mask = None if RUNS == 1 else run_of[:, None] == run
+                        sums = _run_product(values, inputs + start, mask, width, FEED, IN_FLOAT32)
+                        if FEED.has_sums:
+                            input_sums = tl.trans(run_sums[unit * RUNS + run])
+                            if FEED.is_int8 and CODE.byte_offset != 0:
+                                sums -= CODE.byte_offset * input_sums
+                            if CODE.has_zeros:
+                                sums -= run_zeros[unit * RUNS + run] * input_sums
+                        total += sums * run_scales[unit * RUNS + run]
+        if CODE.is_compact:
+            total *= load_row_scale(scales, weight_row, groups)[:, None]
         row_scale = tl.load(statistics + tl.cast(prepared_rows, tl.int64) * runs + source)
         total = total * FEED.gain * row_scale[None, :]
     has_bias = tl.where((expert < experts) & (part == 0), has_bias, 0)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .decode import cut, group_of, half_values, load_grid, load_halves, load_words
+from .decode import cut, half_values, load_words
+from .grids import group_of, load_grid, load_halves, load_row_scale
 from .numbers import widen
 from .outputs import store_products, weight_rows
 
@@ -70,7 +71,7 @@ def one_row(
         x += assignment // repeat * columns
         # Scales are loaded as a flat vector, so that the compiler gives them the weights' layout.
         i = tl.arange(0, OUTPUTS * THREADS)
-        grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE) * groups
+        grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE)
         for step in range(steps):
             low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
             values = cut(tl.reshape(half_values(low, high, CODE), (OUTPUTS * THREADS, SPAN)), SPAN)
@@ -78,7 +79,7 @@ def one_row(
             inputs = cut(_load_inputs(x, column_scale, expert, start, columns, THREADS, SPAN), SPAN)
             for run in tl.static_range(0, SPAN, RUN):
                 group = group_of(start + i % THREADS * SPAN + run, columns, CODE)
-                scale, zero = load_grid(scales, zeros, grid_row + group, None, CODE)
+                scale, zero = load_grid(scales, zeros, grid_row, group, groups, None, CODE)
                 # This is a chain of fused multiply-adds. `tl.sum` would take 50% more instructions.
                 sums = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
                 input_sum = tl.full((1, THREADS), 0.0, tl.float32)
@@ -89,6 +90,8 @@ def one_row(
                 if CODE.has_zeros:
                     sums -= tl.reshape(zero, (OUTPUTS, THREADS)) * (input_sum * (1.0 / CODE.gain))
                 total += sums * tl.reshape(scale, (OUTPUTS, THREADS))
+        if CODE.is_compact:
+            total *= tl.reshape(load_row_scale(scales, grid_row, groups), (OUTPUTS, THREADS))
     one = tl.arange(0, 1)
     has_bias = tl.where(is_routed, has_bias, 0)
     result = tl.sum(total, 1)[None, :] * CODE.gain

@@ -8,7 +8,7 @@ sum of two float16 planes. Columns leave in the order in which weights are cheap
 import triton
 import triton.language as tl
 
-from .decode import load_halves
+from .grids import load_halves
 from .numbers import as_float, clamp, magnitude_bits, narrow, widen
 
 
