@@ -23,7 +23,7 @@ from machine_code import TARGETS, Compiled, compile_request
 from offsets import narrow_products
 
 from gpu.group_checks import GROUP_CASES, describe
-from gpu.steps import searched
+from gpu.steps import compact, searched
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
 from hf_quant_kernels.triton.gradient_codec_variants import CodecSettings
@@ -32,6 +32,9 @@ DENSE = (8192, 8192, None)
 EXPERTS = (1536, 2048, 128)  # the gate and up projections of Qwen3-30B-A3B
 PRODUCTS = ("one_row", "few_rows", "many_rows", "grouped_matmul", "input_gradient")
 BUDGETS = {4: 4.5, 6: 7.0}  # instructions per weight, by bits: sm_90, bf16, groups of 128
+# The same for the default format, on sm_80 and sm_90. It exceeds these if the compiler sends
+# decoded weights through shared memory.
+DEFAULT_BUDGETS = {"one_row": 5.5, "few_rows": 6.0, "many_rows": 5.0}
 
 
 class Case(NamedTuple):
@@ -56,24 +59,33 @@ def all_cases() -> list[Case]:
     formats = [searched(weights) for weights in FAMILIES]
     formats += [searched(weights, 128) for weights in ("int4", "int6", "fp6_e3m2", "fp6_e2m3")]
     formats += [searched("int4", 16), searched("int4", 96)]
+    formats += [compact(f"int{bits}") for bits in (2, 3, 4, 5, 6, 8)]
+    formats += [compact("int4", 16), compact("int4", 96)]
     cases = [Case("linear", fmt, rows) for fmt in formats for rows in (1, 16)]
-    wide = (int4, searched("int6"), searched("int8"), searched("mxfp4"), w4a8)
+    weight_only = (int4, compact(), searched("int6"), searched("int8"), searched("mxfp4"))
+    wide = (*weight_only, w4a8, compact(activations="int8"))
     cases += [Case("linear", fmt, rows) for fmt in wide for rows in (32, 64)]
     cases += [Case("linear", w8a8, rows) for rows in (1, 64, 4096)]
     tall = (14336, 4096, None)  # Llama-3-8B's largest matrix, which gets taller tiles
-    cases += [Case("linear", fmt, rows, shape=tall) for fmt in wide[:4] for rows in (8, 16)]
-    cases += [Case("linear", int4, rows, torch.float16) for rows in (8, 16)]
-    cases += [Case("fit_grids", None, 4096, torch.float32)]
-    cases += [Case("linear", w4a8, 1), Case("linear", int4, 1024)]
-    cases += [Case("linear", int4, rows, torch.float32) for rows in (1, 16, 64)]
-    cases += [Case("linear", int4, rows, torch.float16, (1003, 4300, None)) for rows in (1, 16)]
-    cases += [Case("experts_block", int4, rows, shape=EXPERTS) for rows in (8, 128, 4096)]
+    cases += [Case("linear", fmt, rows, shape=tall) for fmt in weight_only for rows in (8, 16)]
+    cases += [Case("fit_grids", None, 4096, torch.float32), Case("linear", w4a8, 1)]
     cases += [Case("experts", w8a8, rows, shape=EXPERTS) for rows in (8, 4096)]
-    cases += [Case("input_gradient", int4, 16), Case("input_gradient", int4, 16, torch.float32)]
-    cases += [Case("input_gradient", int4, 4096, shape=EXPERTS), Case("embedding", int4, 16)]
+    cases += [*cases_of_one_format(int4), *cases_of_one_format(compact())]
     cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
     cases += [Case(op, None, 1, dtype, codec=codec) for op, dtype, codec in GROUP_CASES]
     return cases
+
+
+def cases_of_one_format(fmt: Format) -> list[Case]:
+    """The other dtypes, shapes and operations."""
+    cases = [Case("linear", fmt, rows, torch.float16) for rows in (8, 16, 64, 1024)]
+    cases += [Case("linear", fmt, 1024), Case("embedding", fmt, 16)]
+    cases += [Case("linear", fmt, rows, torch.float32) for rows in (1, 16, 64)]
+    cases += [Case("linear", fmt, rows, torch.float16, (1003, 4300, None)) for rows in (1, 16)]
+    cases += [Case("experts_block", fmt, rows, shape=EXPERTS) for rows in (8, 128, 4096)]
+    dtypes = torch.bfloat16, torch.float16, torch.float32
+    cases += [Case("input_gradient", fmt, 16, dtype) for dtype in dtypes]
+    return [*cases, Case("input_gradient", fmt, 4096, shape=EXPERTS)]
 
 
 def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
@@ -94,11 +106,19 @@ def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
         found.append(f"loads {kernel.widest_load} bits at most")
     if kernel.name != "one_row" and not kernel.has_matrix_instructions:
         found.append("has no matrix instructions")
-    if target == "sm_90" and fmt and fmt.group_size == 128 and case.rows <= 16:
-        budget = BUDGETS[fmt.element.bits]
-        if kernel.per_weight > budget:
-            found.append(f"takes {kernel.per_weight:.2f} instructions per weight, over {budget}")
+    budget = budget_for(target, case, kernel)
+    if budget and kernel.per_weight > budget:
+        found.append(f"takes {kernel.per_weight:.2f} instructions per weight, over {budget}")
     return found
+
+
+def budget_for(target: str, case: Case, kernel: Compiled) -> float | None:
+    fmt = case.format
+    if target == "sm_90" and fmt and fmt.group_size == 128 and case.rows <= 16:
+        return BUDGETS[fmt.element.bits]
+    if target in ("sm_80", "sm_90") and case == Case("linear", compact(), case.rows):
+        return DEFAULT_BUDGETS[kernel.name]
+    return None
 
 
 def check(target: str, case: Case) -> list[dict[str, Any]]:

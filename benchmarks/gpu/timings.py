@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpu.steps import Machine, Result, Skip, Step, captured, large_weight, searched
+from gpu.steps import Machine, Result, Skip, Step, captured, compact, large_weight, searched
 from hf_quant import HfQuantConfig, quantize
 from hf_quant_kernels import Format, Layout, Request
 from hf_quant_kernels.ops.experts_block import experts_block
@@ -29,10 +29,11 @@ Call = Callable[[], Any]
 def timing_steps(machine: Machine) -> Iterator[Step]:
     int4, w8a8 = searched("int4", GROUP), searched("int8", activations="int8")
     if machine.tiny:
-        cases = [(int4, (GROUP, GROUP), (1,))]
+        cases = [(compact(), (GROUP, GROUP), (1,))]
     else:
         others = [searched("int6", GROUP), *map(searched, ("fp6_e3m2", "mxfp6_e2m3", "int8"))]
-        cases = [(searched("int4"), shape, (1, 8, 16, 64, 256, 1024)) for shape in LLAMA_SHAPES]
+        cases = [(compact(), shape, (1, 8, 16, 64, 256, 1024)) for shape in LLAMA_SHAPES]
+        cases += [(fmt, SQUARE, (1, 16, 64)) for fmt in (compact(), searched("int4"))]
         cases += [(fmt, SQUARE, (1, 16, 4096)) for fmt in (int4, *others, w8a8)]
     for fmt, shape, row_counts in cases:
         yield f"time linear {fmt} {shape}", time_linear, fmt, shape, row_counts
@@ -114,7 +115,7 @@ def time_linear(
 
 def time_tiles(machine: Machine, shape: tuple[int, int], rows: int) -> Result:
     """The plans that the tuner would try. The first is that of `tiles.py`, and should win."""
-    layout, device = Layout(searched("int4"), *shape), machine.device
+    layout, device = Layout(compact(), *shape), machine.device
     request = Request("linear", device, BF16, rows, layout)
     packed = [large_weight(layout, device) for _ in copies(machine, layout.nbytes)]
     x, entrants = torch.randn(rows, shape[1], dtype=BF16, device=device), {}
@@ -138,7 +139,7 @@ def time_experts(machine: Machine, token_counts: tuple[int, ...]) -> Result:
     """A whole block of Qwen3-30B-A3B. The rival is given sorted rows, and only multiplies."""
     experts, top_k, hidden, inner = (4, 2, 32, 16) if machine.tiny else (128, 8, 2048, 768)
     device, shapes = machine.device, [(2 * inner, hidden), (hidden, inner)]
-    up, down = (large_weight(Layout(searched("int4"), *shape, experts), device) for shape in shapes)
+    up, down = (large_weight(Layout(compact(), *shape, experts), device) for shape in shapes)
     stacks = [torch.randn(experts, *shape, dtype=BF16, device=device).mT for shape in shapes]
 
     def ours(routing: Tensor, ids: Tensor) -> Call:

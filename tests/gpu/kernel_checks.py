@@ -14,6 +14,7 @@ from gpu.steps import (
     Skip,
     Step,
     captured,
+    compact,
     large_weight,
     require_close,
     searched,
@@ -56,6 +57,7 @@ def kernel_steps(machine: Machine) -> Iterator[Step]:
     cases += [("experts", replace(experts, format=w8a8), BF16, rows) for rows in (2, 6 * stack)]
     cases += [("input_gradient", each, BF16, 13) for each in (dense, experts)]
     cases += [("embedding", dense, BF16, 13)]
+    cases += compact_cases(machine, shape, stack)
     cases += [(op, None, BF16, 300) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
     for op, layout, dtype, rows in cases:
         stored = f"{layout.format} {layout.shape}" if layout else "-"
@@ -65,17 +67,18 @@ def kernel_steps(machine: Machine) -> Iterator[Step]:
         yield f"subnormals rows={rows}", subnormals, Layout(searched("mxfp4"), *shape), rows
     for rows in (20, 260):
         yield f"offsets past 2**31 rows={rows}", last_expert, rows
+    default, default_experts = (replace(each, format=compact()) for each in (dense, experts))
     for op, layout, rows in [
-        ("linear", dense, 1),
-        ("linear", dense, 7),
-        ("linear", dense, 30),
-        ("experts_block", experts, 48),
+        ("linear", default, 1),
+        ("linear", default, 7),
+        ("linear", default, 30),
+        ("experts_block", default_experts, 48),
     ]:
         yield f"CUDA graph {op} rows={rows}", replay, op, layout, rows
     for op, layout, rows in [
-        *(("linear", dense, rows) for rows in (1, 5)),
+        *(("linear", each, rows) for each in (dense, default) for rows in (1, 5)),
         ("linear", Layout(w8a8, *shape), 5),
-        *(("experts_block", experts, rows) for rows in (2, 24)),
+        *(("experts_block", default_experts, rows) for rows in (2, 24)),
     ]:
         yield f"repeated {op} {layout.format} rows={rows}", repeated, op, layout, rows
     searches = [("int4", 64, False), ("int4", 100, True), ("int8", 4096, False)]
@@ -83,6 +86,26 @@ def kernel_steps(machine: Machine) -> Iterator[Step]:
         if size == 64 or not machine.tiny:
             yield f"kernel fit_grids {weights} size={size}", fitted, weights, size, whole_zeros
     yield "second GPU", second_gpu, dense
+
+
+def compact_cases(
+    machine: Machine, shape: tuple[int, int], stack: int
+) -> list[tuple[str, Layout, torch.dtype, int]]:
+    """Tiny sizes get only two, as the interpreter runs the others in tests/kernels."""
+    dense, experts = Layout(compact(), *shape), Layout(compact(), *shape, stack)
+    if machine.tiny:
+        return [("linear", dense, BF16, rows) for rows in (1, 13)]
+    odd = replace(dense, rows=shape[0] - 1, columns=shape[1] - 32)  # an odd number of groups
+    others = [compact(f"int{bits}") for bits in (2, 3, 5, 6, 8)]
+    others += [compact("int4", 16), compact("int4", 96), compact(activations="int8")]
+    layouts = [dense, odd, *(Layout(fmt, *shape) for fmt in others)]
+    cases = [("linear", layout, BF16, rows) for layout in layouts for rows in (1, 13, 30)]
+    cases += [("linear", dense, dtype, rows) for dtype in (FP16, FP32) for rows in (7, 30, 300)]
+    cases += [("linear", dense, BF16, rows) for rows in (61, 300)]
+    cases += [("linear", Layout(compact(), 14336, 1024), BF16, rows) for rows in (7, 13)]
+    cases += [("experts_block", experts, BF16, rows) for rows in (2, 6 * stack)]
+    cases += [("input_gradient", dense, FP16, 13), ("input_gradient", experts, BF16, 13)]
+    return [*cases, ("dequantize", odd, FP32, 1), ("embedding", odd, BF16, 13)]
 
 
 def compare(
@@ -117,7 +140,7 @@ def subnormals(machine: Machine, layout: Layout, rows: int) -> Result:
 def last_expert(machine: Machine, rows: int) -> Result:
     """A stack of more than 2**31 words."""
     shape = (6, 70, 3) if machine.tiny else (8192, 16384, 130)
-    layout = Layout(searched("int4", 128), *shape)
+    layout = Layout(compact(), *shape)
     if not machine.tiny and torch.cuda.mem_get_info()[0] < 1.3 * layout.nbytes:
         raise Skip(f"needs {1.3 * layout.nbytes / 2**30:.0f} GiB of GPU memory")
     weight = large_weight(layout, machine.device)

@@ -38,6 +38,11 @@ def searched(weights: str, group_size: int | None = None, **settings: Any) -> Fo
     return Format.of(weights, group_size, column_scale=not weights.startswith("mx"), **settings)
 
 
+def compact(weights: str = "int4", group_size: int = 32, **settings: Any) -> Format:
+    """A searched format with compact scales. Without arguments it is the default format."""
+    return searched(weights, group_size, symmetric=False, scale_dtype="compact", **settings)
+
+
 def large_weight(layout: Layout, device: torch.device) -> PackedWeight:
     """Random codes made on the device. All rows have the same scales."""
     row = random_weight(replace(layout, rows=1, experts=None), torch.Generator().manual_seed(0))

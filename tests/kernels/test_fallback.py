@@ -6,15 +6,17 @@ import torch
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.reference import matmul
 from hf_quant_kernels.selfcheck import sample_arguments, to_device
+from support.backends import compact
 
 FORMATS = [
     Format.of("int4", column_scale=True),
     Format.of("mxfp4"),
+    compact(),
     Format.of("int8", activations="int8"),
 ]
 
 
-@pytest.mark.parametrize("fmt", FORMATS[:2], ids=str)
+@pytest.mark.parametrize("fmt", FORMATS[:3], ids=str)
 def test_few_assignments_never_read_the_device(fmt):
     """Reading a meta tensor's values raises. The int8 product needs autocast, which meta lacks."""
     arguments = sample_arguments("experts", Layout(fmt, 7, 70, 8), torch.float32, 4)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.formats.bitstream import join_stream, split_stream
+from hf_quant_kernels.formats.compact import join_scales, split_scales
 from hf_quant_kernels.formats.elements import FP8_E4M3, decode_float, encode_float
 from hf_quant_kernels.formats.microscaling import decode_e8m0
 from hf_quant_kernels.formats.packing import block_size, pack, unpack
@@ -65,6 +66,39 @@ def test_a_code_costs_its_bits_and_no_more(weights):
     layout = Layout(Format.of(weights), rows=8, columns=576)
     assert layout.words * 32 == 576 * layout.format.element.bits
     assert Layout.from_key(layout.key) == layout
+
+
+def test_compact_scales_cost_two_bytes_a_group_and_two_a_row():
+    layout = Layout(Format.of("int4", 32, scale_dtype="compact"), rows=8, columns=200, experts=3)
+    assert layout.shapes == ((3, 8, 28), (3, 8, 7 + 2), (3, 8, 7), None)
+    assert layout.nbytes == 3 * 8 * (112 + 2 * 7 + 2)
+    assert Layout.from_key(layout.key) == layout
+
+
+def test_every_row_scale_is_stored_as_a_little_endian_bfloat16():
+    numbers = torch.arange(2**16)
+    row_scale = numbers.short().view(torch.bfloat16)[:, None]
+    scales = join_scales(numbers[:, None] % 251, row_scale)
+    assert torch.equal(scales.long(), torch.stack([numbers % 251, numbers % 256, numbers >> 8], 1))
+    multiples, read = split_scales(scales)
+    assert torch.equal(multiples, scales[:, :1])
+    torch.testing.assert_close(read, row_scale.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("weights", "group_size", "symmetric", "message"),
+    [
+        ("int4", 32, True, "need asymmetric integers in groups"),
+        ("int4", -1, False, "need asymmetric integers in groups"),
+        ("fp6_e3m2", 32, True, "need asymmetric integers in groups"),
+        ("fp6_e3m2", 32, False, "needs integer weights"),
+        ("mxfp4", 32, True, "Invalid scale_dtype"),
+        ("int4", 48, False, "Invalid group_size"),
+    ],
+)
+def test_formats_that_cannot_be_compact(weights, group_size, symmetric, message):
+    with pytest.raises(ValueError, match=message):
+        Format(weights, group_size, symmetric, "compact")
 
 
 @pytest.mark.parametrize("count", [1, 13, 64])

@@ -5,13 +5,18 @@ import importlib.util
 import pytest
 import torch
 
-from hf_quant_kernels import selfcheck
+from hf_quant_kernels import Format, selfcheck
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 # A backend that is asked for by name runs or raises, so a pass shows that it ran.
 BACKENDS = ["torch", "native", pytest.param("triton", marks=needs_triton)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def compact(weights="int4", group_size=32, column_scale=True, activations=None):
+    """A format with compact scales. Without arguments it is the one that int4 gets by default."""
+    return Format.of(weights, group_size, False, "compact", column_scale, activations)
 
 
 def device_of(backend):

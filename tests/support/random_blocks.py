@@ -21,13 +21,14 @@ from hf_quant_kernels.blocks import (
     Scoring,
 )
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.formats.compact import join_scales, split_scales
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.gates import GATES
 from hf_quant_kernels.native import bindings
 from hf_quant_kernels.native.kernels import NativeKernels
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.samples import random_weight
-from support.backends import DTYPES, relative_error
+from support.backends import DTYPES, compact, relative_error
 
 # Every build that this machine runs, or only the one that HF_QUANT_ISA names.
 _NAMED = [bindings.load().isa] if os.environ.get(bindings.ISA_VARIABLE) else None
@@ -46,8 +47,11 @@ FLOAT_ACTIVATIONS = [
     Format.of("int4", 16, True, "bfloat16"),
     Format.of("int3", 96, scale_dtype="float32"),
     Format.of("int8", 32, False),
+    compact(),
+    compact("int3", 16, column_scale=False),
 ]
 INT8_ACTIVATIONS = [Format.of(name, activations="int8") for name in ("int2", "int4", "int8")]
+INT8_ACTIVATIONS += [compact(activations="int8")]
 FORMATS = FLOAT_ACTIVATIONS + INT8_ACTIVATIONS
 INT4 = Format.of("int4", column_scale=True)
 
@@ -100,6 +104,9 @@ class Maker(random.Random):
             shift = round(float(first.decode().square().mean().mul(columns).log2().clamp(-8)) / 2)
             if fmt.is_mx:
                 weight.scales.sub_(shift)
+            elif fmt.is_compact:
+                multiples, row_scale = split_scales(weight.scales)
+                weight = weight._replace(scales=join_scales(multiples, row_scale / 2**shift))
             else:
                 scales = weight.scales.view(getattr(torch, fmt.scale_dtype))
                 weight = weight._replace(scales=as_bytes(scales / 2**shift))

@@ -6,15 +6,17 @@ allow. The tests sweep the sizes, and need not know where one kernel takes over 
 """
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 from hf_quant_kernels.blocks import Projection
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.formats.compact import join_scales
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.samples import random_weight
-from support.backends import DTYPES
+from support.backends import DTYPES, compact
 from support.random_blocks import BUILDS, FORMATS
 
 SOME_TOKENS = [1, 2, 3, 7, 13, 15, 41, 131]
@@ -27,6 +29,7 @@ ONE_FOR_EACH_KERNEL = [
     Format.of("mxfp4"),
     Format.of("int4", activations="int8"),
     Format.of("int8", activations="int8"),
+    compact(),
 ]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -51,10 +54,14 @@ def operands(fmt, dtype, tokens, rows, columns, experts=None):
 
     layout = Layout(fmt, rows, columns, experts)
     weight, grid = random_weight(layout, torch.default_generator), (*stack, rows, layout.groups)
-    if not fmt.is_mx:
+    if fmt.is_compact:
+        scales = join_scales(powers_of_two(*grid) * 128, powers_of_two(*stack, rows, 1) / 2**15)
+        zeros = torch.randint(1 << fmt.element.bits, grid) << (8 - fmt.element.bits)
+        weight = weight._replace(scales=scales, zeros=zeros.byte())
+    elif not fmt.is_mx:
         scales = powers_of_two(*grid) / 256
         weight = weight._replace(scales=as_bytes(scales.to(getattr(torch, fmt.scale_dtype))))
-    if not fmt.symmetric:
+    if not (fmt.symmetric or fmt.is_compact):
         weight = weight._replace(zeros=as_bytes(torch.randint(1 << fmt.element.bits, grid).half()))
     if fmt.column_scale:
         sizes, signs = powers_of_two(columns), torch.randn(*stack, columns).sign()
@@ -101,6 +108,8 @@ def test_every_group_size(weights, dtype):
         scale_dtype = ("float16", "bfloat16", "float32")[turn % 3]
         fmt = Format.of(weights, size, symmetric, scale_dtype, turn % 5 < 3, activations)
         check(fmt, dtype, SOME_TOKENS, 5, 601)
+        if not symmetric and size > 0:
+            check(replace(fmt, scale_dtype="compact"), dtype, SOME_TOKENS, 5, 601)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

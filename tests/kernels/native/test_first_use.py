@@ -21,7 +21,7 @@ from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.reference import blocks, matmul
 from hf_quant_kernels.reference.blocks import STEPS
 from support import exact_blocks
-from support.backends import DTYPES, relative_error
+from support.backends import DTYPES, compact, relative_error
 from support.random_blocks import Maker
 
 INT4 = Format.of("int4", column_scale=True)
@@ -155,6 +155,14 @@ def test_a_broken_block_warns_and_runs_on_the_sound_kernels(spoil):
         assert relative_error(experts_block(*arguments, "native"), expected) < 1e-5
 
 
+def test_a_library_that_misreads_compact_scales_is_passed_over(spoil):
+    def with_other_zeros(product):
+        product.weight.zeros = product.weight.scales  # which is the longer tensor
+
+    spoil("hfq_project", edited(interface.CProduct, with_other_zeros))
+    assert_fault(request_for("linear", fmt=compact()))
+
+
 def test_a_kernel_is_checked_once_for_each_format_and_dtype(spoil):
     calls = []
     spoil("hfq_project", lambda product: calls.append(product) or [product])
@@ -183,7 +191,7 @@ def test_the_check_works_as_a_model_loads(op, spoil):
 def test_every_sound_build_passes(isa, dtype, monkeypatch):
     library = bindings.Library(isa, bindings.open_library(bindings.runnable_builds()[isa]))
     monkeypatch.setattr(bindings, "load", lambda: library)
-    formats = [*map(Format.of, FAMILIES), Format.of("int4", activations="int8")]
+    formats = [*map(Format.of, FAMILIES), Format.of("int4", activations="int8"), compact()]
     for fmt in formats:
         assert choose.choose(request_for("experts_block", dtype, fmt), "native").passed_over == {}
 

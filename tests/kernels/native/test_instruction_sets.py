@@ -6,7 +6,7 @@ import torch
 from hf_quant_kernels.formats import FAMILIES, Format, Layout
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
-from support.backends import DTYPES, relative_error, tolerance
+from support.backends import DTYPES, compact, relative_error, tolerance
 from support.random_blocks import BUILDS
 
 # With 40 bfloat16 tokens, the others run the 16-bit integer kernel: see test_int16_kernel.py.
@@ -17,6 +17,8 @@ FORMATS = [
     Format.of("int3", 96, scale_dtype="float32"),
     *(Format.of(name, activations="int8") for name in ("int2", "int4", "int6", "int8")),
     Format.of("int8", 32, False, activations="int8"),
+    compact(),
+    compact("int5", 16, activations="int8"),
 ]
 
 

@@ -8,7 +8,7 @@ import torch
 from hf_quant_kernels.blocks import Projection
 from hf_quant_kernels.formats import Format, Layout
 from hf_quant_kernels.samples import random_weight
-from support.backends import relative_error
+from support.backends import compact, relative_error
 from support.random_blocks import BUILDS
 
 SEGMENT, COLUMNS, LEAST_AMX_TOKENS = 256, 600, 5
@@ -17,6 +17,7 @@ FORMATS = [
     for bits in (2, 3, 4, 5, 6, 8)
     for size, symmetric in ((64, False), (16, True), (-1, True))
 ]
+FORMATS += [compact("int3", 16), compact("int8", 96), compact()]
 # The other builds do not have this kernel.
 pytestmark = pytest.mark.parametrize(
     "isa", [isa for isa in BUILDS if isa.startswith(("amx", "avx"))]

@@ -8,7 +8,7 @@ from hf_quant_kernels.formats.weight import as_bytes, pack_codes
 from hf_quant_kernels.ops.decode import dequantize, embedding
 from hf_quant_kernels.ops.product import experts, linear
 from hf_quant_kernels.samples import random_weight
-from support.backends import BACKENDS, DTYPES, on
+from support.backends import BACKENDS, DTYPES, compact, on
 
 FORMATS = [Format.of(name) for name in FAMILIES] + [
     Format.of(name, symmetric=not family.symmetric)
@@ -77,6 +77,8 @@ def test_every_code_decodes_exactly_in_an_expert(fmt, backend):
         Format.of("int3", 96, scale_dtype="float32", column_scale=True),
         Format.of("int5", 16, scale_dtype="bfloat16"),
         Format.of("fp6_e3m2", column_scale=True),
+        compact(),
+        compact("int6", 96),
     ],
     ids=str,
 )
@@ -96,6 +98,48 @@ def test_every_mx_scale_decodes_and_saturates(dtype, backend):
     exact = 2.0 ** torch.arange(-127, 128).double()[:, None] * values
     expected = exact.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
     assert torch.equal(dequantize(on(backend, weight), dtype, backend).cpu(), expected)
+
+
+def every_compact_byte(fmt, groups):
+    """A stack of two experts, whose scales and whose zeros each take all 256 bytes, and its values
+    by the specification. Row scales have both signs and many exponents."""
+    bits, rows = fmt.element.bits, -(-128 // groups)
+    layout = Layout(fmt, rows, groups * fmt.group_size, experts=2)
+    count = torch.arange(2 * rows * layout.groups).view(2, rows, -1)
+    used = torch.arange(2 * rows * groups).view(2, rows, groups)  # a last group may be padding
+    s, z = count % 256, count % 256
+    s[..., :groups], z[..., :groups] = used % 256, (used * 37 + 11) % 256
+    sign, exponent, fraction = (torch.randint(size, (2, rows, 1)) for size in (2, 120, 128))
+    exponent += 67
+    low, high = exponent % 2 * 128 + fraction, sign * 128 + exponent // 2
+    row_scale = (1 - 2 * sign) * 2 ** (exponent - 127).double() * (1 + fraction / 128)
+    codes, group = torch.randint(2**bits, layout.shape), torch.arange(layout.columns)
+    group //= fmt.group_size
+    exact = row_scale * s[..., group] * (codes - z[..., group] / 2 ** (8 - bits))
+    scales = torch.cat([s, low, high], -1).byte()
+    return PackedWeight(layout, pack_codes(codes.byte(), layout), scales, z.byte(), None), exact
+
+
+@pytest.mark.parametrize(
+    ("weights", "group_size", "groups"),
+    [
+        *(("int2", 16, 12), ("int3", 32, 5), ("int4", 32, 7), ("int4", 32, 8)),
+        *(("int5", 64, 3), ("int6", 96, 3), ("int8", 32, 9)),
+    ],
+)
+def test_every_compact_byte_decodes_exactly(weights, group_size, groups, backend):
+    """With an odd number of groups, every other row scale lies at an odd address."""
+    stack, exact = every_compact_byte(compact(weights, group_size, column_scale=False), groups)
+    stack, ids = on(backend, stack), on(backend, torch.tensor([1, 0, 1]))
+    assert torch.equal(dequantize(stack, torch.float32, backend).cpu().double(), exact)
+    rows = embedding(ids, stack.expert(1), torch.float32, backend)
+    assert torch.equal(rows.cpu().double(), exact[1, [1, 0, 1]])
+    # These rows of the identity read one column of each group.
+    columns = torch.arange(groups) * (group_size + 1)
+    x = on(backend, torch.eye(exact.shape[-1])[columns])
+    for expert, picked in (0, slice(None)), (1, slice(None)), (1, slice(-1, None)):
+        out = linear(x[picked], stack.expert(expert), None, backend)
+        assert torch.equal(out.cpu().double(), exact[expert].T[columns[picked]])
 
 
 @pytest.mark.parametrize("index", [-1, 16])

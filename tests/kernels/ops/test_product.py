@@ -15,7 +15,7 @@ from hf_quant_kernels.ops.microscaling import quant_dequant_mxfp6
 from hf_quant_kernels.ops.product import experts, linear
 from hf_quant_kernels.samples import random_weight
 from hf_quant_kernels.triton import tiles
-from support.backends import BACKENDS, DTYPES, on, relative_error, tolerance
+from support.backends import BACKENDS, DTYPES, compact, on, relative_error, tolerance
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 INT4 = Format.of("int4", column_scale=True)
@@ -64,6 +64,28 @@ def formats(draw, weights):
     )
 
 
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        *(compact(f"int{bits}") for bits in (2, 3, 4, 5, 6, 8)),
+        *(compact("int2", 16), compact("int4", 64), compact("int4", 96), compact("int8", 256)),
+        *(compact("int3", 16, activations="int8"), compact("int8", activations="int8")),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_compact_scales(fmt, dtype, backend):
+    """Most of these formats have an odd number of groups in 272 columns."""
+    weight, bias = make(fmt, 9, 272, 2), torch.randn(2, 9).to(dtype)
+    x, ids = torch.randn(5, 272).to(dtype), torch.randint(2, (5, 2))
+    for rows in (x[:1], x):
+        arguments = rows, weight.expert(1), bias[1]
+        out = run(linear, backend, *arguments)
+        assert relative_error(out, exact_linear(*arguments)) < tolerance(dtype)
+    out = run(experts, backend, x, weight, ids, bias)
+    assert relative_error(out, exact_experts(x, weight, ids, bias)) < tolerance(dtype)
+
+
 @pytest.mark.parametrize("weights", FAMILIES)
 def test_ragged_products(weights, backend):
     @settings(max_examples=4 if backend == "triton" else 40)  # the interpreter is slow
@@ -94,6 +116,9 @@ def test_ragged_products(weights, backend):
         Format.of("int4", column_scale=True, activations="int8"),
         Format.of("int8", column_scale=True, activations="int8"),
         Format.of("int8", symmetric=False, activations="int8"),
+        compact(),
+        compact("int6", 192),
+        compact(activations="int8"),
     ],
     ids=str,
 )
@@ -192,11 +217,13 @@ def test_ids_outside_the_stack_give_zeros(tokens, backend):
         *((gate, INT4) for gate in GATES),
         ("silu", Format.of("int4", -1, True, "float32")),
         ("silu", Format.of("int6")),
+        ("silu", compact()),
     ],
     ids=str,
 )
 def test_an_experts_block(gate, down_format, tokens, backend):
-    up, down = make(INT4, 2 * 44, 72, 5), make(down_format, 72, 44, 5)
+    up_format = down_format if down_format.is_compact else INT4
+    up, down = make(up_format, 2 * 44, 72, 5), make(down_format, 72, 44, 5)
     x, ids, routing = torch.randn(tokens, 72), torch.randint(6, (tokens, 3)), torch.rand(tokens, 3)
     gates, values = exact_experts(x, up, ids).flatten(0, 1).chunk(2, -1)
     rows = exact_experts(GATES[gate].function(gates) * values, down, ids.view(-1, 1)).view(
@@ -213,8 +240,9 @@ def test_an_unknown_gate_is_named(backend):
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_gradients_reach_the_input_and_the_bias(stacked, backend):
-    weight, ids = make(INT4, 21, 70, 3), torch.randint(4, (6, 2))
+@pytest.mark.parametrize("fmt", [INT4, compact()], ids=str)
+def test_gradients_reach_the_input_and_the_bias(fmt, stacked, backend):
+    weight, ids = make(fmt, 21, 70, 3), torch.randint(4, (6, 2))
     x, bias = torch.randn(6, 70, requires_grad=True), torch.randn(3, 21, requires_grad=True)
     if stacked:
         out, exact = (

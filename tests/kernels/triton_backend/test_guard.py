@@ -16,7 +16,7 @@ from hf_quant_kernels.choose import choose
 from hf_quant_kernels.implementation import Fault
 from hf_quant_kernels.selfcheck import sample_arguments
 from hf_quant_kernels.triton import OPS, TritonImplementation, guard, launch, tiles, variants
-from support.backends import on
+from support.backends import compact, on
 from support.triton_calls import (
     DEVICE,
     INT4,
@@ -115,6 +115,16 @@ def test_sound_kernels_pass_and_are_checked_once(op, gpu):
     assert TRITON.refusal(request) is None
     assert TRITON.refusal(request) is None
     assert gpu.checks == 1
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_compact_scales_get_a_check_of_their_own(factor, gpu):
+    plain = replace(compact(), scale_dtype="float16")
+    assert TRITON.refusal(request_for("linear", Layout(plain, 6, 96), torch.bfloat16, 16)) is None
+    gpu.factor = factor
+    reason = TRITON.refusal(request_for("linear", Layout(compact(), 6, 96), torch.bfloat16, 16))
+    assert isinstance(reason, Fault) == (factor != 1)
+    assert gpu.checks == 2
 
 
 def test_layers_that_share_compiled_code_share_a_check():

@@ -13,7 +13,7 @@ from hf_quant_kernels import Layout
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.selfcheck import sample_arguments
 from hf_quant_kernels.triton import OPS, launch, operations, tiles, variants
-from support.backends import on
+from support.backends import compact, on
 from support.triton_calls import (
     DEVICE,
     INT4,
@@ -70,7 +70,10 @@ def call_experts(op, fmt, experts, tokens):
 @pytest.mark.parametrize("tokens", [1, 512])
 @pytest.mark.parametrize(
     ("op", "fmt"),
-    [("experts_block", INT4), ("experts", INT4), ("experts", W8A8), ("experts", W4A8)],
+    [
+        *(("experts_block", fmt) for fmt in (INT4, compact())),
+        *(("experts", fmt) for fmt in (INT4, W8A8, W4A8)),
+    ],
 )
 def test_work_on_the_host_does_not_grow_with_experts(op, fmt, tokens, dry):
     counts = []
@@ -91,7 +94,7 @@ def test_the_grouped_matmul_is_one_launch(dry):
     assert [name for name, *_ in dry] == ["grouped_matmul"]
 
 
-@pytest.mark.parametrize("fmt", [INT4, W4A8, W8A8], ids=str)
+@pytest.mark.parametrize("fmt", [INT4, compact(), W4A8, W8A8], ids=str)
 def test_all_batch_sizes_share_a_few_kernels(fmt, dry):
     layout = Layout(fmt, 4096, 4096)
     for rows in [*range(1, 70), *range(70, 4097, 61), 4096]:

@@ -8,12 +8,13 @@ import torch
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.formats.compact import join_scales, split_scales
 from hf_quant_kernels.formats.microscaling import encode_e8m0
 from hf_quant_kernels.formats.weight import as_bytes, round_values
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
 from hf_quant_kernels.triton import operations, products, tiles
-from support.backends import on, relative_error, tolerance
+from support.backends import compact, on, relative_error, tolerance
 from support.triton_calls import (
     DEVICE,
     INT4,
@@ -43,7 +44,10 @@ def test_group_sizes(group_size, weights, rows, activations):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "gfx942"])
 @pytest.mark.parametrize(
     ("fmt", "rows"),
-    [(INT4, 3), (Format.of("mxfp4"), 40), (replace(W4A8, group_size=16), 3), (W8A8, 130)],
+    [
+        *((INT4, 3), (Format.of("mxfp4"), 40), (replace(W4A8, group_size=16), 3), (W8A8, 130)),
+        *((compact(), 3), (compact(), 40)),
+    ],
     ids=str,
 )
 def test_the_plans_of_other_cards(architecture, fmt, rows):
@@ -84,6 +88,66 @@ def test_a_few_rows_take_one_launch(weights, group_size, dtype, launches):
     arguments = sample_arguments("linear", layout, dtype, 3)
     assert_matches("linear", run("linear", layout, dtype, 3, arguments), arguments)
     assert set(names(launches)) == {"few_rows"}
+
+
+@pytest.mark.parametrize(
+    ("fmt", "dtype", "rows", "kernel", "scales_first"),
+    [
+        (compact(), BF16, 1, "one_row", False),
+        (compact(), BF16, 16, "few_rows", True),
+        (compact(), F16, 16, "few_rows", False),
+        (compact("int3", 16), BF16, 3, "few_rows", True),
+        (compact("int3"), F16, 3, "many_rows", False),
+        (compact(), BF16, 17, "many_rows", True),
+        (compact(), F16, 17, "many_rows", False),
+        (compact(activations="int8"), BF16, 3, "many_rows", False),
+    ],
+    ids=str,
+)
+def test_compact_scales_take_the_fused_kernels(fmt, dtype, rows, kernel, scales_first, launches):
+    """The rows take several steps, each of which loads the next one's scales, or two parts."""
+    layout = Layout(fmt, 5, 1136)
+    arguments = sample_arguments("linear", layout, dtype, rows)
+    assert_matches("linear", run("linear", layout, dtype, rows, arguments), arguments)
+    products = [launcher for launcher, _, _ in launches if "CODE" in launcher.constants]
+    assert [each.function.__name__ for each in products] == [kernel]
+    assert getattr(products[0].constants.get("FEED"), "scales_first", False) == scales_first
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("weights", ["int2", "int3", "int4", "int5", "int6", "int8"])
+def test_16_bits_hold_every_code_minus_a_compact_zero_exactly(weights, dtype, launches):
+    layout = Layout(compact(weights, 64, column_scale=False), 256, 16)
+    _, weight, _ = sample_arguments("linear", layout, dtype, 1)
+    ones, zeros = torch.ones(256, 1), torch.arange(256).byte()[:, None]
+    weight = weight._replace(scales=join_scales(ones, ones), zeros=zeros)
+    actual = run("linear", layout, dtype, 16, (torch.eye(16, dtype=dtype), weight, None))
+    assert torch.equal(actual.float(), weight.decode().T)
+    assert names(launches) == ["few_rows"]
+
+
+@pytest.mark.parametrize(("weight_power", "x_power"), [(-24, 13), (20, -12)])
+@pytest.mark.parametrize(
+    ("op", "rows", "kernel"),
+    [
+        *(("linear", 1, "one_row"), ("linear", 5, "few_rows"), ("linear", 17, "many_rows")),
+        *(("linear", 260, "expand"), ("input_gradient", 260, "expand")),
+        ("input_gradient", 5, "input_gradient"),
+    ],
+)
+def test_float16_with_compact_rows_outside_its_range(
+    op, rows, kernel, weight_power, x_power, launches
+):
+    layout = Layout(compact(), 7, 96)
+    x, weight, last = sample_arguments(op, layout, F16, rows)
+    multiples, row_scale = split_scales(weight.scales)
+    row_scale *= 2.0 ** (weight_power - torch.arange(7)[:, None] % 3)
+    weight = weight._replace(scales=join_scales(multiples, row_scale))
+    bias = last / 256 if op == "linear" and x_power > 0 else None
+    arguments = x * 2.0**x_power, weight, bias
+    assert_matches(op, run(op, layout, F16, rows, arguments), arguments)
+    assert names(launches)[-1] == kernel
+    assert not tiles.plan_for(request_for(op, layout, F16, rows), tiles.INTERPRETER).in_float32
 
 
 @pytest.mark.parametrize("weights", FAMILIES)
@@ -134,11 +198,12 @@ def test_split_sums_do_not_depend_on_other_rows(launches):
 
 
 @pytest.mark.parametrize("op", ["linear", "input_gradient"])
-def test_large_batches_decode_in_slabs(op, launches, monkeypatch):
+@pytest.mark.parametrize(("fmt", "dtype"), [(INT4, F32), (compact(), F16)], ids=str)
+def test_large_batches_decode_in_slabs(op, fmt, dtype, launches, monkeypatch):
     monkeypatch.setattr(operations, "SLAB_WEIGHTS", 1)
-    layout = Layout(INT4, 270, 40)
-    arguments = sample_arguments(op, layout, F32, 300)
-    assert_matches(op, run(op, layout, F32, 300, arguments), arguments)
+    layout = Layout(fmt, 270, 40)
+    arguments = sample_arguments(op, layout, dtype, 300)
+    assert_matches(op, run(op, layout, dtype, 300, arguments), arguments)
     assert names(launches)[-2:] == ["expand", "expand"]
 
 
@@ -165,10 +230,12 @@ def test_float16_inputs_that_overflow_with_their_column_scale(rows):
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize(
-    ("fmt", "columns"), [(INT4, 70), (INT4, 80), (W4A8, 70), (W8A8, 70)], ids=str
+    ("fmt", "columns"),
+    [(INT4, 70), (INT4, 80), (compact(), 70), (compact(), 80), (W4A8, 70), (W8A8, 70)],
+    ids=str,
 )
 def test_each_row_has_its_own_range(fmt, columns, dtype):
-    layout = Layout(fmt, 7, columns)
+    layout = Layout(fmt, 31, columns)  # with fewer results, a row's could all be small by chance
     x, weight, _ = sample_arguments("linear", layout, dtype, 7)
     x *= torch.tensor([1e-30, 1, 1e5, 1e30, 0, 1, 1], dtype=dtype)[:, None]
     x[5, 3], x[6, 69] = torch.nan, torch.inf
@@ -179,7 +246,7 @@ def test_each_row_has_its_own_range(fmt, columns, dtype):
 
 
 @pytest.mark.parametrize("assignments", [6, 48])
-@pytest.mark.parametrize("fmt", [INT4, Format.of("mxfp4"), W4A8, W8A8], ids=str)
+@pytest.mark.parametrize("fmt", [INT4, compact(), Format.of("mxfp4"), W4A8, W8A8], ids=str)
 def test_empty_and_unknown_experts(fmt, assignments, launches):
     layout = Layout(fmt, 7, 70, 4)
     x, weight, _, bias = sample_arguments("experts", layout, F32, assignments // 2)

@@ -52,7 +52,7 @@ struct Packed {
   Layout layout;
   std::vector<uint32_t> words;
   std::vector<uint16_t> half_scales, zeros, column_scale;
-  std::vector<uint8_t> byte_scales;
+  std::vector<uint8_t> byte_scales, byte_zeros;
 
   Packed(Layout format, int64_t rows, int64_t columns, bool has_zeros, int64_t experts = 3)
       : layout(format) {
@@ -63,17 +63,28 @@ struct Packed {
     if (l.group_size < 0) l.group_size = padded;
     l.groups = padded / l.group_size;
     words = numbers<uint32_t>(experts * rows * l.words, 0, UINT32_MAX);
-    if (l.scale_type == kE8m0)
+    if (l.scale_type == kCompact)
+      fill_compact_grid();
+    else if (l.scale_type == kE8m0)
       byte_scales = numbers<uint8_t>(experts * rows * l.groups, 118, 122);
     else
       half_scales = numbers<uint16_t>(experts * rows * l.groups, 0x1800, 0x2400);
-    if (has_zeros) zeros = numbers<uint16_t>(experts * rows * l.groups, 0x3000, 0x4400);
+    if (has_zeros && l.scale_type != kCompact)
+      zeros = numbers<uint16_t>(experts * rows * l.groups, 0x3000, 0x4400);
     if (pick(0, 1)) column_scale = numbers<uint16_t>(experts * columns, 0x3800, 0x4000);
+  }
+
+  // Each tensor has its exact size, so that the sanitizer sees a read past its end.
+  void fill_compact_grid() {
+    const int64_t rows = layout.experts * layout.rows, row_bytes = layout.groups + 2;
+    byte_scales = numbers<uint8_t>(rows * row_bytes, 32, 255);
+    byte_zeros = numbers<uint8_t>(rows * layout.groups, 0, 255);
+    for (int64_t row = 1; row <= rows; ++row) byte_scales[row * row_bytes - 1] = pick(0x37, 0x38);
   }
 
   Weight weight() const {
     return {&layout, bytes(words), byte_scales.empty() ? bytes(half_scales) : bytes(byte_scales),
-            bytes(zeros), bytes(column_scale)};
+            byte_zeros.empty() ? bytes(zeros) : bytes(byte_zeros), bytes(column_scale)};
   }
 
   float column(int64_t expert, int64_t k) const {
@@ -92,6 +103,11 @@ struct Packed {
                ((1 << high) - 1))
               << low;
     const int64_t g = row * l.groups + k / l.group_size;
+    if (l.scale_type == kCompact) {
+      const uint8_t* grid = &byte_scales[row * (l.groups + 2)];
+      const double row_scale = small_float(grid[l.groups] | grid[l.groups + 1] << 8, 16, 8);
+      return row_scale * grid[k / l.group_size] * (code - std::ldexp(byte_zeros[g], l.bits - 8));
+    }
     const double value = l.exponent_bits     ? small_float(code, l.bits, l.exponent_bits)
                          : l.twos_complement ? int8_t(code)
                                              : code - l.code_offset;
@@ -136,7 +152,13 @@ void for_formats(std::initializer_list<int> group_sizes, F f) {
 #if defined(TWO_CODECS)
         if (!hfq::is_one_of_two_codecs(format)) continue;
 #endif
-        f(format, !exponent_bits && !symmetric_integer);
+        const bool has_zeros = !exponent_bits && !symmetric_integer;
+        f(format, has_zeros);
+        // Only the reading of scales differs, so a few group sizes stand for all.
+        if (has_zeros && group_size > 0 && group_size < 128 && group_size != 64) {
+          format.scale_type = kCompact;
+          f(format, has_zeros);
+        }
       }
     }
   }
