@@ -3,10 +3,14 @@
 import contextlib
 
 import torch
+from torch import Tensor
 from transformers.utils.logging import tqdm
+
+from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
 from ..host.heap import release_freed_memory
+from ..methods import quantize_weight
 from ..methods.calibrated import DEVICE_CHUNK, Calibrated, calibrate_weight
 from ..nn.embedding import PackedEmbedding
 from ..nn.sites import Site, install
@@ -25,6 +29,7 @@ def calibrate_blocks(
     """Calibrate the `wanted` weights, and return the names of those that were replaced."""
     replaced: set[str] = set()
     unsolved: list[str] = []
+    unimproved: list[str] = []
 
     def read_block(sites: list[Site]) -> FloatBlock:
         weights = {site.name: read(site).to(host.execution_device(site.module)) for site in sites}
@@ -32,11 +37,13 @@ def calibrate_blocks(
 
     def finish_block(block: FloatBlock) -> None:
         for name in list(block.statistics):
-            weight, failures = _solve(plan, block, name)
+            weight, failures, no_better = _solve(plan, block, name)
             install([plan.sites[name]], weight)
             replaced.add(name)
-            if failures:
-                unsolved.append(f"{name} (experts {failures})" if weight.layout.experts else name)
+            experts = weight.layout.experts
+            for names, kept in ((unsolved, failures), (unimproved, no_better)):
+                if kept:
+                    names.append(f"{name} ({len(kept)} of {experts} experts)" if experts else name)
             progress.update()
         release_freed_memory()
 
@@ -45,12 +52,18 @@ def calibrate_blocks(
         visit_blocks(plan.model, _run_as_floats(plan, wanted), inputs, read_block, finish_block)
     if missed := sorted(wanted - replaced):
         warn(f"the data did not reach {some(missed)}, which keep method='search'.")
-    if unsolved:
-        warn(
-            f"the inputs of {some(unsolved)} overflowed or could not be solved for, so they keep "
-            "method='search'."
-        )
+    _warn_of_kept_weights(unsolved, unimproved)
     return replaced
+
+
+def _warn_of_kept_weights(unsolved: list[str], unimproved: list[str]) -> None:
+    causes = []
+    if unsolved:
+        causes.append(f"the inputs of {some(unsolved)} overflowed or could not be solved for")
+    if unimproved:
+        causes.append(f"calibration could not improve {some(unimproved)}")
+    if causes:
+        warn(f"{', and '.join(causes)}, so they keep method='search'.")
 
 
 def workspace_bytes(plan: Plan, wanted: list[str]) -> tuple[int, int]:
@@ -81,7 +94,19 @@ def _run_as_floats(plan: Plan, wanted: set[str]) -> list[Site]:
 def _solve(plan: Plan, block: FloatBlock, name: str) -> Calibrated:
     """Take a weight and its statistics out of the block. Solve on the CPU if the GPU is full."""
     weight, moments = block.weights.pop(name), block.statistics.pop(name).moments
-    layout, recipe, device = plan.layouts[name], plan.recipes[name], work_device(plan.sites[name])
+
+    def solve(own: Tensor) -> Calibrated:
+        return calibrate_weight(own, _searched(plan, name, own), plan.recipes[name], moments)
+
     with contextlib.suppress(torch.OutOfMemoryError):
-        return calibrate_weight(name, weight.to(device), layout, recipe, moments)
-    return calibrate_weight(name, weight.cpu(), layout, recipe, moments)
+        return solve(weight.to(work_device(plan.sites[name])))
+    return solve(weight.cpu())
+
+
+def _searched(plan: Plan, name: str, weight: Tensor) -> PackedWeight:
+    """The search's result, which the model holds already unless it is offloaded or a stand-in."""
+    site = plan.sites[name]
+    draft = site.module.packed(site.attribute)
+    if draft.layout == plan.layouts[name] and not draft.qweight.is_meta:
+        return draft
+    return quantize_weight(name, weight, plan.layouts[name], plan.recipes[name])

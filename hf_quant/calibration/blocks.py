@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..nn.sites import Site
-from .data import Batch, run
+from .data import Batch, first_examples, run
 from .float_block import FloatBlock
 from .paused_passes import PausedPass, pausing_at
 
@@ -77,5 +77,6 @@ def _count_calls(model: nn.Module, blocks: list[nn.Module], batch: Batch) -> dic
     with contextlib.ExitStack() as stack:
         for block in blocks:
             stack.enter_context(block.register_forward_pre_hook(count))
-        run(model, batch)
+        # Two examples show a block that runs once for each, at little of a whole batch's cost.
+        run(model, first_examples(batch, 2))
     return calls

@@ -58,14 +58,23 @@ def batch_sequences(sequences: list[Tensor], tokens: int = BATCH_TOKENS) -> list
 
 def single_examples(batch: Batch) -> list[Batch]:
     """The batch, split along its first axis if all its tensors agree on one."""
-    leaves = tree_leaves(tuple(batch))
-    sizes = {each.shape[:1] for each in leaves if isinstance(each, Tensor)}
-    if len(sizes) != 1 or batch.mask is None:
-        return [batch]
-    return [
-        Batch(*tree_map_only(Tensor, operator.itemgetter(slice(row, row + 1)), tuple(batch)))
-        for row in range(len(batch.mask))
-    ]
+    rows = range(_count_examples(batch))
+    return [_select(batch, slice(row, row + 1)) for row in rows] or [batch]
+
+
+def first_examples(batch: Batch, count: int) -> Batch:
+    """The start of the batch, or all of it if it cannot be split."""
+    return _select(batch, slice(count)) if _count_examples(batch) else batch
+
+
+def _count_examples(batch: Batch) -> int:
+    """The number of examples, or 0 if the batch cannot be split."""
+    sizes = {each.shape[:1] for each in tree_leaves(tuple(batch)) if isinstance(each, Tensor)}
+    return 0 if len(sizes) != 1 or batch.mask is None else len(batch.mask)
+
+
+def _select(batch: Batch, rows: slice) -> Batch:
+    return Batch(*tree_map_only(Tensor, operator.itemgetter(rows), tuple(batch)))
 
 
 def model_inputs(model: Any, batch: Batch, all_logits: bool = False) -> Batch:

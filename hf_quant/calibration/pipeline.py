@@ -22,7 +22,7 @@ from .format_choice import choose_formats
 from .model_state import evaluating, quick_head
 from .notes import some, warn
 
-WRITTEN_TOKENS = 24_576
+WRITTEN_TOKENS = 12_288
 
 
 @dataclass(frozen=True)

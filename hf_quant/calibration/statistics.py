@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ..methods.calibrated import Moments
 
+# An expert's lightest tokens, which together have this share of its routing weight, are left out.
+NEGLIGIBLE_SHARE = 0.04
+
 
 class LinearStatistics:
     def __init__(self, columns: int, device: torch.device) -> None:
@@ -53,10 +56,15 @@ class ExpertStatistics:
         return Moments(_mirrored(gram), tokens, self._all_tokens())
 
     def _rows_of(self, expert: int) -> tuple[Tensor, Tensor]:
+        ranked = (
+            torch.cat([weights[ids == expert] for _, ids, weights in self._parts]).sort().values
+        )
+        counted = ranked[ranked.cumsum(0) > NEGLIGIBLE_SHARE * ranked.sum()]
+        least = counted[0] if len(counted) else torch.inf
         found = []
         for x, ids, weights in self._parts:
-            rows, choices = ((ids == expert) & (weights > 0)).nonzero(as_tuple=True)
-            found.append((x[rows], weights[rows, choices]))
+            rows, choices = ((ids == expert) & (weights >= least)).nonzero(as_tuple=True)
+            found.append((x.index_select(0, rows), weights[rows, choices]))
         x, weights = (torch.cat(each).float() for each in zip(*found, strict=True))
         return x, weights
 
@@ -88,7 +96,7 @@ def _fingerprints(x: Tensor) -> Tensor:
 
 def _add_gram(gram: Tensor, x: Tensor) -> None:
     """Add the upper triangle of x' x, in bands. `_mirrored` fills in the lower one later."""
-    step = max(192, len(gram) // 8)
+    step = max(128, len(gram) // 8)
     for first in range(0, len(gram), step):
         band = slice(first, first + step)
         gram[band, first:].addmm_(x[:, band].T, x[:, first:])

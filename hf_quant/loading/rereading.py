@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from .. import host
 from ..checkpoint.reader import CheckpointReader
 
 SAMPLES = 61
+PICKLE_OPENINGS = 8  # how often a pickle is opened, at most, to read all of it in order
 
 
 class FloatWeights:
@@ -55,11 +57,27 @@ def _key_readers(files: list[str]) -> dict[str, Callable[[], Tensor]]:
     readers: dict[str, Callable[[], Tensor]] = {
         key: functools.partial(reader.read, key) for key in reader
     }
+    pickled = _PickleReader()
     for path in pickles:
         keys = load_state_dict(path, map_location="meta")
-        readers |= {key: functools.partial(_read_pickled, path, key) for key in keys}
+        readers |= {key: functools.partial(pickled.read, path, key) for key in keys}
     return readers
 
 
-def _read_pickled(path: str, key: str) -> Tensor:
-    return load_state_dict(path)[key]
+class _PickleReader:
+    """Keeps the latest pickle open, since opening one goes through all of its tensors.
+
+    The pages that were read stay in memory while it is open, so it is closed now and then.
+    """
+
+    def __init__(self) -> None:
+        self._path, self._bytes_left = "", 0
+        self._tensors: dict[str, Tensor] = {}
+
+    def read(self, path: str, key: str) -> Tensor:
+        if path != self._path or self._bytes_left <= 0:
+            self._path, self._tensors = "", {}
+            self._tensors, self._path = load_state_dict(path), path
+            self._bytes_left = os.path.getsize(path) // PICKLE_OPENINGS
+        self._bytes_left -= self._tensors[key].nbytes
+        return self._tensors[key].clone()  # a view would keep the whole file mapped

@@ -7,17 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import Format, Layout, PackedWeight
+from hf_quant_kernels.formats import Layout, PackedWeight
+from hf_quant_kernels.formats.weight import as_bytes
 
 from ..config.recipe import Recipe
-from . import gptq, quantize_weight
-from .gptq import StackedGrid
-from .grid import Columns, Grid, store
+from . import gptq, groupwise
+from .grid import Columns
+from .guesses import column_hints
 from .precision import as_stored
-from .search import Search, column_hints
+from .search import Search
+from .stacked_grid import StackedGrid
 
-PASSES = 2
+PASSES = 2  # of `gptq.revisit`
 CPU_CHUNK, DEVICE_CHUNK = 1 << 24, 1 << 26  # the most weights that are solved at once
+# Experts are solved together up to this many weights. More would not stay in a CPU's cache.
+CPU_STACK = 1 << 22
 
 
 class Moments(NamedTuple):
@@ -29,61 +33,81 @@ class Moments(NamedTuple):
 
 
 class Calibrated(NamedTuple):
+    """A weight, and those of its matrices that keep the search's numbers."""
+
     weight: PackedWeight
-    failures: list[int]  # the matrices whose statistics were unusable, as after an overflow
+    failures: list[int]  # their statistics were unusable, as after an overflow
+    unimproved: list[int]  # the search's numbers lose no more on the data
 
 
 @torch.no_grad()
 def calibrate_weight(
-    name: str, weight: Tensor, layout: Layout, recipe: Recipe, moments: Callable[[slice], Moments]
+    weight: Tensor, searched: PackedWeight, recipe: Recipe, moments: Callable[[slice], Moments]
 ) -> Calibrated:
-    """Start from `quantize_weight`, and replace each matrix that the data can improve."""
-    packed = quantize_weight(name, weight, layout, recipe)
-    matrices = weight if layout.experts else weight.unsqueeze(0)
-    single = replace(packed.layout, experts=None)
-    search = Search(recipe.portable, recipe.backend, thorough=True)
-    chunk = CPU_CHUNK if weight.is_cpu else DEVICE_CHUNK
-    step = max(1, chunk // (layout.columns * (layout.rows + layout.columns)))
-    failures = []
+    """A copy of `searched`, in which each matrix that the data can improve is replaced."""
+    packed, layout = searched.map(lambda part: part.to(weight.device, copy=True)), searched.layout
+    matrices, stack = weight, packed
+    if not layout.experts:
+        matrices, stack = weight[None], packed.map(lambda x: x[None], replace(layout, experts=1))
+    at_once = CPU_STACK if weight.is_cpu else DEVICE_CHUNK
+    step = max(1, at_once // (layout.columns * (layout.rows + layout.columns)))
+    result = Calibrated(packed, [], [])
     for first in range(0, len(matrices), step):
-        some = slice(first, first + step)
-        problem, is_solvable = _pose(matrices[some], moments(some))
-        experts = [first + index for index, usable in enumerate(is_solvable) if usable]
-        failures += [first + index for index, usable in enumerate(is_solvable) if not usable]
-        solutions = _solve(problem, single, search, chunk) if experts else []
-        for index, (solved, grid) in enumerate(solutions):
-            calibrated = store(solved.unsqueeze(0), [grid], single, search)
-            searched = packed.expert(experts[index]) if layout.experts else packed
-            if problem.loss(index, calibrated) < problem.loss(index, searched):
-                for old, new in zip(searched.tensors, calibrated.tensors, strict=True):
-                    if old is not None and new is not None:
-                        old.copy_(new)
-    return Calibrated(packed, failures)
+        some, experts = slice(first, first + step), range(len(matrices))[first : first + step]
+        own = stack.map(lambda part: part[some], replace(layout, experts=len(experts)))  # noqa: B023
+        problem, is_solvable = _pose(matrices[some], own, moments(some))
+        solvable = [each for each, usable in zip(experts, is_solvable, strict=True) if usable]
+        result.failures.extend(each for each in experts if each not in solvable)
+        if not solvable:
+            continue
+        solved = _solve(problem, layout, recipe)
+        for index, expert in enumerate(solvable):
+            before, after = stack.expert(expert), solved.expert(index)
+            if not problem.saving(index, before, after) > 0:
+                result.unimproved.append(expert)
+                continue
+            for old, new in zip(before.tensors, after.tensors, strict=True):
+                if old is not None and new is not None:
+                    old.copy_(new)
+    return result
 
 
 class Problem(NamedTuple):
-    """The task of lowering e' gram e for the error e of each row, for each of some experts."""
+    """The task of lowering e' gram e for the error e of each row, for each of some experts.
+
+    The target and the Gram matrix are those of the weight over its column scale.
+    """
 
     target: Tensor  # [experts, columns, rows]
     gram: Tensor
-    spread: Tensor  # each column's size, from `column_hints`
+    column_scale: Tensor  # ones, if the format has none
     order: Tensor  # the order in which columns are rounded
     factor: Tensor  # `gptq.upper_factor` of the Gram matrix in that order
 
-    def loss(self, expert: int, weight: PackedWeight) -> Tensor:
-        error = weight.decode().T - self.target[expert]
-        return (self.gram[expert] @ error).mul_(error).sum()
+    def saving(self, expert: int, before: PackedWeight, after: PackedWeight) -> Tensor:
+        """By how much `after` loses less. As a difference of squares, that takes one product."""
+        old, new = (each._replace(column_scale=None).decode() for each in (before, after))
+        both = (old + new).sub_(self.target[expert].T, alpha=2)
+        return (old.sub_(new) @ self.gram[expert]).mul_(both).sum()
 
 
-def _pose(matrices: Tensor, moments: Moments) -> tuple[Problem, list[bool]]:
+def _pose(matrices: Tensor, searched: PackedWeight, moments: Moments) -> tuple[Problem, list[bool]]:
     """The problem for the experts whose statistics are usable, and for each whether it is one."""
     moments = Moments._make(None if each is None else each.to(matrices.device) for each in moments)
     spread, importance = map(torch.stack, zip(*map(column_hints, matrices), strict=True))
     gram = _regularized(moments, importance / spread.clamp(min=0.25) ** 2)
-    order = (gram.diagonal(dim1=1, dim2=2) * spread**2).argsort(descending=True, stable=True)
-    factor, usable = gptq.upper_factor(gptq.reorder(gram, order))
-    weight = matrices.mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    problem = Problem(weight, gram, spread, order, factor)
+    costs, layout = gram.diagonal(dim1=1, dim2=2) * spread**2, searched.layout
+    if layout.format.is_compact:
+        order = groupwise.order_by_group(costs, layout.group_size)
+    else:
+        order = costs.argsort(descending=True, stable=True)
+    scale = searched.float_column_scale()
+    scale = torch.ones_like(spread) if scale is None else scale
+    factor, usable = gptq.upper_factor(gram.mul_(scale[:, :, None]).mul_(scale[:, None]), order)
+    target = scale.new_empty(matrices.mT.shape)
+    for own, matrix in zip(target, matrices, strict=True):
+        own.copy_(matrix.float().T)  # PyTorch transposes quickly only in two dimensions
+    problem = Problem(target.div_(scale[:, :, None]), gram, scale, order, factor)
     if not usable.all():
         problem = Problem._make(each[usable] for each in problem)
     return problem, usable.tolist()
@@ -104,48 +128,55 @@ def _regularized(moments: Moments, assumed: Tensor) -> Tensor:
     typical = diagonal.masked_fill(diagonal <= 0, torch.nan).nanmedian(-1).values.nan_to_num_(1)
     count = count.clamp(min=1)[:, None]
     diagonal += (0.03 + 32 / count) * typical[:, None] * assumed
+    if moments.pooled is None:
+        # An MLP's neuron that is silent on this data may be loud on another topic, so errors must
+        # not be moved there as if they were free.
+        diagonal += (3 * columns / count).clamp_(max=4) * typical[:, None]
     diagonal *= 1.03 + columns / count / 2
     return gram.div_(diagonal.mean(-1)[:, None, None])
 
 
-def _solve(
-    problem: Problem, layout: Layout, search: Search, chunk: int
-) -> list[tuple[Tensor, Grid]]:
-    """For each expert, a matrix [rows, columns] that lies on a grid, and that grid."""
-    target, gram, spread, order, factor = problem
-    fmt = layout.format
-    cost = gptq.take(factor.diagonal(dim1=1, dim2=2) ** 2, order.argsort())
-    scale = spread.half().float() if fmt.column_scale else torch.ones_like(spread)
-    columns = [
-        Columns(own if fmt.column_scale else None, importance / importance.mean())
-        for own, importance in zip(scale, cost * scale**2, strict=True)
+def _solve(problem: Problem, layout: Layout, recipe: Recipe) -> PackedWeight:
+    """The problem's matrices, as a stack."""
+    target, gram, column_scale, order, factor = problem
+    fmt, size = layout.format, layout.group_size
+    clips = groupwise.EXPERT_CLIPS if layout.experts else groupwise.CLIPS
+    # A compact group is held once for each grid that it tries.
+    width = max(layout.columns, size * len(clips) ** 2 if fmt.is_compact else 0)
+    step = max(1, (CPU_CHUNK if target.is_cpu else DEVICE_CHUNK) // (len(target) * width))
+    # A compact grid was picked with its codes. For experts, the percent that is left to gain is
+    # not worth the time.
+    passes = 0 if fmt.is_compact and layout.experts else PASSES
+    solved = PackedWeight.empty(replace(layout, experts=len(target)), target.device)
+    for rows in (slice(first, first + step) for first in range(0, layout.rows, step)):
+        wanted = target[..., rows]
+        own = replace(solved.layout, rows=wanted.shape[2])
+        if fmt.is_compact:
+            values, grid = groupwise.round_by_group(wanted, factor, order, fmt, clips)
+        else:
+            grid = _search_grid(problem._replace(target=wanted), own, recipe)
+            values = gptq.round_in_order(wanted, factor, order, grid, size)
+        for _ in range(passes):
+            gptq.revisit(wanted, values, gram, grid, size, not (fmt.symmetric or recipe.portable))
+        for whole, part in zip(solved.tensors, grid.pack(values, own).tensors, strict=True):
+            if whole is not None and part is not None:
+                whole[:, rows] = part
+    if solved.column_scale is not None:
+        solved.column_scale.copy_(as_bytes(column_scale.half()))
+    return solved
+
+
+def _search_grid(problem: Problem, layout: Layout, recipe: Recipe) -> StackedGrid:
+    """The search's grid, with the measured cost of each column in place of its guess."""
+    search, fmt = Search(recipe.portable, recipe.backend, thorough=True), layout.format
+    costs = gptq.take(problem.factor.diagonal(dim1=1, dim2=2) ** 2, problem.order.argsort())
+    grids = [
+        search.fit(matrix.T, replace(layout, experts=None), Columns(None, cost / cost.mean()))
+        for matrix, cost in zip(problem.target, costs, strict=True)
     ]
-    grids = [search.fit(each.T, layout, own) for each, own in zip(target, columns, strict=True)]
-    scales = torch.stack([grid.scales.T for grid in grids])
+    scales = torch.stack([grid.scales for grid in grids])
     zeros = torch.zeros_like(scales)
     if not fmt.symmetric:
-        zeros = torch.stack([grid.zeros.T for grid in grids if grid.zeros is not None])
-    gram = gram * scale[:, :, None] * scale[:, None, :]
-    factor = factor * gptq.take(scale, order)[:, :, None]
-    solved = torch.empty_like(target)
-    step = max(1, chunk // target.shape[:2].numel())
-    for rows in (slice(first, first + step) for first in range(0, layout.rows, step)):
-        wanted = target[..., rows] / scale[:, :, None]
-        own = _as_stored(StackedGrid(scales[..., rows], zeros[..., rows], layout.group_size), fmt)
-        values = gptq.round_in_order(wanted, factor, order, own, fmt)
-        for _ in range(PASSES):
-            if not fmt.is_mx:
-                free_zeros = not (fmt.symmetric or search.portable)
-                own = _as_stored(gptq.refit(wanted, values, gram, own, free_zeros), fmt)
-            values = gptq.round_again(wanted, values, gram, order, own, fmt)
-        scales[..., rows], zeros[..., rows] = own.scales, own.zeros
-        solved[..., rows] = own.decode(values).mul_(scale[:, :, None])
-    return [
-        (matrix.T, Grid(own_scales.T, None if fmt.symmetric else own_zeros.T, own.scale))
-        for matrix, own_scales, own_zeros, own in zip(solved, scales, zeros, columns, strict=True)
-    ]
-
-
-def _as_stored(grid: StackedGrid, fmt: Format) -> StackedGrid:
-    scales, zeros = as_stored(grid.scales.mT, grid.zeros.mT, fmt)
-    return StackedGrid(scales.mT.contiguous(), zeros.mT.contiguous(), grid.group_size)
+        zeros = torch.stack([grid.zeros for grid in grids if grid.zeros is not None])
+    scales, zeros = as_stored(scales, zeros, fmt)
+    return StackedGrid(scales.mT.contiguous(), zeros.mT.contiguous(), fmt)

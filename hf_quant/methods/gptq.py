@@ -5,118 +5,126 @@ leading axis of experts, and weights are transposed, [experts, columns, rows], s
 contiguous.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from hf_quant_kernels.formats import Format
 from hf_quant_kernels.formats.weight import round_values
 
+from .stacked_grid import Misfit, StackedGrid, refit
+
 BLOCK = 64  # columns that are corrected one at a time, between large products
 
 
-class StackedGrid(NamedTuple):
-    """The grids of several matrices, transposed: scales and zeros [experts, groups, rows].
-
-    They are already rounded to the precision in which they will be stored.
-    """
-
-    scales: Tensor
-    zeros: Tensor
-    group_size: int
-
-    def decode(self, values: Tensor) -> Tensor:
-        groups = torch.arange(values.shape[1], device=values.device) // self.group_size
-        return (values - self.zeros[:, groups]).mul_(self.scales[:, groups])
+def take(tensor: Tensor, order: Tensor, axis: int = 1) -> Tensor:
+    """Select along an axis, with each expert's own indices `order` [experts, count]."""
+    shape = [*tensor.shape[:axis], order.shape[1], *tensor.shape[axis + 1 :]]
+    taken = tensor.new_empty(shape)
+    for own, indices, out in zip(tensor, order, taken, strict=True):
+        torch.index_select(own, axis - 1, indices, out=out)
+    return taken
 
 
-def take(tensor: Tensor, order: Tensor) -> Tensor:
-    """Select along the second axis, with each expert's own indices `order` [experts, columns]."""
-    return tensor[torch.arange(len(order), device=order.device)[:, None], order]
-
-
-def reorder(gram: Tensor, order: Tensor) -> Tensor:
-    return take(take(gram, order).mT, order)
-
-
-def upper_factor(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """For each expert, the upper triangular R with R R' = `gram`, and whether there is one.
+def upper_factor(gram: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """For each expert, the upper triangular R for which R R' is `gram` in `order`, and whether
+    there is one.
 
     The square of R's diagonal is what each column's error still costs once the later columns have
     made up for it.
     """
-    lower, failures = torch.linalg.cholesky_ex(gram.flip(-2, -1))
+    backwards = order.flip(-1)
+    lower, failures = torch.linalg.cholesky_ex(take(take(gram, backwards), backwards, axis=2))
     return lower.flip(-2, -1), (failures == 0) & lower.sum((-2, -1)).isfinite()
 
 
+def couplings(factor: Tensor) -> Tensor:
+    """At [j, i], the share of column i's error that the later column j takes on."""
+    return (factor / factor.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)).mT
+
+
 def round_in_order(
-    target: Tensor, factor: Tensor, order: Tensor, grid: StackedGrid, fmt: Format
+    target: Tensor, factor: Tensor, order: Tensor, grid: StackedGrid, size: int
 ) -> Tensor:
-    """GPTQ: each column is rounded after it has absorbed the errors of those before it. `factor`
-    is the `upper_factor` of the reordered Gram matrix."""
-    coupling = (factor / factor.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)).mT
-    ordered = take(target, order)
-    return _sweep(ordered, ordered.clone(), coupling, order, grid, fmt)
-
-
-def round_again(
-    target: Tensor, values: Tensor, gram: Tensor, order: Tensor, grid: StackedGrid, fmt: Format
-) -> Tensor:
-    """One pass of coordinate descent: each column takes its best codes, given all the others."""
-    weight, coupling = grid.decode(values), gram / gram.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)
-    wanted = take(torch.baddbmm(weight, coupling, target - weight), order)
-    return _sweep(take(weight, order), wanted, reorder(coupling.mT, order), order, grid, fmt)
-
-
-def _sweep(
-    base: Tensor, wanted: Tensor, coupling: Tensor, order: Tensor, grid: StackedGrid, fmt: Format
-) -> Tensor:
-    """Column j rounds wanted[j] + the sum over i < j of coupling[j, i] * (base[i] - rounded[i]).
-
-    The arguments are in `order`, and are overwritten. The values come back in the weight's order.
-    """
+    """GPTQ on a given grid with groups of `size`: each column is rounded after it has absorbed the
+    errors of those before it."""
+    coupling, errors = couplings(factor), take(target, order)
+    rounded = errors.clone()
     for first in range(0, order.shape[1], BLOCK):
         block = slice(first, first + BLOCK)
-        groups = order[:, block] // grid.group_size
+        groups = order[:, block] // size
         scales, zeros = take(grid.scales, groups), take(grid.zeros, groups)
         inverses = torch.where(scales > 0, 1 / scales, 0)
-        values, errors = wanted[:, block], base[:, block]
-        values.baddbmm_(coupling[:, block, :first], base[:, :first])
+        values, own = rounded[:, block], errors[:, block]
+        values.baddbmm_(coupling[:, block, :first], errors[:, :first])
         within = coupling[:, block, block].contiguous()
-        columns = (each.split(1, 1) for each in (values, errors, scales, zeros, inverses, within))
+        columns = (each.split(1, 1) for each in (values, own, scales, zeros, inverses, within))
         for j, (value, error, scale, zero, inverse, row) in enumerate(zip(*columns, strict=True)):
-            exact = torch.baddbmm(value, row[:, :, :j], errors[:, :j])
-            value.copy_(round_values(torch.addcmul(zero, exact, inverse), fmt))
+            exact = torch.baddbmm(value, row[:, :, :j], own[:, :j])
+            value.copy_(round_values(torch.addcmul(zero, exact, inverse), grid.format))
             error.addcmul_(zero - value, scale)
-    return take(wanted, order.argsort(-1))
+    return take(rounded, order.argsort(-1))
 
 
-def refit(
-    target: Tensor, values: Tensor, gram: Tensor, grid: StackedGrid, free_zeros: bool
-) -> StackedGrid:
-    """With the codes fixed, give each group in turn its best scale and zero."""
-    scales, zeros, size = grid.scales.clone(), grid.zeros.clone(), grid.group_size
-    errors = target - grid.decode(values)
+def sweep(wanted: Tensor, base: Tensor, coupling: Tensor, fmt: Format) -> Tensor:
+    """The values of one group's columns, which share a grid and are given in its steps.
+
+    Column j rounds wanted[j] + the sum over i < j of coupling[j, i] * (base[i] - value[i]). The sum
+    is added to `wanted`, and then the values are subtracted from `base`. The two may be one tensor.
+    """
+    values = torch.empty_like(wanted)
+    for first in range(0, wanted.shape[1], BLOCK):
+        block = slice(first, first + BLOCK)
+        if first:
+            wanted[:, block].baddbmm_(coupling[:, block, :first], base[:, :first])
+        own, within = base[:, block], coupling[:, block, block].contiguous()
+        columns = (each.split(1, 1) for each in (wanted[:, block], own, values[:, block], within))
+        for j, (exact, error, value, row) in enumerate(zip(*columns, strict=True)):
+            if j:
+                exact.baddbmm_(row[:, :, :j], own[:, :j])
+            if fmt.element.is_float:
+                value.copy_(round_values(exact.clone(), fmt))
+            else:
+                torch.round(exact, out=value).clamp_(*fmt.value_range)
+            error.sub_(value)
+    return values
+
+
+def revisit(
+    target: Tensor, values: Tensor, gram: Tensor, grid: StackedGrid, size: int, free_zeros: bool
+) -> None:
+    """One pass of coordinate descent, which changes `values` and `grid` in place.
+
+    Each group in turn takes its best scale and zero, and then each of its columns its best codes,
+    given all the others.
+    """
+    errors = grid.decode(values, size).neg_().add_(target)
     for group, first in enumerate(range(0, values.shape[1], size)):
         columns = slice(first, first + size)
-        scale, zero = scales[:, group], zeros[:, group]
-        steps, own = values[:, columns] - zero.unsqueeze(1), gram[:, columns, columns]
+        scale, zero = grid.scales[:, group, None], grid.zeros[:, group, None]
+        codes, own = values[:, columns], gram[:, columns, columns]
         pull = gram[:, columns] @ errors
-        centre = torch.zeros_like(zero)
-        shift = torch.zeros_like(zero)
-        if free_zeros:
-            # Centring the codes on their weighted mean lets scale and shift be fitted separately.
-            sums = own.sum(-1, keepdim=True)
-            centre, shift = (steps * sums).sum(1) / sums.sum(1), pull.sum(1) / sums.sum(1)
-        centred = steps - centre.unsqueeze(1)
-        growth = (centred * pull).sum(1) / (centred * (own @ centred)).sum(1)
-        new_scale = scale + growth
-        new_zero = zero + (growth * centre - shift) / new_scale
-        # If a group's codes are all equal the fit is singular, so refuse any large step.
-        usable = (growth.abs() < scale / 2) & ((new_zero - zero).abs() < 2)
-        new_scale, new_zero = new_scale.where(usable, scale), new_zero.where(usable, zero)
-        errors[:, columns] += steps * scale.unsqueeze(1)
-        errors[:, columns] -= (values[:, columns] - new_zero.unsqueeze(1)) * new_scale.unsqueeze(1)
-        scales[:, group], zeros[:, group] = new_scale, new_zero
-    return StackedGrid(scales, zeros, size)
+        if not grid.format.is_mx:
+            misfit = _misfit(codes, own, pull, None if free_zeros else zero)
+            new_scale, new_zero, _ = refit(grid, scale, zero, misfit)
+            pull.baddbmm_(own, (codes - zero).mul_(scale) - (codes - new_zero).mul_(new_scale))
+            scale.copy_(new_scale)
+            zero.copy_(new_zero)
+        costs = own.diagonal(dim1=1, dim2=2).unsqueeze(-1)
+        wanted = torch.addcmul(codes, pull.div_(costs), torch.where(scale > 0, 1 / scale, 0))
+        codes.copy_(sweep(wanted, codes, own / costs, grid.format))
+        torch.addcmul(target[:, columns], zero - codes, scale, out=errors[:, columns])
+
+
+def _misfit(codes: Tensor, gram: Tensor, pull: Tensor, fixed_zero: Tensor | None) -> Misfit:
+    """`gram` is the group's own part of H, and `pull` its part of H e."""
+    sums = gram.sum(1, keepdim=True)
+    total = sums.sum(2, keepdim=True)
+    centre = sums @ codes / total if fixed_zero is None else fixed_zero
+    centred = codes - centre
+    return Misfit(
+        centre,
+        slope=(centred * pull).sum(1, keepdim=True),
+        variance=(gram @ centred).mul_(centred).sum(1, keepdim=True),
+        offset=pull.sum(1, keepdim=True) if fixed_zero is None else None,
+        total=total,
+    )

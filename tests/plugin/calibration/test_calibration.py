@@ -14,7 +14,9 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 import hf_quant
 from hf_quant import HfQuantConfig
-from hf_quant.calibration import pipeline, plan_refinement, sampled_text
+from hf_quant.calibration import block_calibration, pipeline, plan_refinement, sampled_text
+from hf_quant.checkpoint import reader
+from hf_quant.loading import rereading
 from hf_quant.loading.rereading import FloatWeights
 from hf_quant.plan import make_plan
 from hf_quant.quantizer import HfQuantQuantizer
@@ -339,6 +341,44 @@ def test_a_weight_whose_statistics_overflow_is_named():
     with pytest.warns(UserWarning, match=r"inputs of 0\.weight overflowed.*method='search'"):
         calibrated = quantized(model, method="calibrated", dataset=[correlated(200) * 1e30])
     assert same_tensors(calibrated.state_dict(), quantized(model).state_dict())
+
+
+def test_one_short_warning_covers_all_that_could_not_be_improved():
+    model = tiny_model("mixtral", num_hidden_layers=2, num_local_experts=16)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.data[1:] = 0  # which the search holds exactly
+    with pytest.warns(UserWarning) as caught:
+        quantized(model, **CALIBRATED)
+    assert [str(each.message) for each in caught] == [
+        "hf_quant: calibration could not improve model.layers.0.mlp.experts.down_proj (15 of 16 "
+        "experts) and 1 more weights, so they keep method='search'."
+    ]
+
+
+def test_a_files_header_is_not_read_again_for_each_tensor(mixtral, monkeypatch):
+    real, opened = reader.safe_open, []
+    monkeypatch.setattr(
+        reader, "safe_open", lambda path, **rest: opened.append(path) or real(path, **rest)
+    )
+    load(mixtral, HfQuantConfig(**CALIBRATED))
+    assert len(opened) == len(set(opened)) > 0
+
+
+def test_a_pickle_is_not_read_again_for_each_tensor(llama, tmp_path, monkeypatch):
+    original, real, opened = load(llama), rereading.load_state_dict, []
+    original.config.save_pretrained(tmp_path)
+    torch.save(original.state_dict(), tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr(
+        rereading, "load_state_dict", lambda path, **rest: opened.append(path) or real(path, **rest)
+    )
+    load(tmp_path, HfQuantConfig(**CALIBRATED))
+    assert 0 < len(opened) <= 1 + rereading.PICKLE_OPENINGS < 7 * original.config.num_hidden_layers
+
+
+def test_a_weight_is_searched_only_once(monkeypatch):
+    monkeypatch.delattr(block_calibration, "quantize_weight")
+    original = tiny_model()
+    assert loss(quantized(original, **CALIBRATED), original) < loss(quantized(original), original)
 
 
 def test_half_an_emoji_in_a_text_is_read_as_an_unknown_character():
