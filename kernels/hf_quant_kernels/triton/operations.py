@@ -81,7 +81,8 @@ def _experts_block(
 
 
 def _expander(device: torch.device, layout: Layout) -> Kernel:
-    tile_rows, tile_columns = 32, 256
+    # With compact scales, 32 rows would spill.
+    tile_rows, tile_columns = 16 if layout.format.is_compact else 32, 256
     launch = Launcher(
         floats.expand,
         device,

@@ -217,12 +217,14 @@ def _from_table(kernel: str, table: dict[int, tuple[int, int, int, int]], rows: 
 
 
 def _one_row(layout: Layout, route: str, card: Card) -> TilePlan:
-    """Each thread takes one wide load from each of 8 rows. Long rows take several warps."""
+    """Each thread takes one wide load from each row. Long rows take several warps."""
     code = Code.of(layout)
     per_warp = (64 if card.family == "amd" else 32) * 32 * code.alignment // code.low
     across = 4 if layout.columns >= 4 * per_warp else 2 if layout.columns >= 2 * per_warp else 1
-    # The interpreter's time goes by the number of programs, whatever their size.
-    outputs = 64 if card is INTERPRETER else 8
+    # One load of 2-bit codes spans several compact groups, whose addresses would spill for 8 rows.
+    outputs = 4 if code.is_compact and layout.format.element.bits == 2 else 8
+    if card is INTERPRETER:
+        outputs = 64  # its time goes by the number of programs, whatever their size
     return TilePlan("one_row", 1, outputs, across * per_warp, warps=across, route=route)
 
 
