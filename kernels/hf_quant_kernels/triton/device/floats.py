@@ -125,7 +125,7 @@ def input_gradient(
             inside = exists[:, None] & (output < outputs)[None, :]
             grads = tl.load(grad + row[:, None] * outputs + output[None, :], mask=inside, other=0.0)
             if MOVES_ROWS:
-                grads = (widen(grads) * factor[None, :]).to(tl.float16)
+                grads = (widen(grads) * tl.expand_dims(factor, 0)).to(tl.float16)
             if not IN_FLOAT32:
                 weights = saturate(weights, grads.dtype)
             if IN_FLOAT32 or INTERPRETED:  # the interpreter cannot multiply bfloat16
