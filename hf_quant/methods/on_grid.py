@@ -43,5 +43,5 @@ def _spans(fmt: Format) -> list[float]:
     lowest, highest = fmt.value_range
     if fmt.element.is_float:
         return [highest]
-    spans: list[float] = list(range(int(highest), int(highest) // 2, -1))[:MOST_SPANS]
+    spans = [highest - fewer for fewer in range(min(MOST_SPANS, int(highest + 1) // 2))]
     return [*spans, -lowest] if fmt.symmetric else spans

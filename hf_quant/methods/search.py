@@ -18,6 +18,12 @@ ROUNDS = 2  # of rounding to the grid and refitting it, from each starting range
 # The shares by which a starting range is cut at each end. A negative one widens it.
 CLIPS_AT_4_BITS = (-0.015, 0.03, 0.085)
 MORE_CLIPS = (-0.03, 0.005, 0.04, 0.09, 0.15)  # for calibration and for whole zeros
+# In a small group, a wider range often puts more weights near codes by luck. These pairs of clips
+# were picked one by one, each for the most error that it saved on SmolLM2-135M's weights.
+SMALL_GROUP_CLIPS = (
+    *((0.02, 0.02), (0.04, -0.08), (-0.02, 0.06), (0.06, 0), (-0.08, -0.08)),
+    *((-0.08, 0), (0.04, 0.08), (0.1, 0), (-0.02, -0.04)),
+)
 # A float format's grid repeats with each doubling, so these factors cover about one doubling.
 FLOAT_SCALES = (1, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8)
 
@@ -67,6 +73,8 @@ def _starts(fmt: Format, thorough: bool = False) -> tuple[tuple[float, float], .
     if fmt.symmetric:
         step = min(0.04 * coarseness, 0.08)
         return tuple((1 - i * step,) * 2 for i in range(9))
+    if fmt.is_compact and fmt.group_size <= 32 and coarseness <= 1 and not thorough:
+        return tuple((1 - a * coarseness, 1 - b * coarseness) for a, b in SMALL_GROUP_CLIPS)
     ends = [1 - clip * coarseness for clip in (MORE_CLIPS if thorough else CLIPS_AT_4_BITS)]
     return tuple(itertools.product(ends, ends))
 
