@@ -1,4 +1,4 @@
-"""What each method loses, at how many bits, and how long it takes, beside NF4, HQQ and SINQ.
+"""What each method loses, at how many bits, and how long it takes, beside other tools.
 
 The loss is measured in float32 against the original, on the first windows of a text file and of
 some Python source. Each result is kept in a JSON file, so that a long run can be resumed.
@@ -8,42 +8,57 @@ import argparse
 import inspect
 import json
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import rival_models
 import rivals
 import torch
 import transformers
 from models import bits_per_weight
-from timing import GRANITE, SMOL, Cost, machine, print_table
+from timing import GRANITE, SMOL, SMOL_LARGE, Cost, machine, print_table
 
 from hf_quant import HfQuantConfig
-from hf_quant.plan import make_plan
 from hf_quant_cli import evaluation
 from hf_quant_cli.texts import read_texts
 
 WINDOW, TEXT_WINDOWS, CODE_WINDOWS = 512, 8, 4
 GPT2, ENCODER = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
-# A setting is a method, then the bits of a code or, for "target_bits", of a weight.
+GRANITE_DENSE = "ibm-granite/granite-3.3-2b-instruct"
+# A setting is a method with its options, then the bits of a code (for "target_bits", of a weight).
 SETTINGS = {
-    SMOL: """nearest:3 nearest:4 nearest:5 NF4:4 HQQ:3 HQQ:4 SINQ:3 SINQ:4
-        search:3 search:4 search:5 calibrated:3 calibrated:4
+    SMOL_LARGE: "Q4_K:4 Q4_K+imatrix:4 search+float_scales:4 search:4",
+    GRANITE_DENSE: "Q4_K:4 Q4_K+imatrix:4 search+float_scales:4 search:4",
+    GRANITE: """nearest:3 nearest:4 NF4:4 HQQ:4 SINQ:4 Q4_K:4 Q4_K+imatrix:4
+        search+float_scales:4 search:3 search:4 calibrated:4
+        search+int8_embeddings:4 search+int4_embeddings:4""",
+    SMOL: """nearest:3 nearest:4 nearest:5 NF4:4 HQQ:3 HQQ:4 SINQ:3 SINQ:4 AutoRound:4
+        search+float_scales:4 search:3 search:4 search:5 calibrated:3 calibrated:4
         search+portable:4 calibrated+portable:4
-        search+target_bits:3.52 search+target_bits:4.52""",
-    GRANITE: """nearest:3 nearest:4 NF4:4 HQQ:4 SINQ:4 search:3 search:4 calibrated:4""",
-    GPT2: "nearest:4 SINQ:4 search:4 calibrated:4",
+        search+target_bits:3.55 search+target_bits:4.55
+        search+int8_embeddings:4 search+int4_embeddings:4""",
+    GPT2: """nearest:4 SINQ:4 search:4 calibrated:4
+        search+int8_embeddings:4 search+int4_embeddings:4 nearest+int4_embeddings:4""",
 }
+OPTIONS: dict[str, dict[str, Any]] = {
+    "portable": {"portable": True},
+    "float_scales": {"compact_scales": False},
+    "int8_embeddings": {"embeddings": "int8"},
+    "int4_embeddings": {"embeddings": "int4"},
+}
+PLOTTED = (GRANITE, SMOL)
 
 
 def config_for(setting: str, **rest: Any) -> HfQuantConfig:
     name, _, bits = setting.partition(":")
     method, *flags = name.split("+")
-    size: Any = {"target_bits": bits} if "target_bits" in flags else {"weights": f"int{bits}"}
-    return HfQuantConfig(method=method, portable="portable" in flags, **size, **rest)
+    settings: Any = {"target_bits": bits} if "target_bits" in flags else {"weights": f"int{bits}"}
+    for flag in set(flags) - {"target_bits"}:
+        settings |= OPTIONS[flag]
+    return HfQuantConfig(method=method, **settings, **rest)
 
 
 def ours(name: str, setting: str) -> tuple[Any, dict[str, float]]:
@@ -55,24 +70,9 @@ def ours(name: str, setting: str) -> tuple[Any, dict[str, float]]:
     return model.to(torch.float32), {"bits": bits, "seconds": cost.seconds, "peak": cost.peak_mib}
 
 
-@torch.no_grad()
-def theirs(name: str, setting: str) -> tuple[Any, dict[str, float]]:
-    """A rival's function is applied to every matrix that we quantize, each expert's too."""
-    method, _, bits = setting.partition(":")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    plan = make_plan(model, HfQuantConfig())
-    start, columns, weights = time.perf_counter(), 0, 0
-    for weight, layout in plan.layouts.items():
-        matrices = plan.sites[weight].orientation.to_matrices(model.get_parameter(weight))
-        for matrix in matrices if layout.experts else [matrices]:
-            matrix.copy_(rivals.METHODS[method](matrix.contiguous(), int(bits)))
-            columns, weights = columns + layout.columns, weights + matrix.numel()
-    # Each keeps 32 bits for a group, and SINQ 16 more for a column.
-    extra = 32 / rivals.GROUP + (16 * columns / weights if method == "SINQ" else 0)
-    return model, {"bits": int(bits) + extra, "seconds": time.perf_counter() - start}
-
-
-def measure(name: str, settings: list[str], text: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def measure(
+    name: str, settings: list[str], text: Path, gguf: Path
+) -> Iterator[tuple[str, dict[str, Any]]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sources = {
         "text": ([text.read_text(encoding="utf-8-sig")], TEXT_WINDOWS),
@@ -89,8 +89,10 @@ def measure(name: str, settings: list[str], text: Path) -> Iterator[tuple[str, d
     }
     del original
     for setting in settings:
-        is_rival = setting.partition(":")[0] in rivals.METHODS
-        model, costs = (theirs if is_rival else ours)(name, setting)
+        if setting.partition(":")[0] in rival_models.NAMES:
+            model, costs = rival_models.quantized(name, setting, text, gguf)
+        else:
+            model, costs = ours(name, setting)
         losses = {
             kind: asdict(evaluation.compare(expected[kind], model, windows[kind]))
             for kind in windows
@@ -115,7 +117,7 @@ def encoder_table(text: Path) -> None:
         return model(**batch).last_hidden_state[batch.attention_mask.bool()]
 
     expected, rows = states(None), []
-    for setting in ("nearest:4", "search:4", "calibrated:4", "search+target_bits:4.52"):
+    for setting in ("nearest:4", "search:4", "calibrated:4", "search+target_bits:4.55"):
         has_data = setting not in ("nearest:4", "search:4")
         error = states(config_for(setting, dataset=dataset if has_data else None)) - expected
         rows.append([setting, float(error.square().sum() / expected.square().sum())])
@@ -130,9 +132,10 @@ def table(name: str, results: dict[str, Any]) -> None:
     text, code = (f"{first[kind]['original_perplexity']:.2f}" for kind in ("text", "code"))
     rows: list[list[Any]] = [["original", None, None, text, None, None, code, None, None]]
     for setting, each in sorted(results.items(), key=_by_size_then_loss):
-        label = setting.partition(":")[0].replace("+", ", ")
+        label = setting.partition(":")[0].replace("+", ", ").replace("_scales", " scales")
+        label = label.replace("_embeddings", " embeddings")
         rows.append(
-            [label, each["bits"], *losses(each["text"]), *losses(each["code"]), each["seconds"]]
+            [label, each["bits"], *losses(each["text"]), *losses(each["code"]), each.get("seconds")]
         )
     kinds = ["Text: KL", "perplexity", "top-1", "Code: KL", "perplexity", "top-1"]
     print_table(Path(name).name, ["Method", "Bits", *kinds, "Seconds"], rows)
@@ -147,16 +150,23 @@ def _by_size_then_loss(item: tuple[str, dict[str, Any]]) -> tuple[float, float]:
 def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
     from matplotlib import pyplot
 
-    names = [name for name in results if name != GPT2]
+    names = [name for name in results if name in PLOTTED]
     figure, (axes,) = pyplot.subplots(1, len(names), figsize=(11, 4.5), squeeze=False)
     methods = sorted({each.partition(":")[0] for name in names for each in results[name]})
+    methods = [method for method in methods if "embeddings" not in method]
     for name, axis in zip(names, axes, strict=True):
         for index, method in enumerate(methods):
             own = [each for key, each in results[name].items() if key.startswith(f"{method}:")]
             points = sorted((each["bits"], each["text"]["kl"]) for each in own)
             if points:
-                style = "x--" if method in rivals.METHODS else "o-"
-                axis.plot(*zip(*points, strict=True), style, color=f"C{index}", label=method, ms=5)
+                style = "x--" if method in rival_models.NAMES else "o-"
+                axis.plot(
+                    *zip(*points, strict=True),
+                    style,
+                    color=pyplot.cm.tab20(index),
+                    label=method,
+                    ms=5,
+                )
         axis.set(title=Path(name).name, xlabel="Bits per weight", ylabel="KL", yscale="log")
         axis.legend(fontsize=8)
     figure.savefig(path, dpi=80, bbox_inches="tight")
@@ -168,6 +178,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=[*SETTINGS, ENCODER])
     parser.add_argument("--only", nargs="+", metavar="SETTING", help="such as calibrated:3")
     parser.add_argument("--results", type=Path, help="a JSON file, whose results are not redone")
+    parser.add_argument("--gguf", type=Path, help="a folder of files such as MODEL-Q4_K.gguf")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -182,8 +193,10 @@ def main() -> None:
             continue
         done = results.setdefault(name, {})
         settings = arguments.only or SETTINGS.get(name, SETTINGS[GPT2]).split()
+        if arguments.gguf is None:
+            settings = [each for each in settings if not each.startswith(rival_models.GGUF)]
         if left := [each for each in settings if each not in done]:
-            for setting, result in measure(name, left, arguments.text):
+            for setting, result in measure(name, left, arguments.text, arguments.gguf):
                 done[setting] = result
                 if store:
                     store.write_text(json.dumps(results, indent=1))

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import types
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 from torch import Tensor
 
 GROUP = 64
-APART = ("hqq==0.2.8.post1", "sinq==0.2.0", "termcolor")
+APART = ("auto-round==0.16.1", "hqq==0.2.8.post1", "sinq==0.2.0", "termcolor")
 
 
 def install() -> None:
     """SINQ ships a sitecustomize.py that patches Transformers, and HQQ's set-up builds for CUDA.
-    So both go in a folder that is put on the path only after Python has started."""
+    So they go, with AutoRound, in a folder that is put on the path only after Python has started.
+    """
     folder = Path(sys.prefix) / "apart"
-    if not (folder / "sinq").exists():
+    if not (folder / "auto_round").exists():
         command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
         subprocess.run(
             [*command, folder, *APART], check=True, env=os.environ | {"DISABLE_CUDA": "1"}
@@ -40,12 +40,9 @@ def hqq(matrix: Tensor, bits: int) -> Tensor:
 
 
 def sinq(matrix: Tensor, bits: int) -> Tensor:
-    if "sinq.quantizer" not in sys.modules:  # it imports `datasets`, for a method not used here
-        sys.modules["datasets"] = types.SimpleNamespace(load_dataset=None)  # type: ignore[assignment]
-        __import__("sinq.quantizer")
-        del sys.modules["datasets"]
-    quantizer = sys.modules["sinq.quantizer"].Quantizer
-    return _through(quantizer, matrix, layer_activations=None, nbits=bits, method="sinq")
+    from sinq.quantizer import Quantizer
+
+    return _through(Quantizer, matrix, layer_activations=None, nbits=bits, method="sinq")
 
 
 def _through(quantizer: Any, matrix: Tensor, **options: Any) -> Tensor:
