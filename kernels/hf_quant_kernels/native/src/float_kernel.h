@@ -116,8 +116,8 @@ class FloatKernel {
         });
       });
       unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
-        totals[r] +=
-            sums[r] * spans.template spread<decltype(one)::value>(scales + r * spans.count + span);
+        totals[r] += sums[r] * spans.template spread<C, decltype(one)::value>(
+                                   scales + r * spans.count + span);
       });
     });
     store_four(out, sum_lanes(totals[0], totals[1], totals[2], totals[3]));

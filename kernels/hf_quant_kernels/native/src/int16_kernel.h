@@ -7,6 +7,9 @@
 // meets only tiny weights.
 #pragma once
 
+#include <optional>
+
+#include "compact_tiles.h"
 #include "projection.h"
 
 namespace hfq {
@@ -77,6 +80,8 @@ class Int16Kernel {
         span_of_chunk_(chunks_) {
     reader_.spans.for_chunks(
         0, chunks_, [&](int64_t chunk, int64_t span, auto) { span_of_chunk_[chunk] = span; });
+    if (CompactTiles::can_read(*p_.weight.layout, reader_.spans))
+      compact_.emplace(p_.weight, reader_.spans);
   }
 
   // The tokens of one run are interleaved chunk by chunk, so that one pointer reaches them all.
@@ -106,9 +111,8 @@ class Int16Kernel {
     for (int64_t first = 0, run; first < batch.count; first += run) {
       run = run_length(batch.count - first);
       const auto multiply = reader_.spans.per_chunk == 1 ? pick<true>(run) : pick<false>(run);
-      for (int64_t row = 0; row < rows; row += reader_.most_rows()) {
-        const int64_t count = std::min(reader_.most_rows(), round_up(rows - row, kTileRows));
-        reader_.seek(start + row, count);
+      for (int64_t row = 0, count; row < rows; row += count) {
+        count = seek(start + row, round_up(rows - row, kTileRows));
         (this->*multiply)(first, count, &tile[0][row]);
       }
       for (int64_t t = 0; t < run; ++t) p_.write_output(batch, first + t, first_row, rows, tile[t]);
@@ -135,23 +139,43 @@ class Int16Kernel {
 
   int64_t segment_end(int64_t begin) const { return std::min(begin + kSegmentChunks, chunks_); }
 
+  // Turns to as many of `rows` rows as there is room for, and returns their number.
+  int64_t seek(int64_t first, int64_t rows) {
+    if (!compact_) {
+      rows = std::min(rows, reader_.most_rows());
+      reader_.seek(first, rows);
+      return rows;
+    }
+    // The tensor's last tile is copied (see SafeRows), and should not take other tiles with it.
+    if (rows > kTileRows && first + rows >= reader_.stack_rows()) rows -= kTileRows;
+    reader_.seek_codes(first, rows);
+    compact_->seek(first, rows);
+    return rows;
+  }
+
   // Multiplies the run that starts at token `first` by the reader's rows. Every result is summed in
   // the same order whatever the run's length, so it does not depend on the size of the batch.
   template <int Tokens, bool OneSpan>
-  void multiply_rows(int64_t first, int64_t rows, float* out) const {
+  void multiply_rows(int64_t first, int64_t rows, float* out) {
     constexpr int kRows = std::min(kTileRows, kLongestRun / Tokens);
     const ScaleSpans spans = reader_.spans;
     const int64_t stride = reader_.stride(), chunks = chunks_;
     const int64_t* span_of_chunk = span_of_chunk_.data();
+    const int64_t scale_stride = compact_ ? compact_->table_stride() : spans.count;
     const Words* inputs = &inputs_[first * chunks * C::kPairs];
     const float *first_steps = &steps_[first * segments_], *sums = &sums_[first * spans.stride];
     for (int64_t tile = 0; tile < rows; tile += kTileRows) {
       const uint8_t* tile_codes = reader_.codes + tile * stride;
-      const float *tile_scales = reader_.scales(tile), *steps = first_steps;
+      const float* tile_scales = compact_ ? compact_->scales() : reader_.scales(tile);
+      const float* steps = first_steps;
       Floats totals[Tokens][kTileRows];
-      unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-        reader_.start_totals(tile, sums + t * spans.stride, totals[t]);
-      });
+      if (compact_) {
+        compact_->start(tile, sums, totals);
+      } else {
+        unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+          reader_.start_totals(tile, sums + t * spans.stride, totals[t]);
+        });
+      }
       for (int64_t begin = 0; begin < chunks; begin += kSegmentChunks, steps += Tokens) {
         const int64_t end = std::min(begin + kSegmentChunks, chunks);
         auto add_rows = [&](auto row) HFQ_LAMBDA {
@@ -159,8 +183,8 @@ class Int16Kernel {
           for (int64_t chunk = begin; chunk < end; ++chunk) {
             if (row == 0) prefetch_ahead<C::kChunkBytes>(tile_codes, stride, chunk);
             add_chunk<OneSpan>(spans, tile_codes + row * stride, stride, chunk,
-                               tile_scales + row * spans.count + span_of_chunk[chunk],
-                               reloaded(inputs + chunk * Tokens * C::kPairs), sums);
+                               tile_scales + row * scale_stride + span_of_chunk[chunk],
+                               scale_stride, reloaded(inputs + chunk * Tokens * C::kPairs), sums);
           }
           unroll<Tokens * kRows>([&](auto i) HFQ_LAMBDA {
             totals[i / kRows][row + i % kRows] += sums[i / kRows][i % kRows] * steps[i / kRows];
@@ -182,8 +206,8 @@ class Int16Kernel {
   // each other, and a processor cannot look far enough ahead to find another sum's.
   template <bool OneSpan, int Tokens, int Rows>
   HFQ_INLINE static void add_chunk(const ScaleSpans& spans, const uint8_t* codes, int64_t stride,
-                                   int64_t chunk, const float* scales, const Words* x,
-                                   Floats (&sums)[Tokens][Rows]) {
+                                   int64_t chunk, const float* scales, int64_t scale_stride,
+                                   const Words* x, Floats (&sums)[Tokens][Rows]) {
     C words[Rows];
     unroll<Rows>([&](auto r) HFQ_LAMBDA {
       words[r] = C::at(codes + r * stride, chunk);
@@ -202,13 +226,14 @@ class Int16Kernel {
       });
     });
     unroll<Rows>([&](auto r) HFQ_LAMBDA {
-      const Floats scale = spans.template spread<OneSpan>(scales + r * spans.count);
+      const Floats scale = spans.template spread<C, OneSpan>(scales + r * scale_stride);
       unroll<Tokens>([&](auto t) HFQ_LAMBDA { sums[t][r] += to_floats(dots[t][r]) * scale; });
     });
   }
 
   const Projection p_;
   RowReader reader_;
+  std::optional<CompactTiles> compact_;  // reads the scales in place of reader_, where it can
   const int64_t chunks_, segments_;
   Buffer<float> row_, sums_, steps_;
   Buffer<Words> inputs_;

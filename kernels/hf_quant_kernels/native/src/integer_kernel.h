@@ -70,7 +70,7 @@ class IntegerKernel {
       unroll<Rows>([&](auto r) HFQ_LAMBDA {
         const Dot dot = Dot::at(codes + r * stride, chunk);
         const Floats scale =
-            spans.template spread<decltype(one)::value>(scales + r * spans.count + span);
+            spans.template spread<C, decltype(one)::value>(scales + r * spans.count + span);
         const typename Dot::Input* inputs = reloaded(x + chunk * C::kChunkCodes);
         unroll<Tokens>([&](auto t) HFQ_LAMBDA {
           totals[t][r] += to_floats(dot.add_to(Words{}, inputs + t * x_stride)) * scale;

@@ -78,9 +78,15 @@ struct ScaleSpans {
   }
 
   // Gives each lane its span's entry of a table. `entries` points at the chunk's first span.
-  template <bool OnePerChunk>
+  template <class C, bool OnePerChunk>
   HFQ_INLINE Floats spread(const float* entries) const {
     if constexpr (OnePerChunk) return splat(*entries);
+#if defined(HFQ_AVX2)
+    // A span has at least 16 columns, so four entries are enough here. AMD's processors permute
+    // within each half of a vector several times faster than across both.
+    if constexpr (C::kChunkCodes <= 64)
+      return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)entries), (__m256i)of_lane);
+#endif
     return permute(load<Floats>(entries), of_lane);
   }
 
@@ -100,6 +106,12 @@ struct ScaleSpans {
     }
   }
 };
+
+// A compact row's scale bytes are followed by the bfloat16 that multiplies them.
+HFQ_INLINE float read_row_scale(const uint8_t* bytes, int64_t groups) {
+  const uint32_t bits = uint32_t(load<uint16_t>(bytes + groups)) << 16;
+  return load<float>(&bits);
+}
 
 // Reads a few rows at a time: their codes, and their scales and zeros as floats per span.
 class RowReader {
@@ -124,6 +136,13 @@ class RowReader {
 
   int64_t most_rows() const { return most_rows_; }  // that one `seek` may load
   int64_t stride() const { return rows_.stride(); }
+  int64_t stack_rows() const { return layout_.experts * layout_.rows; }
+
+  // Whether a weight of the rows read so far, times a column scale, might overflow a bfloat16.
+  bool may_overflow() const {
+    if (layout_.scale_type == kCompact) return largest_row_scale_ > 0x1p90f;
+    return layout_.scale_type != kFloat16;
+  }
 
   // A load past a row's end gets the next row's numbers. That is harmless, because those lanes are
   // multiplied by the zeros that pad the activations.
@@ -141,6 +160,9 @@ class RowReader {
       zeros_[span] = zeros_[span / spans.per_group];
     }
   }
+
+  // Like `seek`, for a kernel that reads the scales and zeros itself.
+  void seek_codes(int64_t first, int64_t count) { codes = rows_.tile(first, count); }
 
   // Like `seek`, but may load only the scales and zeros of chunks first_chunk .. end_chunk - 1.
   void seek_chunks(int64_t first, int64_t first_chunk, int64_t end_chunk) {
@@ -171,8 +193,6 @@ class RowReader {
  private:
   static constexpr int64_t kTableEntries = 256;  // few enough to stay in the first-level cache
 
-  int64_t stack_rows() const { return layout_.experts * layout_.rows; }
-
   // Fills the tables' entries begin .. end - 1, which count from the first group of row `first`.
   HFQ_INLINE void read_groups(int64_t first, int64_t begin, int64_t end) {
     const int64_t start = first * layout_.groups + begin, count = end - begin;
@@ -194,7 +214,6 @@ class RowReader {
       read_table<kFloat16>(weight_.zeros, start, count, constant_zero_, &zeros_[begin]);
   }
 
-  // Each row's scale bytes are followed by the bfloat16 that multiplies them.
   void read_compact_groups(int64_t first, int64_t begin, int64_t end) {
     const int64_t groups = layout_.groups, row_bytes = groups + 2;
     const int64_t first_row = begin < groups ? 0 : begin / groups;
@@ -202,10 +221,10 @@ class RowReader {
                   *scales_end = weight_.scales + stack_rows() * row_bytes;
     for (int64_t row_begin = first_row * groups; row_begin < end;
          row_begin += groups, bytes += row_bytes) {
-      const uint32_t row_scale = uint32_t(load<uint16_t>(bytes + groups)) << 16;
+      const float row_scale = read_row_scale(bytes, groups);
+      largest_row_scale_ = std::max(largest_row_scale_, row_scale);
       const int64_t from = std::max(begin, row_begin), to = std::min(end, row_begin + groups);
-      read_bytes(bytes + (from - row_begin), scales_end, to - from, load<float>(&row_scale), 0,
-                 &scales_[from]);
+      read_bytes(bytes + (from - row_begin), scales_end, to - from, row_scale, 0, &scales_[from]);
     }
     read_bytes(weight_.zeros + first * groups + begin, weight_.zeros + stack_rows() * groups,
                end - begin, float(1 << layout_.bits) / 256, constant_zero_, &zeros_[begin]);
@@ -215,7 +234,7 @@ class RowReader {
   HFQ_INLINE static void read_bytes(const uint8_t* bytes, const uint8_t* tensor_end, int64_t count,
                                     float times, float add, float* table) {
     for (int64_t i = 0; i < count; i += kLanes) {
-      prefetch(bytes, i + 512);
+      prefetch(bytes, i + 2048);
       const Words numbers = widen(load_some<Bytes>(bytes + i, tensor_end - bytes - i));
       store(table + i, to_floats(numbers) * times + add);
     }
@@ -241,6 +260,7 @@ class RowReader {
   SafeRows rows_;
   const int64_t most_rows_;
   std::vector<float> scales_, zeros_;
+  float largest_row_scale_ = 0;
 };
 
 // Calls f(chunk, values) with the weights of chunks first .. end - 1 of one row, in step order and
@@ -252,8 +272,8 @@ HFQ_INLINE void decode_chunks(const RowReader& reader, int row, int64_t first, i
   const float *scales = reader.scales(row), *zeros = reader.zeros(row);
   spans.for_chunks(first, end, [&](int64_t chunk, int64_t span, auto one) HFQ_LAMBDA {
     const C words = C::at(codes, chunk);
-    const Floats scale = spans.spread<one.value>(scales + span),
-                 zero = spans.spread<one.value>(zeros + span);
+    const Floats scale = spans.template spread<C, one.value>(scales + span),
+                 zero = spans.template spread<C, one.value>(zeros + span);
     Floats values[C::kSteps];
     unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
       values[j] = (words.template values<j.value>() * C::unit(j) - zero) * scale;

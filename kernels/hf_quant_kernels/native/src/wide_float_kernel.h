@@ -80,7 +80,7 @@ class WideFloatKernel {
                                         uint32_t (*to)[RowWords]) {
     reader_.seek_chunks(first_row, first, end);
     const Floats* column_scale = column_scale_.data();
-    const bool may_overflow = p_.weight.layout->scale_type != kFloat16;
+    const bool may_overflow = reader_.may_overflow();
     constexpr float largest = largest_of(kBfloat16);
     for (int row = 0; row < kTileRows; ++row) {
       decode_chunks<C>(reader_, row, first, end, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
