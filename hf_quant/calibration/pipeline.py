@@ -23,6 +23,7 @@ from .model_state import evaluating, quick_head
 from .notes import some, warn
 
 WRITTEN_TOKENS = 12_288
+WRITTEN_TOKENS_TO_CHOOSE = sensitivity.TOKENS * 3 // 4  # the random ones make up the rest
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,14 @@ class Refinement:
         # A layer that the checkpoint lacks has stayed float.
         wanted = {name for name in calibrated_weights(plan) if plan.sites[name].is_packed}
         with evaluating(model), quick_head(model):
-            batches, noise = self.batches, list[Batch]()
+            batches = self.batches
             if not batches and (wanted or self.budget):
-                batches, noise = _write_text(
-                    model, WRITTEN_TOKENS if wanted else sensitivity.TOKENS
-                )
+                batches = _write_text(model, WRITTEN_TOKENS if wanted else WRITTEN_TOKENS_TO_CHOOSE)
             if self.budget:
                 plan = choose_formats(plan, self.budget, batches, read_matrices, device_map)
             done: set[str] = set()
             if wanted:
-                done = block_calibration.calibrate_blocks(
-                    plan, wanted, batches + noise, read_matrices
-                )
+                done = block_calibration.calibrate_blocks(plan, wanted, batches, read_matrices)
             _replace_other_drafts(plan, self.draft, done, read_matrices)
         _warn_of_tied_layers(plan, wanted)
 
@@ -97,11 +94,11 @@ def _require_gradients(model: nn.Module) -> None:
         raise ValueError("target_bits needs gradients, so load outside torch.inference_mode().")
 
 
-def _write_text(model: nn.Module, tokens: int) -> tuple[list[Batch], list[Batch]]:
-    """Batches of the model's own text, and batches of random tokens."""
+def _write_text(model: nn.Module, tokens: int) -> list[Batch]:
+    """Batches of the model's own text, followed by batches of random tokens."""
     with tqdm(total=tokens, desc="Writing calibration text", unit="token") as progress:
         texts = sampled_text.write(model, tokens, progress)
-    return batch_sequences(texts), batch_sequences(sampled_text.noise(model, texts))
+    return batch_sequences(texts) + batch_sequences(sampled_text.noise(model, texts))
 
 
 def _replace_other_drafts(plan: Plan, draft: Plan, done: set[str], read: ReadMatrices) -> None:

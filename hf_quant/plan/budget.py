@@ -1,8 +1,9 @@
 """`target_bits`: the formats that each layer may take, and the share of the bytes that it gets."""
 
+import contextlib
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hf_quant_kernels.formats import PER_ROW, Layout
@@ -14,6 +15,10 @@ from .roles import Role
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (64, 128, 256, PER_ROW)
+COMPACT_GROUP_SIZES = (16, 32, 64, PER_ROW)  # a whole row has a float scale, and is the smallest
+# Other data would give other estimates. So what a layer would lose by leaving the uniform format
+# counts this many times, and what it would gain is divided by this.
+CAUTION = 1.15
 TOLERANCE = 0.05  # how far the average bits per weight may miss the target without a warning
 
 
@@ -41,6 +46,7 @@ class Budget:
         self.options = {
             name: _options(plan, name, config) for name in layouts if _is_free(plan, name, config)
         }
+        self._uniform = {name: _uniform_layouts(plan, name, config) for name in self.options}
         fixed = sum(each.nbytes for name, each in layouts.items() if name not in self.options)
         least, most = (
             fixed + sum(each[end].layout.nbytes for each in self.options.values())
@@ -73,6 +79,7 @@ class Budget:
 
     def allocate(self, losses: Mapping[str, Mapping[Option, float]]) -> dict[str, Option]:
         """Spend these layers' allowances, always on the step that saves most loss for each byte."""
+        losses = {name: self._cautious(name, each) for name, each in losses.items()}
         chosen = {
             name: min(each, key=lambda one: one.layout.nbytes) for name, each in losses.items()
         }
@@ -99,6 +106,19 @@ class Budget:
             offer(name)
         return chosen
 
+    def _cautious(self, name: str, losses: Mapping[Option, float]) -> Mapping[Option, float]:
+        """The losses, biased towards the uniform format that is nearest the target in size."""
+        uniform = [each for each in losses if each.layout in self._uniform[name]]
+        if not uniform:
+            return losses
+        usual = losses[
+            min(uniform, key=lambda each: abs(each.layout.nbytes - self.allowances[name]))
+        ]
+        return {
+            option: usual + (loss - usual) * (CAUTION if loss > usual else 1 / CAUTION)
+            for option, loss in losses.items()
+        }
+
 
 def _is_free(plan: Plan, name: str, config: HfQuantConfig) -> bool:
     """Whether the budget chooses this weight's format."""
@@ -108,13 +128,30 @@ def _is_free(plan: Plan, name: str, config: HfQuantConfig) -> bool:
 
 def _options(plan: Plan, name: str, config: HfQuantConfig) -> list[Option]:
     """The formats that a layer may take, from the smallest to the largest."""
-    sizes = GROUP_SIZES if config.group_size is None else (config.group_size,)
-    recipes = (
-        config.layer_recipe(name, weights=f"int{width}", group_size=size)
-        for width in WIDTHS
-        for size in sizes
-    )
-    options = {layout_for(plan.sites[name], recipe): recipe for recipe in recipes}
+    options = {layout_for(plan.sites[name], each): each for each in _recipes(name, config)}
     return [
         Option(options[layout], layout) for layout in sorted(options, key=lambda each: each.nbytes)
     ]
+
+
+def _recipes(name: str, config: HfQuantConfig) -> Iterator[Recipe]:
+    """Each width in each group size, with compact scales where that width alone would get them."""
+    for uniform in _uniform_recipes(name, config):
+        fmt = uniform.format
+        sizes = COMPACT_GROUP_SIZES if fmt.is_compact else GROUP_SIZES
+        for size in sizes if config.group_size is None else (config.group_size,):
+            with contextlib.suppress(ValueError):  # an override's compact scales rule out a row
+                yield config.layer_recipe(
+                    name, weights=fmt.weights, group_size=size, compact_scales=fmt.is_compact
+                )
+
+
+def _uniform_recipes(name: str, config: HfQuantConfig) -> Iterator[Recipe]:
+    """What the layer would get if the settings named one width in place of `target_bits`."""
+    for width in WIDTHS:
+        with contextlib.suppress(ValueError):  # an override's compact scales rule out int8
+            yield config.layer_recipe(name, weights=f"int{width}")
+
+
+def _uniform_layouts(plan: Plan, name: str, config: HfQuantConfig) -> set[Layout]:
+    return {layout_for(plan.sites[name], each) for each in _uniform_recipes(name, config)}

@@ -7,7 +7,10 @@ from transformers import AutoModel
 
 import hf_quant
 from hf_quant import HfQuantConfig
+from hf_quant.calibration import pipeline, plan_refinement, sampled_text, sensitivity
 from hf_quant.loading.quantizing import QuantizingLoad
+from hf_quant.plan import make_plan
+from hf_quant.plan.budget import CAUTION, Budget
 from support.backends import relative_error
 from support.tiny import (
     load,
@@ -62,6 +65,78 @@ def test_it_lands_on_the_target_and_the_choice_is_saved(llama, tmp_path, setting
     if "overrides" in settings:
         formats = {each.format for name, each in packed_entries(model).items() if "v_proj" in name}
         assert formats == {"int3 g32 asym col"}
+
+
+def budget_for(model, **settings):
+    config = HfQuantConfig(**settings)
+    return Budget(make_plan(model, config), config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "compact_sizes"),
+    [
+        ({}, {16, 32, 64}),
+        ({"method": "calibrated"}, {16, 32, 64}),
+        ({"compact_scales": True}, {16, 32, 64}),
+        ({"compact_scales": True, "method": "nearest"}, {16, 32, 64}),
+        ({"compact_scales": True, "group_size": 64}, {64}),
+        ({"compact_scales": False, "overrides": {"0": {"compact_scales": True}}}, {16, 32, 64}),
+        ({"compact_scales": False}, set()),
+        ({"group_size": 32}, set()),
+        ({"overrides": {"0": {"group_size": 32}}}, set()),
+        ({"portable": True}, set()),
+        ({"symmetric": True}, set()),
+        ({"method": "nearest"}, set()),
+    ],
+    ids=str,
+)
+def test_the_options_are_compact_where_a_uniform_format_would_be(settings, compact_sizes):
+    budget = budget_for(nn.Sequential(nn.Linear(512, 64)), target_bits=4.8, **settings)
+    formats = [each.layout.format for each in budget.options["0.weight"]]
+    assert {each.group_size for each in formats if each.is_compact} == compact_sizes
+    assert {2, 3, 4, 5, 6} <= {each.element.bits for each in formats}
+    assert len(budget.worth_measuring("0.weight")) <= 20
+
+
+def test_float_scales_keep_their_group_sizes():
+    budget = budget_for(nn.Sequential(nn.Linear(512, 64)), target_bits=4, compact_scales=False)
+    sizes = {each.layout.format.group_size for each in budget.options["0.weight"]}
+    assert sizes == {64, 128, 256, -1}
+
+
+def test_the_draft_is_compact_too_and_never_int2():
+    config = HfQuantConfig(target_bits=2.8, dataset=DATA)
+    draft = plan_refinement(make_plan(tiny_model(), config), config).draft
+    formats = {(each.format.weights, each.format.is_compact) for each in draft.layouts.values()}
+    assert formats == {("int3", True)}
+
+
+@pytest.mark.parametrize(("need", "widths"), [(CAUTION, [4, 4]), (CAUTION**3, [5, 3])])
+def test_layers_leave_the_uniform_format_only_for_a_clear_gain(need, widths):
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    budget = budget_for(model, target_bits=4.6, group_size=32, compact_scales=True)
+    # Each bit quarters a loss, so a trade of one breaks even between layers that differ fourfold.
+    losses = {
+        name: {each: size * 4.0**-each.width for each in budget.worth_measuring(name)}
+        for name, size in (("0.weight", 4 * need), ("1.weight", 1))
+    }
+    assert [each.width for each in budget.allocate(losses).values()] == widths
+
+
+def test_without_a_dataset_the_estimate_sees_written_and_random_tokens(monkeypatch):
+    monkeypatch.setattr(pipeline, "WRITTEN_TOKENS_TO_CHOOSE", 96)
+    monkeypatch.setattr(sampled_text, "LENGTH", 16)
+    measure, seen = sensitivity.measure, []
+
+    def watched(model, sites, batches):
+        seen.extend(batches)
+        return measure(model, sites, seen)
+
+    monkeypatch.setattr(sensitivity, "measure", watched)
+    model = quantized(tiny_model(num_hidden_layers=1), target_bits=4.5)
+    rows = [each.kwargs["input_ids"][0] for each in seen]
+    assert len(rows) == 8
+    assert torch.equal(torch.stack(rows[6:]), torch.stack(sampled_text.noise(model, rows[:6])))
 
 
 def test_no_device_gets_more_than_was_planned_for_it(llama, tmp_path, monkeypatch):
