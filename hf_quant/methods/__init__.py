@@ -11,6 +11,7 @@ from hf_quant_kernels.tiling import DEVICE_TILE_WEIGHTS
 
 from ..config.recipe import FP6_LLM, Recipe
 from .grid import Grid, Method, layout_that_holds, store
+from .head_check import warn_of_a_noisy_head
 from .nearest import Fp6Llm, Nearest
 from .safeguards import checked_grid, with_scales_that_hold
 from .search import Search, VocabularySearch
@@ -76,4 +77,7 @@ def _quantize(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> Pack
             pairs = zip(matrices, grids, strict=True)
             grids = [checked_grid(matrix, grid, layout, recipe.portable) for matrix, grid in pairs]
         layout = with_scales_that_hold(matrices, grids, layout)
-        return store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), method)
+        packed = store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), method)
+        if recipe.is_head and layout.experts is None:
+            warn_of_a_noisy_head(name, weight, packed)
+    return packed

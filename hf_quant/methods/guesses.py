@@ -33,10 +33,20 @@ def column_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def vocabulary_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Like `column_hints`, for a head or an embedding, which has one row for each token.
 
+    A steady column is often large, but must not get coarser steps for that, so the scale follows
+    how much a column varies and not its size.
+    """
+    variance, steadiness = column_steadiness(matrix)
+    scale = variance.pow(0.25).clamp_(SMALLEST_VOCABULARY_SCALE, 1 / SMALLEST_COLUMN_SCALE)
+    return scale, steadiness * column_hints(matrix)[1] * scale**2
+
+
+def column_steadiness(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's variance over the tokens, and how steady it is. Both are 1 for a usual one.
+
     A column that is nearly the same for all tokens moves all logits alike, which the softmax
     ignores. So nothing in training keeps its input small, and rounding errors, which do differ
-    between tokens, cost most there. Such a column is often large, but must not get coarser steps
-    for that, so the scale follows how much a column varies and not its size.
+    between tokens, cost most there.
     """
     first, second = matrix.new_zeros(2, matrix.shape[1], dtype=torch.float32)
     unit = _or_one(torch.stack(matrix.aminmax()).abs().max().float())  # or squares could overflow
@@ -47,9 +57,7 @@ def vocabulary_hints(matrix: Tensor) -> tuple[Tensor, Tensor]:
     variance = (mean_square - (first / len(matrix)).square()).clamp_(min=0)
     variance = (variance / _or_one(variance.median())).clamp_(min=1 / MOST_STEADINESS)
     offset = (mean_square / _or_one(mean_square.median()) / variance).clamp_(min=1)
-    steadiness = (offset / variance.clamp(max=1)).clamp_(max=MOST_STEADINESS)
-    scale = variance.pow(0.25).clamp_(SMALLEST_VOCABULARY_SCALE, 1 / SMALLEST_COLUMN_SCALE)
-    return scale, steadiness * column_hints(matrix)[1] * scale**2
+    return variance, (offset / variance.clamp(max=1)).clamp_(max=MOST_STEADINESS)
 
 
 def _or_one(x: Tensor) -> Tensor:

@@ -143,7 +143,7 @@ def _recipe(group: list[str], roles: list[Role], config: HfQuantConfig) -> Recip
             f"{config.embeddings!r} and lm_head is {config.lm_head!r}. Give only one of them."
         )
     if recipe := head or embedding:
-        return recipe._replace(is_vocabulary=True)
+        return recipe._replace(is_vocabulary=True, is_head=Role.OUTPUT_HEAD in roles)
     return next(role.value for role in roles if role is not Role.LAYER)
 
 
