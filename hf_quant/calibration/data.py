@@ -57,7 +57,7 @@ def batch_sequences(sequences: list[Tensor], tokens: int = BATCH_TOKENS) -> list
 
 
 def single_examples(batch: Batch) -> list[Batch]:
-    """The batch, split along its first axis if all its tensors agree on one."""
+    """The batch, split into its examples if the first axis of each of its tensors counts them."""
     rows = range(_count_examples(batch))
     return [_select(batch, slice(row, row + 1)) for row in rows] or [batch]
 
@@ -69,8 +69,15 @@ def first_examples(batch: Batch, count: int) -> Batch:
 
 def _count_examples(batch: Batch) -> int:
     """The number of examples, or 0 if the batch cannot be split."""
-    sizes = {each.shape[:1] for each in tree_leaves(tuple(batch)) if isinstance(each, Tensor)}
-    return 0 if len(sizes) != 1 or batch.mask is None else len(batch.mask)
+    shapes = [each.shape for each in tree_leaves(tuple(batch)) if isinstance(each, Tensor)]
+    mask = batch.mask
+    if mask is None or any(shape[:1] != mask.shape[:1] for shape in shapes):
+        return 0
+    # Beside tokens, another tensor's first axis may count something else, as that of images does.
+    has_tokens = "input_ids" in batch.kwargs or "inputs_embeds" in batch.kwargs
+    if has_tokens and any(len(shape) > 2 and shape[:2] != mask.shape for shape in shapes):
+        return 0
+    return len(mask)
 
 
 def _select(batch: Batch, rows: slice) -> Batch:
