@@ -19,11 +19,13 @@ def warn_of_a_noisy_head(name: str, weight: Tensor, packed: PackedWeight) -> Non
     rows = slice(None, None, max(1, len(weight) // SAMPLED_TOKENS))
     original = weight[rows].float()
     errors = packed.select_rows(rows).decode() - original
-    noise = (errors.var(0, correction=0) * column_steadiness(original)[1]).sum()
+    # A column of zeros is steady too, but it shifts no logit, so its input need not be large.
+    steadiness = column_steadiness(original)[1].where(original.any(0), 1)
+    noise = (errors.var(0, correction=0) * steadiness).sum()
     if noise > MOST_LOGIT_NOISE * original.var(0, correction=0).sum():
         warnings.warn(
             f"hf_quant: {name} makes the model's logits, and as {packed.layout.format} it is "
-            "likely to harm them badly. Give `embeddings` and `lm_head` more bits or the default "
-            "method, or leave them out. `hf-quant eval` measures the loss.",
+            "likely to harm them badly. Give `embeddings` and `lm_head` more bits, or leave them "
+            "out. `hf-quant eval` measures the loss.",
             stacklevel=1,
         )

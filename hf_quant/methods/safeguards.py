@@ -32,7 +32,8 @@ def checked_grid(matrix: Tensor, grid: Grid, layout: Layout, portable: bool) -> 
         some = matrix[rows]
         plain = OnGrid(portable).fit(some, replace(layout, rows=len(some), experts=None))
         errors = _row_errors(some, [grid.select_rows(rows), plain], layout).sum(1)
-        if not errors[0] > MOST_ERROR_GROWTH * errors[1]:
+        says_nothing = len(some) < len(matrix) and not errors.any()  # as rows of zeros do
+        if not (says_nothing or errors[0] > MOST_ERROR_GROWTH * errors[1]):
             return grid
     ones = None if grid.column_scale is None else torch.ones_like(grid.column_scale)
     return plain._replace(column_scale=ones)

@@ -51,3 +51,9 @@ def test_a_load_warns_too(tmp_path):
     folder = saved(with_steady_columns(tied=True), tmp_path)
     with pytest.warns(UserWarning, match=f"embed_tokens.weight {WARNING}"):
         load(folder, HfQuantConfig(embeddings="int4", method="nearest"))
+
+
+def test_a_column_of_zeros_is_no_cause():
+    model = tiny_model()
+    model.lm_head.weight.data[:, 5] = 0
+    assert not warns(model, lm_head="int4")

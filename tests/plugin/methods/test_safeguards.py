@@ -142,3 +142,9 @@ def test_an_embedding_is_most_exact_where_all_tokens_agree(weights):
         hf_quant.quantize(model, HfQuantConfig(embeddings=weights, method=method))
         errors[method] = (model(torch.arange(2000)) - table)[:, 5::64].std(0).max()
     assert errors["search"] < 0.5 * errors["nearest"]
+
+
+def test_a_grid_is_found_when_the_sampled_rows_are_zero():
+    weight = on_symmetric_grid(32, 7)
+    weight[::2] = 0
+    assert error(weight, "int4") < 0.006
