@@ -38,12 +38,20 @@ def choose_formats(
 
     if unknown := [site.name for site in sites if not measured[site.name].is_known]:
         warn(f"the data did not reach {some(unknown)}, which get an even share of the bits.")
-    bits = _average_bits(plan)
-    if abs(bits - budget.target_bits) > TOLERANCE:
-        warn(f"the closest to target_bits={budget.target_bits:g} that fits is {bits:.2f} bits.")
+    shared = {each: each for each in budget.alternatives.values()}  # which keeps pickles small
+    for site in sites:
+        site.slot.alternatives = shared[budget.alternatives[site.name]]
     return plan
 
 
-def _average_bits(plan: Plan) -> float:
-    layouts = [each for name, each in plan.distinct_layouts.items() if plan.sites[name].is_packed]
-    return 8 * sum(each.nbytes for each in layouts) / sum(math.prod(each.shape) for each in layouts)
+def warn_of_a_missed_target(plan: Plan, budget: Budget) -> None:
+    """Check the finished model, in which a weight may have wider scales than were planned."""
+    sites = (plan.sites[name] for name in plan.distinct_layouts)
+    layouts = {site.name: site.slot.layout for site in sites if site.is_packed}
+    weights = sum(math.prod(each.shape) for each in layouts.values())
+    bits = 8 * sum(each.nbytes for each in layouts.values()) / weights
+    if abs(bits - budget.target_bits) <= TOLERANCE:
+        return
+    wider = [name for name, each in layouts.items() if each.nbytes > plan.layouts[name].nbytes]
+    cause = f" The values of {some(wider)} need wider scales than were planned." if wider else ""
+    warn(f"the closest to target_bits={budget.target_bits:g} that fits is {bits:.2f} bits.{cause}")

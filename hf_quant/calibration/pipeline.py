@@ -18,7 +18,7 @@ from . import block_calibration, sampled_text, sensitivity
 from .data import Batch, batch_sequences, read_dataset
 from .draft import calibrated_weights, draft_plan
 from .float_block import ReadMatrices, work_device
-from .format_choice import choose_formats
+from .format_choice import choose_formats, warn_of_a_missed_target
 from .model_state import evaluating, quick_head
 from .notes import some, warn
 
@@ -59,6 +59,8 @@ class Refinement:
             if wanted:
                 done = block_calibration.calibrate_blocks(plan, wanted, batches, read_matrices)
             _replace_other_drafts(plan, self.draft, done, read_matrices)
+        if self.budget:
+            warn_of_a_missed_target(plan, self.budget)
         _warn_of_tied_layers(plan, wanted)
 
 

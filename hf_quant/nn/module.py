@@ -67,8 +67,9 @@ class Slot:
     dtype: torch.dtype  # of the float weight; it follows the module's casts
     layout: Layout
     shard: Layout | None = None  # this rank's part of it, under tensor or expert parallelism
-    # The planned layout, if its scales are compact. The weight may have come out otherwise.
-    compact_layout: Layout | None = None
+    # The layouts that the same settings give to other values, or gave in an earlier release. A
+    # state dict may hold any of them, with scales as they are here or wider.
+    alternatives: tuple[Layout, ...] = field(default=(), repr=False)
     # The slots that were tied to this one, each with its module's parameters. Those that still
     # share its tensors must follow a change of its layout.
     tied: tuple[tuple["Slot", dict[str, Any]], ...] = field(default=(), compare=False, repr=False)

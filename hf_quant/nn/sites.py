@@ -24,6 +24,7 @@ from .families import (
 )
 from .linear import PackedLinear
 from .module import Orientation, PackedModule, Slot, frozen, quantized_class
+from .state_dicts import compact_and_float
 
 KINDS: tuple[type[PackedModule], ...] = (
     PackedLinear,
@@ -121,7 +122,7 @@ def add_slot(site: Site, layout: Layout, backend: str, is_head: bool) -> None:
             site.parent.float_class = type(site.parent)
             host.change_class(site.parent, site.kind.parent_class)
     slot = Slot(site.attribute, site.orientation, tuple(weight.shape), weight.dtype, layout)
-    slot.compact_layout = layout if layout.format.is_compact else None
+    slot.alternatives = compact_and_float(layout) if layout.format.is_compact else ()
     module.slots[site.attribute] = slot
     module.set_packed(site.attribute, PackedWeight.empty(layout, "meta"))
 

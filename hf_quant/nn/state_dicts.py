@@ -46,48 +46,56 @@ def mismatches(given: Given, prefix: str, slot: "Slot", tag: int | None) -> list
     ]
 
 
-def other_layout(given: Given, slot: "Slot", tag: int | None) -> Layout | None:
-    """The layout of these tensors, if they are a whole weight that the slot's settings can give.
+def compact_and_float(compact: Layout) -> tuple[Layout, ...]:
+    """A layout with compact scales, and the one that release 1 gave for the same settings."""
+    fmt = compact.format
+    floats = replace(fmt, group_size=FAMILIES[fmt.weights].group_size, scale_dtype="float16")
+    return compact, Recipe(floats, "search").layout(compact.shape)
 
-    Settings that ask for compact scales give float ones to a matrix that the bytes cannot hold, and
-    gave them to every matrix in release 1. A program must be able to load either state.
-    """
-    planned = slot.compact_layout
-    # Portable scales have float16's shape, but never a column scale.
-    if planned is None or (tag is None and not planned.format.column_scale):
-        return None
+
+def other_layout(given: Given, slot: "Slot", tag: int | None) -> Layout | None:
+    """The layout of these tensors, if they are a whole weight that the slot's settings can give."""
     if any(tensor.is_meta or host.is_sharded(tensor) for tensor in given.values()):
         return None
-    for layout in _layouts_like(planned):
-        is_whole = all(index in given for index, shape in enumerate(layout.shapes) if shape)
-        faults = (layout.mismatch(index, each.shape, each.dtype) for index, each in given.items())
-        if is_whole and _tag_allows(tag, layout) and not any(faults):
-            return layout
-    return None
+    layouts = {wider for layout in slot.alternatives for wider in _with_wider_scales(layout)}
+    matches = [layout for layout in layouts if _is_whole_weight(given, layout, tag)]
+    return matches[0] if len(matches) == 1 else None
 
 
 def change_layout(module: nn.Module, slot: "Slot", layout: Layout, given: Given) -> None:
     """Give a slot this weight. Its parameters stay the same objects, so that ties last."""
-    parameters = {index: module.get_parameter(slot.names[index]) for index in given}
+    codes = module.get_parameter(slot.names[0])
     copies = {
-        index: each.detach().to(parameters[index].device, copy=True).contiguous()
+        slot.names[index]: each.detach().to(codes.device, copy=True).contiguous()
         for index, each in given.items()
     }
-    for index, parameter in parameters.items():
-        parameter.data = copies[index]
+    for name in slot.names:
+        if name not in copies:  # a symmetric format has no zeros
+            module._parameters.pop(name, None)
+        elif name in module._parameters:
+            module.get_parameter(name).data = copies[name]
+        else:
+            module._parameters[name] = nn.Parameter(copies[name], requires_grad=False)
     slot.layout = layout
     for partner, held in slot.tied:
-        if held.get(partner.names[0]) is parameters[0]:
+        if held.get(partner.names[0]) is codes:
             partner.layout = layout
 
 
-def _layouts_like(compact: Layout) -> Iterator[Layout]:
-    fmt = compact.format
-    yield compact
-    for group_size in (fmt.group_size, FAMILIES[fmt.weights].group_size):
-        for scale_dtype in ("float16", "float32"):
-            floats = replace(fmt, group_size=group_size, scale_dtype=scale_dtype)
-            yield Recipe(floats, "search").layout(compact.shape)
+def _with_wider_scales(layout: Layout) -> Iterator[Layout]:
+    """The layout, and those that a matrix gets if its scales do not fit the planned type."""
+    yield layout
+    for scale_dtype in ("float16", "float32") if layout.format.is_compact else ("float32",):
+        yield replace(layout, format=replace(layout.format, scale_dtype=scale_dtype))
+
+
+def _is_whole_weight(given: Given, layout: Layout, tag: int | None) -> bool:
+    # Portable scales have float16's shape, but never a column scale.
+    if not _tag_allows(tag, layout) or (tag is None and not layout.format.column_scale):
+        return False
+    has_all = all(index in given for index, shape in enumerate(layout.shapes) if shape)
+    faults = (layout.mismatch(index, each.shape, each.dtype) for index, each in given.items())
+    return has_all and not any(faults)
 
 
 def _tag_allows(tag: int | None, layout: Layout) -> bool:

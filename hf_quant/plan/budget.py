@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -45,6 +46,10 @@ class Budget:
         sizes = {name: math.prod(layout.shape) for name, layout in layouts.items()}
         self.options = {
             name: _options(plan, name, config) for name in layouts if _is_free(plan, name, config)
+        }
+        self.alternatives = {
+            name: (*(each.layout for each in options), *_float_layouts(plan, name, config))
+            for name, options in self.options.items()
         }
         self._uniform = {name: _uniform_layouts(plan, name, config) for name in self.options}
         fixed = sum(each.nbytes for name, each in layouts.items() if name not in self.options)
@@ -132,6 +137,15 @@ def _options(plan: Plan, name: str, config: HfQuantConfig) -> list[Option]:
     return [
         Option(options[layout], layout) for layout in sorted(options, key=lambda each: each.nbytes)
     ]
+
+
+def _float_layouts(plan: Plan, name: str, config: HfQuantConfig) -> Iterator[Layout]:
+    """The options with float scales alone, which are those that release 1 chose among."""
+    sizes = GROUP_SIZES if config.group_size is None else (config.group_size,)
+    for width, size in itertools.product(WIDTHS, sizes):
+        with contextlib.suppress(ValueError):  # an override's compact scales rule some out
+            settings = {"weights": f"int{width}", "group_size": size, "compact_scales": False}
+            yield layout_for(plan.sites[name], config.layer_recipe(name, **settings))
 
 
 def _recipes(name: str, config: HfQuantConfig) -> Iterator[Recipe]:

@@ -206,3 +206,12 @@ def test_the_report_says_which_layers_have_which_format():
 def test_inference_mode_is_refused_before_any_weight_is_read(llama):
     with torch.inference_mode(), pytest.raises(ValueError, match="needs gradients"):
         load(llama, HfQuantConfig(target_bits=4.5, dataset=DATA))
+
+
+def test_scales_that_had_to_be_wider_than_planned_are_counted():
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3)))
+    for each in model:
+        each.weight.data[3, 7] = 200
+    with pytest.warns(UserWarning, match=r"is 4\.\d\d bits.*wider scales") as caught:
+        hf_quant.quantize(model, HfQuantConfig(target_bits=4.5, dataset=[torch.randn(64, 512)]))
+    assert any(f"{bits(model):.2f} bits" in str(each.message) for each in caught)

@@ -39,6 +39,11 @@ def test_float_scales_load_and_compact_ones_load_back(settings, form, assign):
     assert target.packed().layout.format.is_compact
     for each in (source, own):
         target(x)
+        if each is own and form is dict and source.in_features == 64:
+            # Two compact groups have the shapes of one float32 scale, and no tag tells them apart.
+            with pytest.raises(RuntimeError, match="needs torch"):
+                target.load_state_dict(dict(own.state_dict()), assign=assign)
+            continue
         target.load_state_dict(form(each.state_dict()), assign=assign)
         assert target.packed().layout == each.packed().layout
         assert torch.equal(target(x), each(x))
@@ -120,3 +125,34 @@ def test_each_piece_of_a_spread_weight_is_a_weight(pieces):
     spread[1][5, -1] ^= 1  # Its pieces now disagree on a row's scale.
     assert PARTS[1].fold(spread[1], layout) is spread[1]
     assert PARTS[1].spread(weight.scales, Format.of("int4"), pieces) is weight.scales
+
+
+def chosen(target_bits, **settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(512, 64), nn.Linear(64, 512), nn.Linear(512, 8))
+    config = HfQuantConfig(target_bits=target_bits, dataset=[torch.randn(64, 512)], **settings)
+    return hf_quant.quantize(model, config)
+
+
+@pytest.mark.parametrize(
+    ("target_bits", "form"), [(2.7, dict), (4.3, dict), (4.3, copy.copy), (7.7, copy.copy)]
+)
+def test_target_bits_takes_any_format_that_it_could_have_chosen(target_bits, form):
+    source, target = chosen(target_bits, compact_scales=False), chosen(4.6)
+    own, x = copy.deepcopy(target), torch.randn(3, 512)
+    assert packed_entries(source) != packed_entries(target)
+    for each in (source, own):
+        target.load_state_dict(form(each.state_dict()))
+        assert packed_entries(target) == packed_entries(each)
+        assert same_tensors(target.state_dict(), each.state_dict())
+        assert torch.equal(target(x), each(x))
+
+
+def test_shapes_that_fit_two_formats_are_refused_without_a_tag():
+    """In int8, float16 scales for groups of 64 take as many bytes as float32 ones for 128."""
+    target = chosen(4.6)[0]
+    source = hf_quant.quantize(nn.Linear(512, 64), HfQuantConfig("int8", group_size=64))
+    with pytest.raises(RuntimeError, match="needs torch"):
+        target.load_state_dict(dict(source.state_dict()))
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target.weight, source.weight)
