@@ -1,6 +1,7 @@
 // A few rows of a packed weight, made safe and cheap for a kernel to read.
 #pragma once
 
+#include <cmath>
 #include <numeric>
 
 #include "codec.h"
@@ -222,7 +223,7 @@ class RowReader {
     for (int64_t row_begin = first_row * groups; row_begin < end;
          row_begin += groups, bytes += row_bytes) {
       const float row_scale = read_row_scale(bytes, groups);
-      largest_row_scale_ = std::max(largest_row_scale_, row_scale);
+      largest_row_scale_ = std::max(largest_row_scale_, std::fabs(row_scale));
       const int64_t from = std::max(begin, row_begin), to = std::min(end, row_begin + groups);
       read_bytes(bytes + (from - row_begin), scales_end, to - from, row_scale, 0, &scales_[from]);
     }
