@@ -59,10 +59,10 @@ def test_int4_is_a_third_of_the_size_sensible_and_reloads(name, tmp_path):
 
 
 def test_the_default_keeps_the_accuracy_that_the_readme_gives():
-    """The README's KL of 0.097 is for WikiText-2, which this repository does not hold.
+    """The README's KL of 0.064 is for WikiText-2, which this repository does not hold.
 
-    The same weights lose 0.1227 on the text of our licence, with the native search and with the
-    reference one. Without the column scale they lose 0.23, and with plain rounding 0.36.
+    The same weights lose 0.0906 on the text of our licence. With float scales in groups of 64 they
+    lose 0.123, and with plain rounding 0.36.
     """
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = " ".join((ROOT / "LICENSE").read_text().split())
@@ -70,7 +70,7 @@ def test_the_default_keeps_the_accuracy_that_the_readme_gives():
     model = load(name, HfQuantConfig(backend="native"), dtype=torch.bfloat16).to(torch.float32)
     assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
     result = evaluation.compare(load(name, dtype=torch.float32), model, windows)
-    assert result.tokens == 2044 and result.kl < 1.02 * 0.1227
+    assert result.tokens == 2044 and result.kl < 1.02 * 0.0906
 
 
 def test_the_demo():
