@@ -168,7 +168,7 @@ def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
                     ms=5,
                 )
         axis.set(title=Path(name).name, xlabel="Bits per weight", ylabel="KL", yscale="log")
-        axis.legend(fontsize=8)
+        axis.legend(fontsize=7, loc="lower left")
     figure.savefig(path, dpi=80, bbox_inches="tight")
 
 
