@@ -26,14 +26,14 @@ def load(name: str, config: Any = None, dtype: torch.dtype = torch.bfloat16) -> 
     )
 
 
-def packed_entries(model: Any) -> list[Any]:
+def distinct_packed_entries(model: Any) -> list[Any]:
     """The report's packed weights. A tied one counts once, as only its first entry has bytes."""
     return [each for each in hf_quant.report(model).entries if each.backend and each.nbytes]
 
 
 def bits_per_weight(model: Any) -> float:
     """Of the packed weights, with their scales; 16 for a model that has none."""
-    packed = packed_entries(model)
+    packed = distinct_packed_entries(model)
     if not packed:
         return 16.0
     return 8 * sum(each.nbytes for each in packed) / sum(each.weights for each in packed)
@@ -69,7 +69,7 @@ def model_table(name: str, llama_cpp: Runner | None, with_peers: bool) -> ModelF
     rows = [[label, *each.values()] for label, each in figures.items()]
     print_table(f"{Path(name).name}, tokens a second", ["", *FIGURES], rows)
 
-    rate = sum(each.weights for each in packed_entries(models[LIKE_Q4_0])) / seconds / 1e6
+    rate = sum(each.weights for each in distinct_packed_entries(models[LIKE_Q4_0])) / seconds / 1e6
     print(f"\nLoading as int4 took {seconds:.1f} s: {rate:.0f} million weights a second.")
     return figures
 
