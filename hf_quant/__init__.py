@@ -7,6 +7,7 @@ from .config import HfQuantConfig
 from .config.manifest import CheckpointError
 from .in_memory import quantize
 from .interchange import convert, export
+from .kv_cache import QuantizedCache
 from .moved import alias_moved_modules
 from .reporting import report
 
@@ -14,6 +15,7 @@ __all__ = [
     "BackendError",
     "CheckpointError",
     "HfQuantConfig",
+    "QuantizedCache",
     "convert",
     "export",
     "ops",

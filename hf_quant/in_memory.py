@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_quant_kernels.formats import PackedWeight
 
-from . import fusion, host
+from . import fusion, host, kv_cache
 from .calibration import plan_refinement
 from .config import QUANT_METHOD, HfQuantConfig
 from .methods import quantize_weight, require_finite
@@ -73,7 +73,9 @@ def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:
             "Some of the model's weights are offloaded, sharded or on the meta device. Pass "
             "quantization_config to from_pretrained instead."
         )
-    return config.checked_copy()
+    config = config.checked_copy()
+    kv_cache.require_generating_model(model, config)
+    return config
 
 
 def _copy_configs(model: nn.Module) -> None:

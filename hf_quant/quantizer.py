@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_quant_kernels.triton import why_unavailable
 
-from . import fusion, host
+from . import fusion, host, kv_cache
 from .checkpoint.card import add_to_card
 from .checkpoint.save import write_record
 from .checkpoint.save_pretrained import state_for_current_save
@@ -42,6 +42,8 @@ class HfQuantQuantizer(HfQuantizer):
                 )
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        if not self.pre_quantized:
+            kv_cache.require_generating_model(model, self.quantization_config)
         load = PrequantizedLoad if self.pre_quantized else QuantizingLoad
         self._start_load = functools.partial(
             load,
@@ -99,6 +101,7 @@ class HfQuantQuantizer(HfQuantizer):
         This also sets up fused generation, for what the model holds now.
         """
         activate_integrations()
+        self._follow_cache_setting()
         self.quantization_config = self.quantization_config.checked_copy(keep_data=False)
         link_tied_slots(model)
         marked: list[str] = []
@@ -115,6 +118,14 @@ class HfQuantQuantizer(HfQuantizer):
         fusion.remove(model)
         if self.quantization_config.fused:
             fusion.install(model, self.quantization_config.backend)
+
+    def _follow_cache_setting(self) -> None:
+        if self.quantization_config.cache_format:
+            host.CACHE_PATCHES.apply()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._follow_cache_setting()  # an unpickled model may be this process's first
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
         return state_for_current_save(model, self.quantization_config), {}

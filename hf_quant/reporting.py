@@ -14,6 +14,7 @@ from hf_quant_kernels.implementation import BackendError, Request
 from . import host
 from .config import HfQuantConfig
 from .fusion import FusionEntry, fusion_entries
+from .kv_cache import CacheEntry, cache_entry
 from .nn.module import part_names
 from .nn.sites import Site
 from .nn.ties import identity
@@ -42,6 +43,7 @@ class Report:
 
     entries: tuple[Entry, ...]
     fusion: tuple[FusionEntry, ...] = ()
+    kv_cache: CacheEntry | None = None  # None unless the model has that setting
 
     @property
     def nbytes(self) -> int:
@@ -71,7 +73,7 @@ class Report:
             ).rstrip()
             for row in rows
         ]
-        return "\n".join([*lines, "", *self._summary(), *self._fusion_lines()])
+        return "\n".join([*lines, "", *self._summary(), *self._cache_lines(), *self._fusion_lines()])
 
     def _summary(self) -> Iterator[str]:
         packed = [entry for entry in self.entries if entry.backend and entry.nbytes]
@@ -87,6 +89,16 @@ class Report:
             {pair for entry in packed for pair in entry.passed_over.items()}
         ):
             yield f"Passed over {backend}: {reason}."
+
+    def _cache_lines(self) -> Iterator[str]:
+        cache = self.kv_cache
+        if cache and cache.backend:
+            yield (
+                f"The {cache.format} cache takes {_size(cache.bytes_per_token)} a token, against "
+                f"{_size(cache.float_bytes_per_token)} in float; {cache.backend} reads it."
+            )
+        elif cache:
+            yield f"The {cache.format} cache cannot serve this model, as {cache.reason}."
 
     def _fusion_lines(self) -> Iterator[str]:
         alike: dict[tuple[str, str, int, str | None, str | None], list[str]] = {}
@@ -143,7 +155,7 @@ def report(model: nn.Module) -> Report:
             entries[site.name] = _packed_entry(site, parameter.device, is_shared=key in seen)
         seen.add(key)
     fusion = fusion_entries(model, config.fused) if config and packed else ()
-    return Report(tuple(entries.values()), tuple(fusion))
+    return Report(tuple(entries.values()), tuple(fusion), cache_entry(model))
 
 
 def _packed_entry(site: Site, device: torch.device, is_shared: bool) -> Entry:

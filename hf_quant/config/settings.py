@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_quant_kernels.checks import require_choice
 from hf_quant_kernels.choose import backend_names
+from hf_quant_kernels.formats.cache_codes import CACHE_BITS
 
 from .. import host
 from .dataset import take_items
@@ -30,10 +31,13 @@ QUANT_METHOD = "hf_quant"
 SAVED = (
     *SETTINGS,
     *("embeddings", "lm_head", "modules_to_not_convert", "overrides", "target_bits", "portable"),
+    "kv_cache",
 )
 LOAD_ONLY = ("backend", "dequantize", "fused")
 DATA = ("dataset", "tokenizer")  # may be large or private, so they are neither copied nor saved
 ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
+# "float" turns off, on loading, the setting that a checkpoint holds. None would keep it.
+KV_CACHES = (None, *CACHE_BITS, "float")
 ROLES = ("embeddings", "lm_head")
 
 Settings = str | Mapping[str, Any]
@@ -63,12 +67,16 @@ class HfQuantConfig(QuantizationConfigMixin):
         overrides: Patterns, each with the settings that it changes for the layers it matches.
         target_bits: Choose each layer's format, to meet this average with the scales included.
         portable: Use whole zero points and no column scale, so that an export is lossless.
+        kv_cache: "int8" or "int4", for `generate` to keep its keys and values in. A value that is
+            passed on loading replaces the saved one, and "float" turns that off.
         backend: "auto", or "triton", "native" or "torch" to use that one or raise. Not saved.
         dequantize: Load a quantized checkpoint as a float model. Not saved.
         fused: Run recognised layers as fused operations, where that is safe. Not saved.
     """
 
-    fused = True  # This serves the configs in release 1's pickles, which lack the attribute.
+    # These serve the configs in release 1's pickles, which lack the attributes.
+    fused = True
+    kv_cache: str | None = None
 
     def __init__(
         self,
@@ -87,6 +95,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         overrides: Mapping[str, Settings] | None = None,
         target_bits: float | None = None,
         portable: bool = False,
+        kv_cache: str | None = None,
         backend: str = "auto",
         dequantize: bool = False,
         fused: bool = True,
@@ -111,6 +120,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         }
         self.target_bits = _tidy_bits(target_bits)
         self.portable = tidy(portable)
+        self.kv_cache = tidy(kv_cache)
         self.backend = backend if backend in backend_names() else tidy(backend)
         self.dequantize = tidy(dequantize)
         self.fused = tidy(fused)
@@ -126,7 +136,13 @@ class HfQuantConfig(QuantizationConfigMixin):
     def manifest(self, manifest: Manifest | None) -> None:
         self._manifest = manifest  # not a setting; pickled configs hold it under this name
 
+    @property
+    def cache_format(self) -> str | None:
+        """The format of the cache that `generate` makes, or None for a float one."""
+        return None if self.kv_cache == "float" else self.kv_cache
+
     def _check(self) -> None:
+        require_choice("kv_cache", self.kv_cache, KV_CACHES)
         require_choice("backend", self.backend, backend_names())
         require_choice("dequantize", self.dequantize, (True, False))
         require_choice("fused", self.fused, (True, False))
@@ -226,7 +242,8 @@ class HfQuantConfig(QuantizationConfigMixin):
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """The settings that Transformers takes from a config passed with a quantized checkpoint."""
-        return {name: getattr(self, name) for name in LOAD_ONLY}
+        names = LOAD_ONLY if self.kv_cache is None else (*LOAD_ONLY, "kv_cache")
+        return {name: getattr(self, name) for name in names}
 
     def to_dict(self) -> dict[str, Any]:
         saved = {name: copy.deepcopy(getattr(self, name)) for name in SAVED}

@@ -3,6 +3,7 @@
 docs/fusion.md describes the three tiers, and when each steps aside.
 """
 
+from . import attention_lookup  # noqa: F401 (importing it registers its patch)
 from .installing import install, remove
 from .status import FusionEntry, fusion_entries
 

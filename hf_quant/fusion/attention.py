@@ -1,8 +1,6 @@
 """Tier 1: our attention for the few queries of a decoding step, in any model.
 
-The model's config keeps naming "sdpa" or "eager", because other code reads that name to decide
-which masks to make. So the lookup of those two is wrapped, and the wrapper acts only for attention
-modules that carry `MARK`.
+`attention_lookup.py` puts it in the place of the model's own.
 """
 
 import functools
@@ -10,12 +8,11 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from hf_quant_kernels.blocks import FEW_ROWS, Scoring
 from hf_quant_kernels.ops import few_rows
-from hf_quant_kernels.ops.block_checks import NotFusable
+from hf_quant_kernels.ops.block_checks import NotFusable, require
 
 from .. import host
 from .masks import as_float32, with_bias, with_even_blind_rows
@@ -97,23 +94,12 @@ def _reads_weights(forward: Function) -> bool:
     return code is None or not host.is_unpatched(forward) or "output_attentions" in code.co_varnames
 
 
-@host.ATTENTION_PATCHES.wraps("AttentionInterface.get_interface")
-def _get_interface(
-    original: Function, self: Any, attn_implementation: str, *args: Any, **kwargs: Any
-) -> Function:
-    function = original(self, attn_implementation, *args, **kwargs)
-    if torch.compiler.is_compiling() or attn_implementation not in ("sdpa", "eager"):
-        return function
-
-    def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_marked = MARK in getattr(module, "__dict__", ())
-        if is_marked and not module.training and (kind := kind_of(attn_implementation, function)):
-            out = _try_few_queries(kind, module, *args, **kwargs)
-            if out is not None and _agrees(function, out, module, args, kwargs):
-                return out, None
-        return function(module, *args, **kwargs)
-
-    return attend
+def attend_to_floats(
+    kind: AttentionKind, function: Function, module: nn.Module, args: Any, kwargs: Any
+) -> Tensor | None:
+    """The result of `function`, or None if that function must run."""
+    out = _try_few_queries(kind, module, *split_arguments(args, kwargs))
+    return out if out is not None and _agrees(function, out, module, args, kwargs) else None
 
 
 def _agrees(function: Function, out: Tensor, module: Any, args: Any, kwargs: Any) -> bool:
@@ -140,45 +126,62 @@ def has_disagreed(module: nn.Module) -> bool:
     return any(key[1] is type(module) and not agrees for key, agrees in list(_verdicts.items()))
 
 
-def _try_few_queries(kind: AttentionKind, module: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+def split_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An attention function's arguments, with those of `POSITIONAL_ARGUMENTS` by position."""
     if len(args) < 4:
+        kwargs = dict(kwargs)
         args += tuple(
             kwargs.pop(name) for name in POSITIONAL_ARGUMENTS[len(args) :] if name in kwargs
         )
+    return args, kwargs
+
+
+def is_off(argument: Any) -> bool:
+    return argument is None or (isinstance(argument, int | float) and not argument)
+
+
+def read_scoring(
+    kind: AttentionKind, module: Any, query: Tensor, mask: Tensor | None, kwargs: dict[str, Any]
+) -> tuple[Tensor | None, bool, Scoring]:
+    """A kernel's mask, `is_causal` and scoring for a call. Raises NotFusable if it has none."""
+    tokens, scale, is_causal = query.shape[2], kwargs.get("scaling"), False
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    require(isinstance(scale, int | float), "its attention's scale is not a number")
+    if kind.is_eager:
+        require(mask is None or mask.is_floating_point(), "it gives eager attention a boolean mask")
+    elif mask is None and tokens > 1:
+        asked = kwargs.get("is_causal")
+        is_causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
+    if (bias := kwargs.get("position_bias")) is not None:
+        is_known = kind.has_position_bias and bias.is_floating_point()
+        require(is_known, "its position bias is of an unknown kind")
+        mask = with_bias(mask, bias[..., :tokens] if is_causal else bias)
+    soft_cap = kwargs.get("softcap") if kind.has_soft_cap else None
+    return mask, is_causal, Scoring(scale, soft_cap, module.sinks if kind.has_sinks else None)
+
+
+def _try_few_queries(kind: AttentionKind, module: Any, args: Any, kwargs: Any) -> Tensor | None:
     if len(args) != 4 or args[0].dim() != 4:
         return None
     query, keys, values, mask = args
     tokens = query.shape[2]
     if tokens > FEW_ROWS or not may_fuse(query):
         return None
-    unknown = (kwargs[name] for name in kwargs.keys() - KNOWN_ARGUMENTS)
-    if not all(
-        value is None or (isinstance(value, int | float) and not value) for value in unknown
-    ):
+    if not all(is_off(kwargs[name]) for name in kwargs.keys() - KNOWN_ARGUMENTS):
         return None  # such as dropout
-    scale, soft_cap, is_causal = kwargs.get("scaling"), kwargs.get("softcap"), False
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if not isinstance(scale, int | float):
-        return None
     if kind.is_eager:
-        if may_want_weights(module) or (mask is not None and not mask.is_floating_point()):
+        if may_want_weights(module):
             return None
-    elif soft_cap is not None:
+    elif kwargs.get("softcap") is not None:
         return None  # one release of Transformers ignores it, and another raises
-    elif mask is None and tokens > 1:
-        asked = kwargs.get("is_causal")
-        is_causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
-    if (bias := kwargs.get("position_bias")) is not None:
-        if not kind.has_position_bias or not bias.is_floating_point():
-            return None
-        mask = with_bias(mask, bias[..., :tokens] if is_causal else bias)
+    try:
+        mask, is_causal, scoring = read_scoring(kind, module, query, mask, kwargs)
+    except NotFusable:
+        return None
     if mask is not None and mask.is_floating_point():
         if not mask.is_cpu:
             return None  # reading the mask would make each layer wait for the device
         mask = with_even_blind_rows(mask)
     if is_causal:  # PyTorch aligns the causal mask with the first key
         keys, values = keys[:, :, :tokens], values[:, :, :tokens]
-    scoring = Scoring(
-        scale, soft_cap if kind.has_soft_cap else None, module.sinks if kind.has_sinks else None
-    )
     return few_rows.attention(query, keys, values, mask, is_causal, scoring, vars(module)[MARK])

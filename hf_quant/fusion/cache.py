@@ -20,6 +20,8 @@ from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.tracing import is_inference
 
 from .. import host
+from ..kv_cache import QuantizedCache
+from ..kv_cache.layers import QuantizedLayer, QuantizedSlidingLayer
 
 # A buffer has up to this many spare positions. Moving to a larger one copies the cache, so that
 # costs this fraction of what concatenating does.
@@ -187,6 +189,11 @@ _GROWING: dict[type, Any] = {
     DynamicSlidingWindowLayer: GrowingSlidingLayer,
     **{each: _growing_class(each) for each in EXTENDED_LAYERS},
 }
+# The layers that fused layers can write into, for each class of cache.
+_WRITABLE: dict[type, set[type]] = {
+    DynamicCache: {GrowingLayer, GrowingSlidingLayer},
+    QuantizedCache: {QuantizedLayer, QuantizedSlidingLayer},
+}
 
 
 def _capacity(batch: int, length: int) -> int:
@@ -231,16 +238,20 @@ def _are_unpatched(*functions: Any) -> bool:
     return all(map(host.is_unpatched, functions))
 
 
-def growing_layers(cache: Any, indices: Sequence[int]) -> list[GrowingLayer]:
+_is_unpatched = functools.lru_cache(maxsize=1)(host.is_unpatched)
+
+
+def growing_layers(cache: Any, indices: Sequence[int]) -> list[GrowingLayer | QuantizedLayer]:
     """The cache's layers of these numbers. Raises NotFusable if one of them cannot grow."""
-    is_plain = type(cache) is DynamicCache and len(set(indices)) == len(indices)
+    is_plain = type(cache) in (DynamicCache, QuantizedCache) and len(set(indices)) == len(indices)
     require(is_plain, "the cache is of an unknown kind")
     while cache.layer_class_to_replicate is DynamicLayer and len(cache.layers) <= max(indices):
         cache.layers.append(DynamicLayer())
     make_growing(cache)
     layers = [cache.layers[index] for index in indices if index < len(cache.layers)]
-    is_growing = set(map(type, layers)) <= {GrowingLayer, GrowingSlidingLayer}
+    is_growing = set(map(type, layers)) <= _WRITABLE[type(cache)]
     require(is_growing and len(layers) == len(indices), "the cache has layers of an unknown kind")
     is_patched = any(map(operator.contains, map(vars, [cache, *layers]), repeat("update")))
+    is_patched |= type(cache) is QuantizedCache and not _is_unpatched(QuantizedCache.update)
     require(not is_patched, "the cache's update has been replaced")
     return layers

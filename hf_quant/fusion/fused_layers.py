@@ -4,17 +4,19 @@ The model's own `forward` still runs, and so makes the masks, the rotary embeddi
 `stand_ins.py` gathers the arguments that it has for each layer, and hands them to the list below.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quant_kernels.blocks import CacheSpan, KeyValueBuffer, Positions
+from hf_quant_kernels.blocks import BufferKind, CacheSpan, KeyValueBuffer, Positions
+from hf_quant_kernels.formats.cache_codes import CODE_BLOCK
 from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.blocks import FusedLayers
 
 from .. import host
+from ..kv_cache import QuantizedCache
 from .cache import growing_layers
 from .classes import ordinary_class
 from .families import ReadLayer, read_layer
@@ -23,11 +25,10 @@ from .preparing import may_fuse, prepared, require_agreement
 from .reading import Reader
 from .stand_ins import Arguments, RunsAllLayers, wrap_forward
 
-CACHE_NAMES = ("cache", "past_key_values")
 # A layer's arguments that the fused call reads, or that change nothing inside a layer.
 KNOWN_ARGUMENTS = frozenset(
     {
-        *CACHE_NAMES,
+        *host.CACHE_NAMES,
         *("attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"),
         *("return_dict", "logits_to_keep", "labels", "num_items_in_batch", "token_type_ids"),
         "is_causal",
@@ -87,7 +88,7 @@ def _run_fused(
         is_off = last[name] is None or (last[name] is False and name.startswith("output_"))
         require(is_off, "an argument is unknown")
     kinds = fused.buffer_kinds(batch)
-    cache = next((last[name] for name in CACHE_NAMES if last.get(name) is not None), None)
+    cache = next((last[name] for name in host.CACHE_NAMES if last.get(name) is not None), None)
     if cache is None:
         # No layer's keys are needed once it has run, so layers share their room.
         room = {
@@ -96,25 +97,39 @@ def _run_fused(
         layers, spans = [], [room[kind] for kind in kinds]
     else:
         layers = growing_layers(cache, [each.cache_index for each in read])
+        if isinstance(cache, QuantizedCache):
+            require(cache.backend in ("auto", fused.backend), "the cache names another backend")
+            if tokens > CODE_BLOCK:
+                lengths = [layer.get_mask_sizes(tokens)[0] for layer in layers]
+                positions = _positions(read, calls, lengths, tokens)
+                return fused.in_turn(x, positions, lengths, _in_turn(layers, kinds, tokens))
         spans = [layer.reserve(kind, tokens) for layer, kind in zip(layers, kinds, strict=True)]
-    out = fused(x, _positions(read, calls, spans, tokens), spans)
+    out = fused(x, _positions(read, calls, [span.length for span in spans], tokens), spans)
     for layer, span in zip(layers, spans, strict=False):
         layer.commit(span)
     return out
 
 
+def _in_turn(layers: Sequence[Any], kinds: list[BufferKind], tokens: int) -> Iterator[CacheSpan]:
+    """Each layer encodes a long prompt's keys and values before the next has room for its own."""
+    for layer, kind in zip(layers, kinds, strict=True):
+        span = layer.reserve(kind, tokens)
+        yield span
+        layer.commit(span)
+
+
 def _positions(
-    read: Sequence[ReadLayer], calls: list[Arguments], spans: list[CacheSpan], tokens: int
+    read: Sequence[ReadLayer], calls: list[Arguments], lengths: list[int], tokens: int
 ) -> list[Positions]:
     """One object serves all the layers that were given the same tensors, and is checked once."""
     made: dict[tuple[int, int, bool], Positions] = {}
     positions, asks_causal = [], calls[-1].get("is_causal")
-    for layer, arguments, span in zip(read, calls, spans, strict=True):
+    for layer, arguments, length in zip(read, calls, lengths, strict=True):
         angles, mask = arguments["position_embeddings"], arguments["attention_mask"]
         is_causal = False
         if mask is None and tokens > 1 and not layer.is_eager:
             is_causal = layer.is_causal if asks_causal is None else bool(asks_causal)
-        if is_causal and span.end - span.first != tokens:
+        if is_causal and length != tokens:
             raise NotFusable("PyTorch would align the causal mask with the first key")
         key = id(angles), id(mask), is_causal
         if key not in made:

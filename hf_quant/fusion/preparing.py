@@ -97,6 +97,7 @@ def require_agreement(
     block: Any,
     like: Tensor,
     both_results: Callable[[Callable[..., Tensor]], tuple[Tensor, Tensor]],
+    warns: bool = True,
 ) -> None:
     """Compare a fused block with its module's own code, once for each class, shape and dtype.
 
@@ -129,6 +130,7 @@ def require_agreement(
     error = float(((fused - ordinary).norm(dim=-1) / sizes).median())
     if not error <= (0.02 if like.dtype is torch.float32 else 0.1):
         reason = f"the fused {module_class.__name__} differs from its own code by {error:.2g}"
-        warnings.warn(f"hf_quant is using the slower, unfused path: {reason}.", stacklevel=2)
+        if warns:
+            warnings.warn(f"hf_quant is using the slower, unfused path: {reason}.", stacklevel=2)
         raise NotFusable(reason)
     _agreed.add(key)

@@ -9,6 +9,7 @@ from .attention import (
     is_torch_sdpa_unpatched,
     uses_attention_interface,
 )
+from .caches import CACHE_NAMES, layer_config, makes_dynamic_cache
 from .dict_versions import dict_versions
 from .keys import (
     KeyMapping,
@@ -62,7 +63,7 @@ from .offload import (
     placement,
     replace_offloaded,
 )
-from .patches import ATTENTION_PATCHES, FORWARD_PATCH, HostError, PatchSet
+from .patches import ATTENTION_PATCHES, CACHE_PATCHES, FORWARD_PATCH, INPUTS_PATCH, HostError, PatchSet
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
@@ -90,12 +91,15 @@ __all__ = [
     "ATTENTION_FUNCTIONS",
     "ATTENTION_PATCHES",
     "ATTENTION_SETTING",
+    "CACHE_NAMES",
+    "CACHE_PATCHES",
     "CALL_OVERRIDES",
     "CONTENT_TABLES",
     "EXPERTS_SETTING",
     "FORWARD_PATCH",
     "GATE_METHOD",
     "HOOK_TABLES",
+    "INPUTS_PATCH",
     "NORM_METHOD",
     "HostError",
     "KeyMapping",
@@ -137,7 +141,9 @@ __all__ = [
     "is_watched",
     "is_wrapped_key",
     "key_renamer",
+    "layer_config",
     "local_tensor",
+    "makes_dynamic_cache",
     "mark_config_float",
     "mark_float",
     "mark_initialized",

@@ -146,11 +146,12 @@ MODEL_PATCHES = PatchSet(
 )
 
 ATTENTION_PATCHES = PatchSet(
-    "When the first model with `fused=True` appears",
+    "When the first model with `fused=True`, or the first quantized cache, appears",
     {
         "transformers:AttentionInterface.get_interface": (
-            "Our attention stands in for `sdpa` and `eager` in the modules that we have marked. An "
-            "implementation under a new name would change the masks that other code makes."
+            "Our attention stands in for `sdpa` and `eager` in the modules that we have marked, "
+            "and for a quantized cache. An implementation under a new name would change the masks "
+            "that other code makes."
         ),
     },
 )
@@ -161,6 +162,25 @@ FORWARD_PATCH = PatchSet(
         "<module>:<class>.forward": (
             "Its loop over the layers must become one native call, while all other code finds the "
             "real layers. A model that is not fused runs as before."
+        ),
+    },
+)
+
+CACHE_PATCHES = PatchSet(
+    "When the first model with `kv_cache`, or the first quantized cache, appears",
+    {
+        "transformers:GenerationMixin._prepare_cache_for_generation": (
+            "`generate` asks no quantizer which cache to make, and `cache_implementation` takes "
+            "only Transformers' own names."
+        ),
+    },
+)
+
+INPUTS_PATCH = PatchSet(
+    "When a model that prepares its own inputs first generates with a quantized cache",
+    {
+        "<module>:<class>.prepare_inputs_for_generation": (
+            "Phi-3 drops its cache there once the text is long, and would go on with a float one."
         ),
     },
 )
@@ -207,7 +227,10 @@ PEFT_PATCHES = PatchSet(
     },
 )
 
-PATCH_SETS = (CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, FORWARD_PATCH, PEFT_PATCHES)
+PATCH_SETS = (
+    *(CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, FORWARD_PATCH),
+    *(CACHE_PATCHES, INPUTS_PATCH, PEFT_PATCHES),
+)
 
 # These lasting changes are made on single objects that the user has handed to hf_quant.
 OBJECT_CHANGES = {

@@ -21,6 +21,7 @@ from .blocks import (
     Scoring,
 )
 from .formats import Format, Layout
+from .formats.cache_codes import CODE_BLOCK, BlockLayout, CodedSpan
 from .samples import Arguments, Sampler
 
 WIDTH, INNER, EXPERTS, CACHED = 70, 26, 6, 135
@@ -96,14 +97,45 @@ def attention(
     make: Sampler, mask: str | None = None, soft_cap: float | None = None, has_sinks: bool = False
 ) -> Arguments:
     query = make.normal(2, QUERY_HEADS, make.rows, HEAD_SIZE)
-    noise = make.normal(2, 1, make.rows, CACHED + make.rows)
+    seen = _seen(make, CACHED + make.rows, mask, soft_cap, has_sinks)
+    return query, _cached(make, 2), _cached(make, 2), *seen
+
+
+def coded_attention(
+    make: Sampler,
+    bits: int = 4,
+    mask: str | None = None,
+    soft_cap: float | None = None,
+    has_sinks: bool = False,
+    key_size: int = 40,
+    value_size: int = 72,
+) -> Arguments:
+    """Five blocks are more than one task or tile takes. The span starts inside the first."""
+    layout, blocks = BlockLayout(bits, key_size, value_size, make.dtype), 5
+    end = blocks * CODE_BLOCK
+    keys, values = (
+        make.normal(2, KEY_HEADS, end + 3 + make.rows, size) for size in (key_size, value_size)
+    )
+    stored = keys.new_empty((2, KEY_HEADS, blocks, layout.words), dtype=torch.int32)
+    layout.encode(keys[:, :, :end], values[:, :, :end], stored)
+    coded = CodedSpan(stored, layout, 5, end)
+    query = make.normal(2, QUERY_HEADS, make.rows, key_size)
+    seen = _seen(make, keys.shape[2] - coded.first, mask, soft_cap, has_sinks)
+    return query, coded, keys[:, :, end:].clone(), values[:, :, end:].clone(), *seen
+
+
+def _seen(
+    make: Sampler, length: int, mask: str | None, soft_cap: float | None, has_sinks: bool
+) -> Arguments:
+    """An attention's mask, whether it is causal, and its scoring."""
+    noise = make.normal(2, 1, make.rows, length)
     masks = {
         None: None,
         "boolean": noise > 0,
         "float": noise.masked_fill(noise < 0, torch.finfo(make.dtype).min),
     }
     scoring = Scoring(0.3, soft_cap, make.normal(QUERY_HEADS) + 4 if has_sinks else None)
-    return query, _cached(make, 2), _cached(make, 2), masks[mask], mask is None, scoring
+    return masks[mask], mask is None, scoring
 
 
 def gated_mlp(make: Sampler, gate: str = "silu", fmt: Format = INT4) -> Arguments:

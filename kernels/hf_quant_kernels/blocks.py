@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .formats import PackedWeight
+from .formats.cache_codes import CodedSpan
 
 # Up to this many rows, a call is bound by reading weights and by Python, not by arithmetic.
 FEW_ROWS = 16
@@ -170,11 +171,20 @@ class KeyValueBuffer(NamedTuple):
 
 
 class CacheSpan(NamedTuple):
-    """Positions `first` to `end - 1` of a buffer. A call's own tokens are the last of them."""
+    """Positions `first` to `end - 1` of a buffer. A call's own tokens are the last of them.
+
+    In a quantized cache, the positions of `coded` come before these.
+    """
 
     buffer: KeyValueBuffer
     first: int
     end: int
+    coded: CodedSpan | None = None
+
+    @property
+    def length(self) -> int:
+        """The number of positions, with those that are held as codes."""
+        return self.end - self.first + (0 if self.coded is None else self.coded.length)
 
     @property
     def keys(self) -> Tensor:

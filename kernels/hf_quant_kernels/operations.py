@@ -109,6 +109,12 @@ _ROWS = (
         {"mask": "boolean"},
         {"mask": "float", "soft_cap": 2.0, "has_sinks": True},
     ),
+    _fused(
+        "coded_attention",
+        attention.coded_attention,
+        {"bits": 8, "mask": "boolean"},
+        {"mask": "float", "soft_cap": 2.0, "has_sinks": True},
+    ),
     _fused("gated_mlp", blocks.gated_mlp, *({"gate": gate} for gate in GATES if gate != "silu")),
     _fused("moe_block", blocks.moe_block, {"uses_sigmoid": True, "gate": ClampedGate(1.702, 1.0)}),
     _fused("decoder_layers", blocks.decoder_layers),

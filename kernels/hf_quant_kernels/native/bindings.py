@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .builds import builds_for_this_machine
 from .interface import SIGNATURES, STRUCTS
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 ISA_VARIABLE = "HF_QUANT_ISA"
 NO_OPENMP = (
     "hf_quant's native kernels were built without OpenMP, so they run on one thread. Install a "

@@ -18,6 +18,7 @@ from ..blocks import (
     Scoring,
 )
 from ..formats import PackedWeight
+from ..formats.cache_codes import CodedSpan
 from ..gates import GATES
 from . import interface as c
 from .calls import TYPES, describe_unpacked, threads, weight_fields
@@ -126,5 +127,12 @@ def positions(given: Positions) -> c.CPositions:
     return c.CPositions(strided(cos), strided(sin), strided(mask), cos.shape[-1], is_causal)
 
 
-def cache(keys: Tensor, cached_values: Tensor) -> c.CLayerCache:
-    return c.CLayerCache(strided(keys), strided(cached_values), keys.shape[2])
+def coded_fields(coded: CodedSpan | None) -> tuple[int, ...]:
+    if coded is None:
+        return (0,) * len(c.CCodedSpan._fields_)
+    blocks, layout, first, end = coded
+    return blocks.data_ptr(), *blocks.stride()[:3], layout.bits, first, end
+
+
+def cache(keys: Tensor, cached_values: Tensor, coded: CodedSpan | None = None) -> c.CLayerCache:
+    return c.CLayerCache(strided(keys), strided(cached_values), keys.shape[2], coded_fields(coded))

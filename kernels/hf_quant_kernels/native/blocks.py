@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..blocks import (
     Projection,
     Scoring,
 )
+from ..formats.cache_codes import CodedSpan
 from ..implementation import Kernel
 from . import block_structs as structs
 from . import interface as c
@@ -75,9 +76,13 @@ class NativeBlockKernels:
         check(status)
         return query.transpose(1, 2)
 
-    def attention(
+    def attention(self, query: Tensor, *rest: Any) -> Tensor:
+        return self.coded_attention(query, None, *rest)
+
+    def coded_attention(
         self,
         query: Tensor,
+        coded: CodedSpan | None,
         keys: Tensor,
         values: Tensor,
         mask: Tensor | None,
@@ -94,7 +99,7 @@ class NativeBlockKernels:
             c.CHeads(heads, key_heads, size),
             structs.scoring(scoring),
             c.CPositions(mask=structs.strided(mask), is_causal=is_causal),
-            structs.cache(keys, values),
+            structs.cache(keys, values, coded),
         )
         check(status)
         return out
@@ -131,13 +136,17 @@ class _CapturedLayers:
         self._structs = (c.CLayer * len(layers))(*map(structs.layer, layers))
 
     def __call__(
-        self, x: Tensor, positions: Sequence[Positions], spans: Sequence[CacheSpan]
+        self, x: Tensor, positions: Sequence[Positions], spans: Iterable[CacheSpan]
     ) -> Tensor:
         hidden = x.to(torch.float32, copy=True)
         rows = structs.rows(hidden, hidden, x.dtype)
         distinct = {id(each): each for each in positions}
         packed = {key: bytes(structs.positions(each)) for key, each in distinct.items()}
         where = [packed[id(each)] for each in positions]
+        if not isinstance(spans, Sequence):
+            for struct, place, span in zip(self._structs, where, spans, strict=True):
+                check(self._run(rows, struct, place, *_packed_caches([span], x.dtype), 1))
+            return hidden.to(x.dtype)
         caches = _packed_caches(spans, x.dtype)
         first, count = 0, len(caches) if rows.batch * rows.tokens <= FEW_ROWS else 1
         while first < len(caches):
@@ -153,10 +162,11 @@ def _packed_caches(spans: Sequence[CacheSpan], dtype: torch.dtype) -> list[bytes
     """What `structs.cache` gives for each span, worked out without making views of its buffer."""
     code, itemsize = TYPES[dtype], dtype.itemsize
     packed = []
-    for (keys, values, kind, capacity), first, end in spans:
+    for (keys, values, kind, capacity), first, end, coded in spans:
         size = kind.key_size
         start, head = first * size * itemsize, capacity * size
         rest = code, kind.heads * head, head, size
         key_start, value_start = keys.data_ptr() + start, values.data_ptr() + start
-        packed.append(_pack_cache(key_start, *rest, value_start, *rest, end - first))
+        floats = key_start, *rest, value_start, *rest, end - first
+        packed.append(_pack_cache(*floats, *structs.coded_fields(coded)))
     return packed

@@ -126,8 +126,15 @@ class CPositions(ctypes.Structure):
     _fields_ = (*_fields(CStrided, "cos sin mask"), *_fields(c_int64, "rotated_size is_causal"))
 
 
+class CCodedSpan(ctypes.Structure):
+    _fields_ = (
+        ("blocks", c_void_p),
+        *_fields(c_int64, "batch_stride head_stride block_stride bits first end"),
+    )
+
+
 class CLayerCache(ctypes.Structure):
-    _fields_ = (*_fields(CStrided, "keys values"), ("length", c_int64))
+    _fields_ = (*_fields(CStrided, "keys values"), ("length", c_int64), ("coded", CCodedSpan))
 
 
 class CRows(ctypes.Structure):
@@ -141,7 +148,7 @@ class CRows(ctypes.Structure):
 STRUCTS = (
     *(CLayout, CWeight, CProduct, CExpertsBlock, CGroupedMatmul, CGridSearch),
     *(CValues, CStrided, CMatrix, CNorm, CMlp, CRouter, CMoe, CHeads, CScoring, CLayer),
-    *(CPositions, CLayerCache, CRows),
+    *(CPositions, CCodedSpan, CLayerCache, CRows),
 )
 
 

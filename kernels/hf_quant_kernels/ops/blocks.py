@@ -5,7 +5,7 @@ them is replaced or moved, or `choose.state` changes. It has no gradient and can
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -94,6 +94,7 @@ class FusedLayers:
         if any(isinstance(layer.mlp, Moe) for layer in layers):
             # Finding this kernel compares it with the reference. The layers' sample has no experts.
             find_fused("moe_block", self._device, self._dtype, found.request.rows, backend)
+        self._found, self._asked_backend = found, backend
         if _takes_a_step_elsewhere(found, backend):
             self._run = _step_by_step(layers, found.request, backend)
         else:
@@ -110,18 +111,50 @@ class FusedLayers:
         self, x: Tensor, positions: Sequence[Positions], spans: Sequence[CacheSpan]
     ) -> Tensor:
         """Run x [batch, tokens, width]. If this raises NotFusable, it has written nothing."""
+        lengths = [span.length for span in spans]
+        self._check_call(x, positions, lengths)
+        for span, kind in zip(spans, self.buffer_kinds(len(x)), strict=True):
+            require(_fits(span, kind, x.shape[1]), "the cache does not fit the layers")
+        run = self._run if all(span.coded is None for span in spans) else self._run_on_codes
+        return run(x.contiguous(), positions, spans)
+
+    def in_turn(
+        self,
+        x: Tensor,
+        positions: Sequence[Positions],
+        lengths: Sequence[int],
+        spans: Iterable[CacheSpan],
+    ) -> Tensor:
+        """The same for a quantized cache, whose owner encodes each layer's keys as they are made.
+
+        A span is taken only when the layer before has run. `lengths` has the length of each.
+        """
+        self._check_call(x, positions, lengths)
+
+        def checked() -> Iterator[CacheSpan]:
+            for span, kind, length in zip(spans, self.buffer_kinds(len(x)), lengths, strict=True):
+                if span.length != length or not _fits(span, kind, x.shape[1]):
+                    raise ValueError("The cache does not fit the layers.")
+                yield span
+
+        return self._run_on_codes(x.contiguous(), positions, checked())
+
+    @functools.cached_property
+    def _run_on_codes(self) -> Kernel:
+        """A backend's layers read codes only if its own `coded_attention` has passed its check."""
+        request, backend = self._found.request, self._asked_backend
+        found = find_fused("coded_attention", request.device, request.dtype, request.rows, backend)
+        if found.implementation is self._found.implementation:
+            return self._run
+        return _step_by_step(self.layers, request, backend)
+
+    def _check_call(
+        self, x: Tensor, positions: Sequence[Positions], lengths: Sequence[int]
+    ) -> None:
         check_input(x, self._width, self._dtype, self._device)
-        batch, tokens, _ = x.shape
-        lengths = {}
-        for where, kind, (buffer, first, end) in zip(
-            positions, self.buffer_kinds(batch), spans, strict=True
-        ):
-            if buffer.kind != kind or not 0 <= first <= end - tokens <= buffer.capacity - tokens:
-                raise NotFusable("the cache does not fit the layers")
-            lengths[id(where), end - first] = where
-        for (_, length), where in lengths.items():
-            self._check_positions(where, batch, tokens, length)
-        return self._run(x.contiguous(), positions, spans)
+        pairs = zip(positions, lengths, strict=True)
+        for (_, length), where in {(id(where), length): where for where, length in pairs}.items():
+            self._check_positions(where, len(x), x.shape[1], length)
 
     def _check_positions(self, where: Positions, batch: int, tokens: int, length: int) -> None:
         size = where.cos.shape[-1]
@@ -137,6 +170,11 @@ class FusedLayers:
             or is_readable_mask(where.mask, (batch, 1, tokens, length), self._device),
             "the attention mask is of an unknown kind",
         )
+
+
+def _fits(span: CacheSpan, kind: BufferKind, tokens: int) -> bool:
+    buffer, first, end, _ = span
+    return buffer.kind == kind and 0 <= first <= end - tokens <= buffer.capacity - tokens
 
 
 def _step_by_step(layers: Sequence[DecoderLayer], request: Request, backend: str) -> Kernel:

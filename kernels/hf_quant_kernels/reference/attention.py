@@ -1,10 +1,16 @@
 """Attention over a cache, and the step before it that turns projections into heads."""
 
+import functools
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
 from ..blocks import Heads, Scoring
+from ..formats.cache_codes import CODE_BLOCK, CodedSpan
 from .norms import pre_norm
+
+TILE_BLOCKS = 4
 
 
 def rotary_append(
@@ -50,13 +56,53 @@ def attention(
     Consecutive query heads share a key head. `blocks.Positions` describes the mask. In a float
     mask, the dtype's lowest number hides a key. A query that sees no key gives zeros.
     """
-    _, heads, tokens, _ = query.shape
-    length, sharing = keys.shape[2], heads // keys.shape[1]
+    sharing = query.shape[1] // keys.shape[1]
     keys, values = (each.float().repeat_interleave(sharing, 1) for each in (keys, values))
-    scores = query.float() @ keys.mT * scoring.scale
+    weights = _weights(query.float() @ keys.mT, mask, is_causal, scoring)
+    return (weights @ values).transpose(1, 2).to(query.dtype).contiguous()
+
+
+def coded_attention(
+    query: Tensor,
+    coded: CodedSpan,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scoring: Scoring,
+) -> Tensor:
+    """`attention` over the positions of `coded` and then those of `keys` and `values`.
+
+    The mask covers both. Only one tile of the codes is ever decoded at a time.
+    """
+    batch, heads, tokens, _ = query.shape
+    grouped = query.float().reshape(batch, keys.shape[1], -1, query.shape[3])
+    with torch.autocast(query.device.type, enabled=False):
+        products = [grouped @ tile.mT for tile in _tiles(coded, coded.layout.decode_keys, keys)]
+        joined = torch.cat(products, -1).view(batch, heads, tokens, -1)
+        weights = _weights(joined, mask, is_causal, scoring).reshape(*grouped.shape[:3], -1)
+        parts = weights.split([each.shape[-1] for each in products], -1)
+        tiles = _tiles(coded, coded.layout.decode_values, values)
+        out = functools.reduce(torch.add, map(torch.matmul, parts, tiles))
+    return out.view(batch, heads, tokens, -1).transpose(1, 2).to(query.dtype).contiguous()
+
+
+def _tiles(coded: CodedSpan, decode: Callable[[Tensor], Tensor], rest: Tensor) -> Iterator[Tensor]:
+    """Float32 keys or values, in order."""
+    end = coded.end // CODE_BLOCK if coded.length else 0
+    for first in range(coded.first // CODE_BLOCK, end, TILE_BLOCKS):
+        tile = decode(coded.blocks[:, :, first : min(first + TILE_BLOCKS, end)])
+        yield tile[:, :, max(coded.first - first * CODE_BLOCK, 0) :]
+    yield rest.float()
+
+
+def _weights(products: Tensor, mask: Tensor | None, is_causal: bool, scoring: Scoring) -> Tensor:
+    """The softmax's result, from the products [batch, heads, tokens, keys] of queries and keys."""
+    tokens, length = products.shape[2:]
+    scores = products * scoring.scale
     if scoring.soft_cap is not None:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
-    visible = torch.ones(tokens, length, dtype=torch.bool, device=query.device)
+    visible = torch.ones(tokens, length, dtype=torch.bool, device=scores.device)
     if is_causal:
         visible = visible.tril(length - tokens)
     if mask is not None and mask.is_floating_point():
@@ -67,5 +113,4 @@ def attention(
     if scoring.sinks is not None:
         sinks = scoring.sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, sinks], -1)
-    weights = scores.softmax(-1)[..., :length].masked_fill(~visible, 0)
-    return (weights @ values).transpose(1, 2).to(query.dtype).contiguous()
+    return scores.softmax(-1)[..., :length].masked_fill(~visible, 0)

@@ -5,7 +5,7 @@ own, because a kernel for a bfloat16 model may round activations in ways that on
 model may not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -95,6 +95,7 @@ STEPS: dict[str, Kernel] = {
     "projections": projections,
     "rotary_append": attention.rotary_append,
     "attention": attention.attention,
+    "coded_attention": attention.coded_attention,
     "gated_mlp": gated_mlp,
     "moe_block": moe_block,
 }
@@ -104,12 +105,13 @@ def decoder_layers(
     x: Tensor,
     layers: Sequence[DecoderLayer],
     positions: Sequence[Positions],
-    spans: Sequence[CacheSpan],
+    spans: Iterable[CacheSpan],
     step: Callable[[str], Kernel] = STEPS.__getitem__,
 ) -> Tensor:
     """Run x [batch, tokens, width] through the layers, which add keys and values to `spans`.
 
-    `step` gives the kernel for each of `STEPS`, so that other backends can run those.
+    If `spans` is an iterator, each is taken only when the layer before has run, and it is run to
+    its end. `step` gives the kernel for each of `STEPS`, so that other backends can run those.
     """
     hidden, dtype = x.flatten(0, 1).float(), x.dtype
     for layer, (cos, sin, mask, is_causal), span in zip(layers, positions, spans, strict=True):
@@ -117,7 +119,11 @@ def decoder_layers(
         branch = step("pre_norm")(hidden, before) if before else hidden
         qkv = step("projections")(branch, layer.qkv, dtype).unflatten(0, x.shape[:2])
         query = step("rotary_append")(qkv, layer.heads, cos, sin, span.keys, span.values)
-        branch = step("attention")(query, span.keys, span.values, mask, is_causal, layer.scoring)
+        seen = span.keys, span.values, mask, is_causal, layer.scoring
+        if span.coded is None:
+            branch = step("attention")(query, *seen)
+        else:
+            branch = step("coded_attention")(query, span.coded, *seen)
         branch = step("projections")(branch.reshape(len(hidden), -1), [layer.output], dtype)
         hidden = step("post_norm")(hidden, branch, after, layer.residual_scale)
 

@@ -1,4 +1,5 @@
 // Attention over a cache: picks the kernel, and cuts the work into tasks.
+#include "coded_queries.h"
 #include "few_queries.h"
 #include "many_queries.h"
 
@@ -11,19 +12,31 @@ void attend_few(Call& call, const Attention& a, const Visibility& visibility) {
   const int64_t groups = a.batch * a.heads.key_heads, blocks = ceil_div(a.cache.length, kBlockKeys);
   const int64_t queries = a.tokens * (a.heads.query_heads / a.heads.key_heads);
   const int64_t stride = queries * partial_size(a);
-  float* partials = call.partial_attention.take(groups * blocks * stride);
+  // A group's partial results are those of its runs of codes, and then those of its float blocks.
+  const int64_t runs = coded_runs(a.cache.coded), parts = runs + blocks;
+  float* partials = call.partial_attention.take(groups * parts * stride);
+  Tasks tasks;
+  tasks.add(groups * runs, [&] {
+    return [&, kernel = CodedQueriesKernel(a, visibility)](int64_t task) mutable {
+      const int64_t group = task / runs, run = task % runs;
+      kernel.compute(group, run, partials + (group * parts + run) * stride);
+    };
+  });
   with_float_type(Type(a.cache.keys.type), [&](auto type) {
-    run_tasks(groups * blocks, call.threads, [&] {
-      return [&, kernel = FewQueriesKernel<type.value>(a, visibility)](int64_t task) mutable {
-        kernel.compute(task / blocks, task % blocks, partials + task * stride);
+    tasks.add(groups * blocks, [&] {
+      return [&, kernel = FewQueriesKernel<decltype(type)::value>(a, visibility)](
+                 int64_t task) mutable {
+        const int64_t group = task / blocks, block = task % blocks;
+        kernel.compute(group, block, partials + (group * parts + runs + block) * stride);
       };
     });
   });
+  tasks.run(call.threads);
   for_rows(groups, call.threads, [&](int64_t index) {
     const QueryGroup group(a, index);
     for (int64_t query = 0; query < queries; ++query) {
       join_partials(a, sink_of(a.scoring, group.head(query)),
-                    partials + index * blocks * stride + query * partial_size(a), blocks, stride,
+                    partials + index * parts * stride + query * partial_size(a), parts, stride,
                     group.output(a, query));
     }
   });

@@ -75,10 +75,18 @@ struct Positions {
   int64_t rotated_size, is_causal;
 };
 
-// The keys and values that one call's tokens attend to. Those tokens are the last of `length`.
+// Positions first .. end - 1 of a quantized cache's blocks. Strides count words.
+struct CodedSpan {
+  const uint32_t* blocks;
+  int64_t batch_stride, head_stride, block_stride, bits, first, end;
+};
+
+// What one call's tokens attend to: any positions that are held as codes, and then `length` float
+// keys and values. The call's own tokens are the last of those.
 struct LayerCache {
   Strided keys, values;
   int64_t length;
+  CodedSpan coded;
 };
 
 // The input and the result of a call, with a row for each of `batch * tokens` tokens.

@@ -20,7 +20,7 @@
 #endif
 }
 
-int32_t hfq_interface_version() { return 5; }
+int32_t hfq_interface_version() { return 6; }
 
 int64_t hfq_size_of(const char* name) {
 #define HFQ_STRUCT(type) \
@@ -42,6 +42,7 @@ int64_t hfq_size_of(const char* name) {
   HFQ_STRUCT(Scoring);
   HFQ_STRUCT(Layer);
   HFQ_STRUCT(Positions);
+  HFQ_STRUCT(CodedSpan);
   HFQ_STRUCT(LayerCache);
   HFQ_STRUCT(Rows);
 #undef HFQ_STRUCT

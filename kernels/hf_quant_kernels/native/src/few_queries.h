@@ -17,6 +17,42 @@ inline int64_t partial_size(const Attention& a) {
   return kPartialHeader + round_up(a.value_size, kLanes);
 }
 
+// Writes a group's queries times the scale, `length` floats apart, with zeros up to a whole vector.
+inline void read_scaled_queries(const Attention& a, const QueryGroup& group, int64_t queries,
+                                float* out, int64_t length) {
+  const float scale = float(a.scoring.scale);
+  for (int64_t query = 0; query < queries; ++query) {
+    const Values input = group.input(a, query);
+    for (int64_t i = 0; i < a.heads.size; i += kLanes)
+      store(out + query * length + i, read(input, i, a.heads.size - i) * scale);
+  }
+}
+
+// Turns one query's scores for `count` keys from `first` into weights in place, and writes the
+// header of its partial result. It overwrites a vector beyond the scores too.
+__attribute__((noinline)) inline void weigh_scores(const Attention& a, const Visibility& visibility,
+                                                   const QueryGroup& group, int64_t query,
+                                                   int64_t first, int64_t count, float* scores,
+                                                   float* partial) {
+  if (const float cap = float(a.scoring.soft_cap)) {
+    std::fill_n(scores + count, kLanes, 0.f);
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(scores + i, soft_capped(load<Floats>(scores + i), cap));
+  }
+  visibility.apply(group.batch, group.head(query), group.token(query), first, first + count, scores,
+                   1);
+  std::fill_n(scores + count, kLanes, -INFINITY);
+  Floats largest = splat(-INFINITY), total{};
+  for (int64_t i = 0; i < count; i += kLanes) largest = at_least(largest, load<Floats>(scores + i));
+  largest = splat(largest_lane(largest));
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weights = softmax_weight(load<Floats>(scores + i), largest);
+    store(scores + i, weights);
+    total += weights;
+  }
+  partial[0] = largest[0], partial[1] = sum_lanes(total);
+}
+
 template <Type Stored>
 class FewQueriesKernel {
  public:
@@ -30,7 +66,8 @@ class FewQueriesKernel {
   // Writes one partial result for each query of the group.
   void compute(int64_t group_index, int64_t block, float* partials) {
     const QueryGroup group(a_, group_index);
-    if (std::exchange(prepared_, group_index) != group_index) prepare(group);
+    if (std::exchange(prepared_, group_index) != group_index)
+      read_scaled_queries(a_, group, queries_, inputs_.data(), length_);
     for (int64_t query = 0; query < queries_; query += kQueries) {
       with_count<kQueries>(queries_ - query, [&](auto count) {
         attend<count.value>(group, query, block, partials + query * partial_size(a_));
@@ -42,39 +79,25 @@ class FewQueriesKernel {
   static constexpr int kQueries = kRegisters == 32 ? 6 : 3;  // by four keys, all the registers
   using Scores = float[kBlockKeys + kLanes];
 
-  void prepare(const QueryGroup& group) {
-    const float scale = float(a_.scoring.scale);
-    for (int64_t query = 0; query < queries_; ++query) {
-      const Values input = group.input(a_, query);
-      for (int64_t i = 0; i < length_; i += kLanes)
-        store(&inputs_[query * length_ + i], read(input, i, a_.heads.size - i) * scale);
-    }
-  }
-
   template <int Queries>
   void attend(const QueryGroup& group, int64_t query, int64_t block, float* partials) const {
     const Visible reach = group.reach(visibility_, query, Queries);
-    const int64_t first = std::max(reach.first, block * kBlockKeys), stride = partial_size(a_);
-    const int64_t count = std::min(reach.end, (block + 1) * kBlockKeys) - first;
-    if (count <= 0) {
+    const int64_t coded = coded_length(a_.cache), stride = partial_size(a_);
+    const int64_t first = std::max(reach.first - coded, block * kBlockKeys);
+    const int64_t end = std::min(reach.end - coded, (block + 1) * kBlockKeys);
+    if (first >= end) {
       std::fill_n(partials, Queries * stride, 0.f);
       for (int q = 0; q < Queries; ++q) partials[q * stride] = -INFINITY;
       return;
     }
+    const int64_t count = end - first;
     const Values keys = at(a_.cache.keys, group.batch, group.key_head, first);
     const Values values = at(a_.cache.values, group.batch, group.key_head, first);
     alignas(64) Scores scores[Queries];
     score<Queries>(&inputs_[query * length_], keys, values, count, scores);
-    for (int q = 0; q < Queries; ++q) {
-      std::fill_n(scores[q] + count, kLanes, 0.f);
-      if (const float cap = float(a_.scoring.soft_cap)) {
-        for (int64_t i = 0; i < count; i += kLanes)
-          store(scores[q] + i, soft_capped(load<Floats>(scores[q] + i), cap));
-      }
-      visibility_.apply(group.batch, group.head(query + q), group.token(query + q), first,
-                        first + count, scores[q], 1);
-      exponentiate(scores[q], count, partials + q * stride);
-    }
+    for (int q = 0; q < Queries; ++q)
+      weigh_scores(a_, visibility_, group, query + q, coded + first, count, scores[q],
+                   partials + q * stride);
     int64_t i = 0;
     for (; i + 4 * kLanes <= a_.value_size; i += 4 * kLanes)
       weigh<Queries, 4>(scores, keys, values, count, i, kLanes, partials);
@@ -113,21 +136,6 @@ class FewQueriesKernel {
         store_four(scores[q] + key, sum_lanes(sums[q][0], sums[q][1], sums[q][2], sums[q][3]));
       });
     }
-  }
-
-  // Turns scores into weights in place, and writes the partial result's header.
-  static void exponentiate(float* scores, int64_t count, float* partial) {
-    std::fill_n(scores + count, kLanes, -INFINITY);
-    Floats largest = splat(-INFINITY), total{};
-    for (int64_t i = 0; i < count; i += kLanes)
-      largest = at_least(largest, load<Floats>(scores + i));
-    largest = splat(largest_lane(largest));
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Floats weights = softmax_weight(load<Floats>(scores + i), largest);
-      store(scores + i, weights);
-      total += weights;
-    }
-    partial[0] = largest[0], partial[1] = sum_lanes(total);
   }
 
   // Sums Vectors vectors of the weighted values, from column `column`, of `lanes` lanes each.

@@ -6,6 +6,7 @@
 // PyTorch's attention rounds them. Scores and sums are always float32.
 #pragma once
 
+#include "code_blocks.h"
 #include "multipliers.h"
 #include "scores.h"
 
@@ -27,6 +28,7 @@ class ManyQueriesKernel {
   ManyQueriesKernel(const Attention& a, const Visibility& visibility)
       : a_(a),
         visibility_(visibility),
+        cache_(a, kPerWord == 2),
         key_words_(round_up(ceil_div(a.heads.size, kPerWord), kLanes)),
         value_length_(round_up(a.value_size, std::max(kLanes, Multiplier::kRows))),
         keys_(kKeys * key_words_),
@@ -104,8 +106,7 @@ class ManyQueriesKernel {
 
   void read_keys(const QueryGroup& group, int64_t first, int64_t count) {
     for (int64_t key = 0; key < count; ++key)
-      write_words(at(a_.cache.keys, group.batch, group.key_head, first + key),
-                  &keys_[key * key_words_]);
+      write_words(cache_.key(group.batch, group.key_head, first + key), &keys_[key * key_words_]);
     std::fill(&keys_[count * key_words_], &keys_[round_up(count, Multiplier::kRows) * key_words_],
               0);
   }
@@ -115,15 +116,16 @@ class ManyQueriesKernel {
     const int64_t size = a_.value_size, length = value_length_;
     for (int64_t key = 0; key < count; key += kLanes * kPerWord) {
       for (int64_t i = 0; i < kLanes; ++i) {
-        const int64_t even = key + i * kPerWord;
-        const auto value = [&](int64_t which, int64_t k) HFQ_LAMBDA {
-          if (which >= count || k >= size) return Words{};
-          return (Words)read(at(a_.cache.values, group.batch, group.key_head, first + which), k,
-                             size - k);
-        };
-        for (int64_t k = 0; k < length; k += kLanes)
-          store(&rows_[i * length + k],
-                kPerWord == 1 ? value(even, k) : value(even, k) >> 16 | value(even + 1, k));
+        for (int64_t half = 0; half < kPerWord; ++half) {
+          const int64_t which = key + i * kPerWord + half;
+          const Values value =
+              which < count ? cache_.value(group.batch, group.key_head, first + which) : Values{};
+          for (int64_t k = 0; k < length; k += kLanes) {
+            uint32_t* word = &rows_[i * length + k];
+            const Words bits = value.data && k < size ? (Words)read(value, k, size - k) : Words{};
+            store(word, half ? load<Words>(word) >> 16 | bits : bits);
+          }
+        }
       }
       for (int64_t k = 0; k < length; k += kLanes)
         transpose_words(&rows_[k], length, &values_[k * kValueStride + key / kPerWord],
@@ -208,6 +210,7 @@ class ManyQueriesKernel {
 
   const Attention& a_;
   const Visibility& visibility_;
+  CacheReader cache_;
   const int64_t key_words_, value_length_;
   Buffer<uint32_t> keys_, values_, rows_;
   Buffer<Line> inputs_, sums_;

@@ -1,4 +1,4 @@
-// What both attention kernels share: which keys a query sees, and the softmax's arithmetic.
+// What the attention kernels share: which keys a query sees, and the softmax's arithmetic.
 #pragma once
 
 #include "gates.h"
@@ -20,9 +20,10 @@ class Visibility {
         heads_(mask_.head_stride ? a.heads.query_heads : 1),
         tokens_(a.tokens),
         ranges_(a.batch * heads_ * tokens_) {
+    const int64_t length = coded_length(a.cache) + a.cache.length;
     for_rows(ranges_.size(), mask_.data ? threads : 1, [&](int64_t i) {
       const int64_t token = i % tokens_;
-      ranges_[i] = {0, a.cache.length - (a.positions.is_causal ? tokens_ - 1 - token : 0), true};
+      ranges_[i] = {0, length - (a.positions.is_causal ? tokens_ - 1 - token : 0), true};
       if (mask_.data)
         narrow(at(mask_, i / tokens_ / heads_, i / tokens_ % heads_, token), ranges_[i]);
     });

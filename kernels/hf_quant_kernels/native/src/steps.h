@@ -65,6 +65,8 @@ inline void copy(Values source, Values target, int64_t count) {
 inline bool exists(const Matrix& matrix) { return matrix.weight.layout; }
 inline bool exists(const Norm& norm) { return norm.weight.data; }
 
+inline int64_t coded_length(const LayerCache& cache) { return cache.coded.end - cache.coded.first; }
+
 // The width of the joined results of up to `count` matrices.
 inline int64_t joined_rows(const Matrix* matrices, int64_t count) {
   int64_t rows = 0;
