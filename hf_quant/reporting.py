@@ -73,7 +73,9 @@ class Report:
             ).rstrip()
             for row in rows
         ]
-        return "\n".join([*lines, "", *self._summary(), *self._cache_lines(), *self._fusion_lines()])
+        return "\n".join(
+            [*lines, "", *self._summary(), *self._cache_lines(), *self._fusion_lines()]
+        )
 
     def _summary(self) -> Iterator[str]:
         packed = [entry for entry in self.entries if entry.backend and entry.nbytes]

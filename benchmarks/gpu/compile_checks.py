@@ -22,10 +22,12 @@ import triton
 from machine_code import TARGETS, Compiled, compile_request
 from offsets import narrow_products
 
+from gpu.cache_checks import ATTENTION_CASES, describe_attention
 from gpu.group_checks import GROUP_CASES, describe
 from gpu.steps import compact, searched
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.triton.attention_variants import AttentionSettings
 from hf_quant_kernels.triton.gradient_codec_variants import CodecSettings
 
 DENSE = (8192, 8192, None)
@@ -44,8 +46,11 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     shape: tuple[int, int, int | None] = DENSE
     codec: CodecSettings | None = None
+    attention: AttentionSettings | None = None
 
     def __str__(self) -> str:
+        if self.attention:
+            return describe_attention(self.dtype, self.attention)
         if self.codec:
             return describe(self.op, self.dtype, self.codec)
         dtype = str(self.dtype).removeprefix("torch.")
@@ -73,6 +78,9 @@ def all_cases() -> list[Case]:
     cases += [*cases_of_one_format(int4), *cases_of_one_format(compact())]
     cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
     cases += [Case(op, None, 1, dtype, codec=codec) for op, dtype, codec in GROUP_CASES]
+    cases += [
+        Case("coded_attention", None, 1, dtype, attention=each) for dtype, each in ATTENTION_CASES
+    ]
     return cases
 
 
@@ -133,7 +141,9 @@ def check(target: str, case: Case) -> list[dict[str, Any]]:
             "per_weight": round(kernel.per_weight, 2) if kernel.name in PRODUCTS else None,
             "problems": problems(target, case, kernel),
         }
-        for kernel in compile_request(target, case.op, layout, case.dtype, case.rows, case.codec)
+        for kernel in compile_request(
+            target, case.op, layout, case.dtype, case.rows, case.codec or case.attention
+        )
     ]
 
 

@@ -30,6 +30,7 @@ from generation import generation_steps
 from timings import timing_steps
 from workers import run_steps
 
+from gpu.cache_checks import cache_steps
 from gpu.group_checks import group_steps
 from gpu.kernel_checks import kernel_steps
 from gpu.model_checks import model_steps
@@ -67,6 +68,7 @@ def main() -> int:
         *model_steps(machine),
         *kernel_steps(machine),
         *group_steps(machine),
+        *cache_steps(machine),
         *timing_steps(machine),
     ]
     steps = [step for step in steps if re.search(options.only, step[0])]

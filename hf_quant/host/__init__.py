@@ -9,7 +9,7 @@ from .attention import (
     is_torch_sdpa_unpatched,
     uses_attention_interface,
 )
-from .caches import CACHE_NAMES, layer_config, makes_dynamic_cache
+from .caches import CACHE_NAMES, cache_argument, layer_config, makes_dynamic_cache, takes_argument
 from .dict_versions import dict_versions
 from .keys import (
     KeyMapping,
@@ -63,7 +63,14 @@ from .offload import (
     placement,
     replace_offloaded,
 )
-from .patches import ATTENTION_PATCHES, CACHE_PATCHES, FORWARD_PATCH, INPUTS_PATCH, HostError, PatchSet
+from .patches import (
+    ATTENTION_PATCHES,
+    CACHE_PATCHES,
+    FORWARD_PATCH,
+    INPUTS_PATCH,
+    HostError,
+    PatchSet,
+)
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
@@ -113,6 +120,7 @@ __all__ = [
     "apply_post_expert_norm",
     "attention_interface",
     "attention_tables",
+    "cache_argument",
     "call_as_plain_tensors",
     "change_class",
     "declared_ties",
@@ -176,6 +184,7 @@ __all__ = [
     "submodels",
     "submodule_table",
     "superseded_files",
+    "takes_argument",
     "tensor_table",
     "unsupported_parallelism",
     "user_conversions",

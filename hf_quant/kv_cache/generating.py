@@ -35,6 +35,9 @@ def require_generating_model(model: nn.Module, settings: HfQuantConfig) -> None:
     require_servable(outermost.config)
     if not host.makes_dynamic_cache(outermost):
         raise CacheRefusal(model_name(outermost.config), NO_DYNAMIC_CACHE)
+    submodels = (each for _, each in host.submodels(model))
+    if not any(host.takes_argument(each, host.cache_argument(each)) for each in submodels):
+        raise CacheRefusal(model_name(outermost.config), "it takes no cache")
 
 
 @host.CACHE_PATCHES.wraps("GenerationMixin._prepare_cache_for_generation")
@@ -54,6 +57,7 @@ def _prepare_cache(
     result = original(model, generation_config, model_kwargs, *args, **kwargs)
     name = _cache_name(model_kwargs)
     if is_open and (settings := cache_settings(model)):
+        require_generating_model(model, settings)
         cache = QuantizedCache(model.config, settings.kv_cache or "", backend=settings.backend)
         if name is None or type(model_kwargs[name]) is not DynamicCache:
             raise CacheRefusal(model_name(model.config), NO_DYNAMIC_CACHE)

@@ -40,15 +40,26 @@ def cache_entry(model: nn.Module) -> CacheEntry | None:
     except CacheRefusal as refusal:
         return CacheEntry(fmt, reason=refusal.reason)
     config, dtype = outermost.config.get_text_config(decoder=True), outermost.dtype
-    coded = floats = 0
+    coded, floats, key_widths = 0, 0, _key_widths(outermost.get_decoder())
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, QuantizedLayer):
             heads, key_size, value_size = _head_shape(host.layer_config(config, index))
+            heads = key_widths.get(index, heads * key_size) // key_size
             layout = BlockLayout(CACHE_BITS[fmt], key_size, value_size, dtype)
             coded += heads * layout.words * 4
             floats += heads * (key_size + value_size) * dtype.itemsize
     backend = _backend(host.execution_device(outermost), dtype, settings.backend)
     return CacheEntry(fmt, coded // CODE_BLOCK, floats, backend)
+
+
+def _key_widths(decoder: nn.Module) -> dict[int, int]:
+    """By layer, where its projection tells. Some give their windows more heads than the config."""
+    attentions: list[Any] = [each for each in decoder.modules() if hasattr(each, "layer_idx")]
+    return {
+        each.layer_idx: each.k_proj.out_features
+        for each in attentions
+        if isinstance(getattr(each, "k_proj", None), nn.Linear)
+    }
 
 
 def _head_shape(config: Any) -> tuple[int, int, int]:

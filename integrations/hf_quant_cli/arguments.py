@@ -18,6 +18,7 @@ CHOICES = {
     "activations": ("int8", *MX_FORMATS),
     "method": ("search", "nearest", "calibrated"),
     "backend": ("auto", "triton", "native", "torch"),
+    "kv-cache": ("int8", "int4", "float"),
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "to": ("compressed-tensors", "float"),
 }
@@ -147,6 +148,7 @@ def _add_loading(parser: ArgumentParser, computes: bool = False, dequantizes: bo
         _add_choice(group, "dtype", "of the float weights (default: the model's)", default="auto")
         _add_choice(group, "backend", "use this one or fail", default=SUPPRESS)
         add("--fused", action=BooleanOptionalAction, default=SUPPRESS, help="run fused layers")
+        _add_choice(group, "kv-cache", "the format of generation's cache", default=SUPPRESS)
     if dequantizes:
         add("--dequantize", action="store_true", default=SUPPRESS, help="decode to floats first")
     add("--model-class", metavar="NAME", help="a class of Transformers (default: the config's)")

@@ -78,7 +78,7 @@ def compare(
             )
         pieces = (each.split(ROWS_AT_ONCE) for each in (expected, actual, window[1:, None].cpu()))
         for piece in zip(*pieces, strict=True):
-            sums += _per_token(*piece).sum(1, dtype=torch.float64)
+            sums += per_token(*piece).sum(1, dtype=torch.float64)
         count += len(actual)
     if not count:
         raise ValueError("The text is too short: it needs at least two tokens.")
@@ -86,7 +86,8 @@ def compare(
     return Comparison(count, float(kl), float(agreement), *(float(loss.exp()) for loss in losses))
 
 
-def _per_token(expected: Tensor, actual: Tensor, targets: Tensor) -> Tensor:
+def per_token(expected: Tensor, actual: Tensor, targets: Tensor) -> Tensor:
+    """Four rows: the KL, whether the first choices agree, and the losses of both sides."""
     # Some models rule tokens out with a logit of minus infinity.
     terms = (expected.exp() * (expected - actual)).masked_fill_(expected == -math.inf, 0)
     agrees = expected.argmax(-1) == actual.argmax(-1)

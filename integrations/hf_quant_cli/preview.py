@@ -22,16 +22,17 @@ def preview(plan: Plan, config: HfQuantConfig | None) -> Report:
         if parameter.is_floating_point() and host.is_kept_in_float32(model, name, parameter.dtype):
             parameter.data = parameter.data.float()
     # Fusion is left out, as it is set up only on a model that has its weights.
-    return Report(report(model).entries)
+    return replace(report(model), fusion=())
 
 
 def preview_quantizing(plan: Plan, config: HfQuantConfig) -> Report:
     """`preview`, in which each layer whose format `target_bits` will choose has its even share."""
     shares = {} if config.target_bits is None else Budget(plan, config).allowances
+    whole = preview(plan, config)
     entries = (
         replace(each, format="to be chosen", nbytes=int(shares[each.name]))
         if each.name in shares
         else each
-        for each in preview(plan, config).entries
+        for each in whole.entries
     )
-    return Report(tuple(entries))
+    return replace(whole, entries=tuple(entries))

@@ -20,5 +20,6 @@ def read_config(arguments: Namespace) -> HfQuantConfig:
 
 def quantizing_flags(arguments: Namespace) -> list[str]:
     """The flags that were given which ask for a model to be quantized."""
-    names = (name for name in ARGUMENTS if name in arguments and name not in LOAD_ONLY)
+    for_any_model = (*LOAD_ONLY, "kv_cache")
+    names = (name for name in ARGUMENTS if name in arguments and name not in for_any_model)
     return [f"--{name.replace('_', '-')}" for name in names]

@@ -14,6 +14,7 @@ import hf_quant
 from hf_quant.calibration import sampled_text
 from hf_quant.config import ARGUMENTS
 from hf_quant.config.recipe import FP6_LLM, METHODS
+from hf_quant.config.settings import KV_CACHES
 from hf_quant_cli.arguments import CHOICES
 from hf_quant_cli.commands import eval as eval_command
 from hf_quant_cli.evaluation import compare, cut_windows
@@ -39,6 +40,7 @@ def test_flags_cover_the_config(cli):
     assert CHOICES["activations"] == ACTIVATIONS[1:]
     assert CHOICES["method"] == METHODS
     assert CHOICES["backend"] == backend_names()
+    assert CHOICES["kv-cache"] == KV_CACHES[1:]
 
 
 def test_optimum_has_the_same_commands(cli, int4, capsys, monkeypatch):

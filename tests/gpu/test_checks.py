@@ -4,13 +4,15 @@ of `benchmarks/gpu/run.py --tiny` runs them at tiny sizes in Triton's interprete
 import pytest
 import torch
 
+from gpu.cache_checks import cache_steps
 from gpu.group_checks import group_steps
 from gpu.kernel_checks import kernel_steps
 from gpu.model_checks import model_steps
 from gpu.steps import Machine, Skip
 
 MACHINE = Machine(torch.device("cuda:0"), tiny=False)
-STEPS = [step for steps in (kernel_steps, group_steps, model_steps) for step in steps(MACHINE)]
+KINDS = kernel_steps, group_steps, cache_steps, model_steps
+STEPS = [step for steps in KINDS for step in steps(MACHINE)]
 
 
 def test_each_step_has_its_own_name():

@@ -19,6 +19,7 @@ from hf_quant.checkpoint.model_ref import ModelRef
 from hf_quant.reporting import report
 
 from .. import plot
+from ..cache_evaluation import compare_caches
 from ..card import original_in_card
 from ..evaluation import compare, cut_windows, layer_errors
 from ..named_model import NamedModel
@@ -46,6 +47,7 @@ def run(arguments: Namespace) -> None:
     for each in dict.fromkeys([named, named_original]):
         check_weights(each, download=True)
     model = named.load(config, device_map="auto")
+    cache_results = _cache_entry(model)
     named_original.dtype = str(model.dtype).removeprefix("torch.")
     original = named_original.load(device_map="auto")
     if windows is None:
@@ -72,9 +74,21 @@ def run(arguments: Namespace) -> None:
         "quantized": sides[1],
         "layer_errors": layer_errors(original, model, windows[:LAYER_WINDOWS]),
     }
+    if cache_results:
+        progress = tqdm(windows, desc="Comparing caches")
+        measured = compare_caches(model, cache_results["format"], progress)
+        results["kv_cache"] = cache_results | asdict(measured)
     print(json.dumps(_finite(results), indent=2) if arguments.json else _table(results))
     if arguments.plot:
         plot.draw(results["layer_errors"], named.name, arguments.plot)
+
+
+def _cache_entry(model: Any) -> dict[str, Any]:
+    """What the report says of the model's cache; nothing if that is float."""
+    entry = report(model).kv_cache
+    if entry and entry.reason:
+        raise ValueError(f"The {entry.format} cache cannot serve this model, as {entry.reason}.")
+    return {name: each for name, each in asdict(entry).items() if each} if entry else {}
 
 
 def _find_original(model: NamedModel, arguments: Namespace) -> NamedModel:
@@ -145,6 +159,21 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _cache_table(cache: dict[str, Any]) -> list[str]:
+    def pair(label: str, key: str, unit: float) -> str:
+        return f"{label:18}{cache[f'float_{key}'] / unit:12.1f}{cache[key] / unit:12.1f}"
+
+    return [
+        f"The quantized model's cache, decoding {cache['tokens']} tokens in windows of up to "
+        f"{cache['context']}:",
+        f"{'':18}{'float':>12}{cache['format']:>12}",
+        pair("a window (MiB)", "nbytes", 2**20),
+        pair("a token (KiB)", "bytes_per_token", 2**10),
+        f"{'added KL (nats a token)':30}{cache['kl']:12.4f}",
+        f"{'top-1 agreement':30}{cache['top1_agreement']:12.1%}",
+    ]
+
+
 def _table(results: dict[str, Any]) -> str:
     def pair(label: str, key: str, digits: int, unit: float = 1) -> str:
         cells = (f"{results[side][key] / unit:12.{digits}f}" for side in ("original", "quantized"))
@@ -165,6 +194,8 @@ def _table(results: dict[str, Any]) -> str:
         pair("decode tokens/s", "decode_tokens_per_second", 1),
         f"{'backend':30}{', '.join(results['backends']) or 'none':>12}",
     ]
+    if cache := results.get("kv_cache"):
+        lines += ["", *_cache_table(cache)]
     if worst:
         lines += ["", "Largest errors in a layer's output:"]
         lines += [f"{errors[name]:7.1%}  {name}" for name in worst]

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TextStreamer
 
-from hf_quant import host
+from hf_quant import QuantizedCache, host
 from hf_quant.config import LOAD_ONLY
 
 from ..named_model import NamedModel
@@ -30,7 +30,11 @@ def run(arguments: Namespace) -> None:
         named.add_tokenizer(config)
         check_weights(named, download=True)
     model = named.load(config if is_quantized else None, device_map="auto")
+    cache = {}
+    if config.cache_format and not is_quantized:  # a float model has no config to hold the setting
+        cache[host.cache_argument(model)] = QuantizedCache(model.config, config.cache_format)
     model.generate(
+        **cache,
         **{name: value.to(host.execution_device(model)) for name, value in prompt.items()},
         max_new_tokens=new_tokens,
         do_sample=False,

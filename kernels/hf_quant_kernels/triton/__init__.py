@@ -26,6 +26,7 @@ OPS = (
     "mx_quant_dequant",
     "mx_dequant",
     "fit_grids",
+    "coded_attention",
     *READ_GROUP_SETTINGS,
 )
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -12,7 +12,9 @@ from ..formats.elements import Element
 from ..formats.microscaling import BLOCK_SIZE
 from ..gates import GATE_NAMES
 from ..implementation import Kernel, Request
+from .attention_variants import AttentionSettings
 from .code import Code
+from .coded_attention import build_attention
 from .device import floats, integer, microscaling
 from .fit import build_fit
 from .gradient_codec import build_groups
@@ -32,6 +34,8 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
         return _quant_gmm(device, plan, settings)
     if isinstance(settings, CodecSettings):
         return build_groups(request, settings, card_of(device))
+    if isinstance(settings, AttentionSettings):
+        return build_attention(request, settings, card_of(device))
     if isinstance(settings, FitSettings):
         return build_fit(device, settings)
     if isinstance(settings, MxSettings):

@@ -14,6 +14,7 @@ from ..formats.elements import FP6_E3M2, Element
 from ..implementation import Request
 from ..samples import Sampler
 from ..selfcheck import sample_arguments
+from .attention_variants import AttentionSettings, attention_settings, small_attention_arguments
 from .code import group_capacity
 from .gradient_codec_variants import READ_GROUP_SETTINGS, CodecSettings, small_group_arguments
 from .tiles import TilePlan
@@ -47,7 +48,15 @@ class FitSettings(NamedTuple):
     whole_zeros: bool = False
 
 
-Settings = BlockSettings | MxSettings | GroupedSettings | CodecSettings | FitSettings | None
+Settings = (
+    BlockSettings
+    | MxSettings
+    | GroupedSettings
+    | CodecSettings
+    | FitSettings
+    | AttentionSettings
+    | None
+)
 
 
 def _fit_settings(groups: Tensor, importance: Tensor, fmt: Format, *rest: Any) -> Settings:
@@ -72,6 +81,7 @@ READ_SETTINGS: dict[str, Callable[..., Settings]] = {
     "experts_block": _block_settings,
     "quant_gmm": _grouped_settings,
     "fit_grids": _fit_settings,
+    "coded_attention": attention_settings,
     "mx_quant_dequant": lambda x, element, mode: MxSettings(element, mode),
     "mx_dequant": lambda packed, scale, dtype, element: MxSettings(element, ""),
     **READ_GROUP_SETTINGS,
@@ -85,6 +95,8 @@ def usual_settings(request: Request) -> Settings:
         return GroupedSettings()
     if request.op == "fit_grids":
         return FitSettings()
+    if request.op == "coded_attention":
+        return AttentionSettings()
     if request.op in READ_GROUP_SETTINGS:
         return CodecSettings()
     if layout is None:
@@ -123,6 +135,8 @@ def small_arguments(request: Request, plan: TilePlan, settings: Settings) -> tup
     op, rows, layout, dtype = request.op, plan.rows + 3, request.layout, request.dtype
     if isinstance(settings, CodecSettings):
         return small_group_arguments(op, dtype, settings)
+    if isinstance(settings, AttentionSettings):
+        return small_attention_arguments(dtype, settings)
     if isinstance(settings, FitSettings):
         weights = "fp6_e3m2" if settings.is_float else "int4"
         flags = {"symmetric": settings.symmetric, "whole_zeros": settings.whole_zeros}

@@ -24,6 +24,7 @@ SPREAD = [
     r"sm_120 (fit_grids|linear int4 g64 .* tall rows=8)",
     r"gfx942 linear mxfp4 .* rows=32$",
     r"(sm_80 group_quantize|sm_90 group_dequantize|gfx942 group_reduce) int4 balanced",
+    r"sm_80 coded_attention int4 bfloat16 size=64",
 ]
 
 

@@ -109,7 +109,7 @@ def test_what_it_has_no_kernel_for():
 
 @pytest.mark.parametrize("op", sorted(set(OPS) - {"head"}))
 def test_sound_kernels_pass_and_are_checked_once(op, gpu):
-    is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_"))
+    is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_", "coded_"))
     layout = replace(SMALL, experts=2 if op.startswith("experts") else None) if is_packed else None
     request = request_for(op, layout, torch.bfloat16, 16)
     assert TRITON.refusal(request) is None

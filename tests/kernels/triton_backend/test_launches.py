@@ -131,7 +131,7 @@ def test_every_launch_runs_on_the_requests_device(op, rows, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", switch)
     monkeypatch.setattr(operations, "card_of", lambda device: H100)
     monkeypatch.setattr(launch.Launcher, "launch", lambda *_: devices.append(current[-1]))
-    is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_"))
+    is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_", "coded_"))
     layout = Layout(INT4, 8, 1024, 2 if op.startswith("experts") else None) if is_packed else None
     kernel, variant = build(op, layout, rows, torch.device("cuda:1"))
     kernel(*variants.small_arguments(*variant))
