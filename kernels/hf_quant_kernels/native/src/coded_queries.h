@@ -31,6 +31,7 @@ class CodedQueriesKernel {
     for (int row = 0; row < kPeriod; ++row) {
       const int shift = row * bits_ % 32;
       places_[row] = shift + bits_ == 32 ? 1.f : 1.f / float(1 << shift);
+      masks_[row] = ((1u << bits_) - 1) << shift;
     }
   }
 
@@ -87,18 +88,8 @@ class CodedQueriesKernel {
   // Adds `count` rows of x, times the matrix, to as many rows of `out`, in whole vectors.
   __attribute__((noinline)) void add_product(const CodeMatrix& m, int64_t count, const float* x,
                                              int64_t x_stride, float* out, int64_t out_stride) {
-    for (int64_t line = 0; line < 2 * m.rows * size_of(Type(m.scales.type)); line += 64)
-      prefetch(m.scales.data, ahead_ + line);
-    for (int64_t q = 0; q < count; ++q) {
-      Floats offset{};
-      for (int64_t row = 0; row < m.rows; row += kLanes) {
-        const Floats numbers = load<Floats>(x + q * x_stride + row);
-        offset += numbers * read(m.zeros, row, m.rows - row);
-        store(&factors_[q * length_ + row],
-              numbers * read(m.scales, row, m.rows - row) * load<Floats>(places_ + row % kPeriod));
-      }
-      offsets_[q] = sum_lanes(offset);
-    }
+    with_float_type(Type(m.scales.type),
+                    [&](auto type) { apply_grids<type.value>(m, count, x, x_stride); });
     with_count<kQueries>(count, [&](auto queries) {
       int64_t column = 0;
       if constexpr (queries.value == 1) {  // one query needs this many sums to keep the units busy
@@ -112,13 +103,34 @@ class CodedQueriesKernel {
     });
   }
 
+  // Works out the factor of each row's codes, and the sum that the zeros add to every column.
+  template <Type Stored>
+  void apply_grids(const CodeMatrix& m, int64_t count, const float* x, int64_t x_stride) {
+    const void *scales = m.scales.data, *zeros = m.zeros.data;
+    const int64_t rows = m.rows;
+    for (int64_t line = 0; line < 2 * rows * size_of(Stored); line += 64)
+      prefetch(scales, ahead_ + line);
+    float* factors = factors_.data();
+    for (int64_t q = 0; q < count; ++q, x += x_stride, factors += length_) {
+      Floats offset{};
+      for (int64_t row = 0; row < rows; row += kLanes) {
+        // Rows come in eights, so only a wider vector can be partial.
+        const int64_t lanes = kLanes > 8 ? rows - row : kLanes;
+        const Floats numbers = load<Floats>(x + row);
+        const Floats places = load<Floats>(places_ + (row & (kPeriod - 1)));
+        offset += numbers * read(zeros, Stored, row, lanes);
+        store(factors + row, numbers * places * read(scales, Stored, row, lanes));
+      }
+      offsets_[q] = sum_lanes(offset);
+    }
+  }
+
   // A code is masked where it lies in its word, and `places_` has divided its factor to match.
   // Only a word's last code is shifted down, as its top bit would read as a sign.
   template <int Queries, int Vectors>
   void add_columns(const CodeMatrix& m, int64_t column, float* out, int64_t out_stride) const {
     const int64_t lanes = Vectors > 1 ? kLanes : m.columns - column, length = length_;
-    const int bits = bits_, last = 32 - bits;
-    const Words first_mask = Words{} + ((1u << bits) - 1);
+    const int last = 32 - bits_, masked = bits_ == 4 ? 7 : 3;
     const uint32_t* words = m.words + column;
     const float *factors = factors_.data(), *end = factors + m.rows;
     Floats sums[Queries][Vectors] = {};
@@ -135,8 +147,8 @@ class CodedQueriesKernel {
     for (; factors < end; words += m.columns) {
       unroll<ceil_div(Vectors * kLanes, 16)>(
           [&](auto line) HFQ_LAMBDA { prefetch(words, ahead_ + 64 * line); });
-      for (int shift = 0; shift < last; shift += bits) {
-        const Words mask = first_mask << shift;
+      for (const uint32_t* field = masks_; field < masks_ + masked; ++field) {
+        const Words mask = Words{} + *field;
         add_row([&](Words w) HFQ_LAMBDA { return w & mask; });
       }
       add_row([&](Words w) HFQ_LAMBDA { return w >> last; });
@@ -155,6 +167,7 @@ class CodedQueriesKernel {
   const int64_t ahead_;  // the bytes to the same place in the next run, which is fetched meanwhile
   Buffer<float> inputs_, factors_;
   float places_[kPeriod], offsets_[kQueries];
+  uint32_t masks_[kPeriod];
   int64_t prepared_ = -1;
 };
 
