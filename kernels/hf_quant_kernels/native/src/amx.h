@@ -9,6 +9,14 @@
 
 namespace hfq {
 
+// The compiler's own macro would not do: a user's -march=native sets it in every build, and only
+// one build asks Linux for the use of AMX.
+#if defined(HFQ_AMX)
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
+#endif
+
 constexpr int kSquare = 16, kAmxRows = 2 * kSquare;
 
 // sums[r * sum_stride + v] gets the products of rows[r * row_stride + k] with

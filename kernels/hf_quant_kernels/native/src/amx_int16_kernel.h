@@ -1,4 +1,4 @@
-// The product of int16_kernel.h on Intel's matrix unit, for the few tokens of a batch that decodes.
+// The product with 16-bit activations (see activations.h) on Intel's matrix unit, for the few tokens of a batch that decodes.
 //
 // The unit multiplies bytes, so each activation is split into a low and a high signed byte. A *run*
 // of eight tokens then fills the lanes: their low bytes, then their high ones. The unit sums one
@@ -6,20 +6,22 @@
 #pragma once
 
 #include "amx.h"
-#include "int16_kernel.h"
+#include "byte_decoder.h"
+#include "projection.h"
 
 namespace hfq {
 
-template <class C>
 class AmxInt16Kernel {
  public:
-  // With fewer tokens or smaller groups, Int16Kernel is as quick.
+  // With fewer tokens or smaller groups, DirectKernel is as quick.
   static constexpr int kLeastTokens = 5, kLeastGroup = 32;
 
   AmxInt16Kernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
-        reader_(projection.weight, C::kChunkCodes, 0, kSquare, kSquare),
-        length_(reader_.spans.chunks * C::kChunkCodes),
+        decoder_(*projection.weight.layout),
+        reader_(projection.weight, decoder_.chunk_codes(), 0, kSquare, kSquare),
+        length_(reader_.spans.chunks * decoder_.chunk_codes()),
+        segment_chunks_(kSegmentColumns / decoder_.chunk_codes()),
         segments_(ceil_div(length_, kSegmentColumns)),
         piece_(std::gcd<int64_t>(reader_.spans.size, kSegmentColumns)),
         pieces_(ceil_div(projection.weight.layout->columns, piece_)),
@@ -61,6 +63,7 @@ class AmxInt16Kernel {
   }
 
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
+    const bool is_signed = p_.weight.layout->twos_complement;
     for (int64_t row = first_row; row < first_row + rows; row += kSquare) {
       reader_.seek(batch.expert * p_.weight.layout->rows + row, kSquare);
       for (int64_t run = 0; run * kRun < batch.count; ++run) {
@@ -70,7 +73,7 @@ class AmxInt16Kernel {
         decode(0);
         for (int64_t segment = 0; segment <= segments_; ++segment) {
           if (segment + 1 < segments_) decode(segment + 1);
-          if (segment < segments_) multiply(run, segment);
+          if (segment < segments_) is_signed ? multiply<true>(run, segment) : multiply<false>(run, segment);
           if (segment > 0) add_scaled(run, segment - 1, totals);
         }
         alignas(64) Floats by_lane[kLanes];
@@ -86,7 +89,7 @@ class AmxInt16Kernel {
   }
 
  private:
-  static constexpr int kRun = kLanes / 2, kSegmentChunks = kSegmentColumns / C::kChunkCodes;
+  static constexpr int kRun = kLanes / 2;
   static constexpr int kSegmentWords = kSegmentColumns / 4,
                        kMostPieces = kSegmentColumns / kLeastGroup;
 
@@ -102,51 +105,32 @@ class AmxInt16Kernel {
       const float step = round_segment(&row_[first], end - first),
                   inverse = step == step ? 1 / step : 0;
       (*steps)[lane] = step, (*steps)[lane + kRun] = 256 * step;
-      for (int64_t k = first; k < end; k += C::kChunkCodes) {
-        Floats values[C::kSteps];
-        load_steps(&row_[k], values);
-        Words lows[C::kParts] = {}, highs[C::kParts] = {};
-        unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
-          const Words whole = (Words) __builtin_convertvector(values[j] * inverse, Ints);
-          lows[j % C::kParts] |= (whole & 0xFF) << 8 * (j / C::kParts);
-          highs[j % C::kParts] |= ((whole + 128) >> 8 & 0xFF) << 8 * (j / C::kParts);
-        });
-        store_parts(lows, low + k / 4), store_parts(highs, high + k / 4);
+      alignas(64) float lows[kSegmentColumns], highs[kSegmentColumns];
+      for (int64_t k = 0; k < end - first; k += kLanes) {
+        const Floats whole = load<Floats>(&row_[first + k]) * inverse;
+        // Packing keeps a number's low byte, as a signed one. The high byte makes up for its sign.
+        store(lows + k, whole), store(highs + k, round_small((whole + 0.5f) * 0x1p-8f));
       }
+      decoder_.pack_activations(lows, end - first, low + first / 4);
+      decoder_.pack_activations(highs, end - first, high + first / 4);
     }
   }
 
-  // Interleaving keeps the words of each piece together.
-  HFQ_INLINE static void store_parts(Words (&parts)[C::kParts], uint32_t* to) {
-    interleave(parts);
-    unroll<C::kParts>([&](auto i) HFQ_LAMBDA { store(to + i * kLanes, parts[i]); });
-  }
-
-  // Writes a segment of the reader's rows with a byte for each code.
+  // Writes a segment of the reader's rows with a byte for each code, and fetches the next rows.
   void decode(int64_t segment) {
-    const int64_t first = segment * kSegmentChunks, stride = reader_.stride();
-    const int64_t end = std::min(first + kSegmentChunks, reader_.spans.chunks);
-    const uint8_t* codes = reader_.codes;
-    for (int64_t chunk = first; chunk < end; ++chunk) {
-      uint32_t* to = codes_[segment % 2][0] + (chunk - first) * C::kChunkCodes / 4;
-      for (int row = 0; row < kSquare; ++row, to += kSegmentWords) {
-        // The next kSquare rows are fetched in address order.
-        for (int line = 0; line < C::kChunkBytes; line += 64)
-          prefetch(codes, kSquare * stride + (chunk * kSquare + row) * C::kChunkBytes + line);
-        const C words = C::at(codes + row * stride, chunk);
-        Words parts[C::kParts];
-        unroll<C::kParts>([&](auto i) HFQ_LAMBDA { parts[i] = words.template bytes<i.value>(); });
-        store_parts(parts, to);
-      }
-    }
+    const int64_t first = segment * segment_chunks_, stride = reader_.stride();
+    const int64_t end = std::min(first + segment_chunks_, reader_.spans.chunks);
+    decoder_.decode({reader_.codes, stride, kSquare, first, end, codes_[segment % 2][0],
+                     kSegmentWords, 0, kSquare * stride});
   }
 
+  template <bool SignedCodes>
   void multiply(int64_t run, int64_t segment) {
     const int64_t words = piece_ / 4, count = first_piece(segment + 1) - first_piece(segment);
     const Words* inputs = &inputs_[run * length_ / 4 + segment * kSegmentWords];
     for (int64_t i = 0; i < count; ++i) {
       with_count<2>(i % 2 + 1, [&](auto turn) HFQ_LAMBDA {
-        amx_.multiply_bytes<turn.value - 1, C::kTwosComplement>(codes_[segment % 2][0] + i * words,
+        amx_.multiply_bytes<turn.value - 1, SignedCodes>(codes_[segment % 2][0] + i * words,
                                                                 kSegmentWords, inputs + i * words,
                                                                 words, dots_[segment % 2][i]);
       });
@@ -171,8 +155,9 @@ class AmxInt16Kernel {
   }
 
   const Projection p_;
+  const ByteDecoder decoder_;
   RowReader reader_;
-  const int64_t length_, segments_, piece_, pieces_, runs_;
+  const int64_t length_, segment_chunks_, segments_, piece_, pieces_, runs_;
   Buffer<float> row_;
   Buffer<uint32_t> by_lane_;
   Buffer<Words> inputs_;

@@ -7,22 +7,18 @@
 
 namespace hfq {
 
-template <class C>
-class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
-  using Base = WideFloatKernel<C, Bfloat16Operands>;
-  using Base::inputs_, Base::kChunkWords, Base::p_, Base::reader_;
-
+class AmxKernel : public WideFloatKernel<Bfloat16Operands> {
  public:
   // Long rows' activations do not fit the second-level cache. Each part of them that is fetched
   // must therefore serve several panels.
   static constexpr int kRows = 4 * kAmxRows;
 
-  using Base::Base;
+  using WideFloatKernel::WideFloatKernel;
 
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
     const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
     const int64_t chunks = reader_.spans.chunks,
-                  step = ceil_div(chunks, ceil_div(chunks, kPanelChunks));
+                  step = ceil_div(chunks, ceil_div(chunks, chunk_of(kLongestRow)));
     for (int64_t first = 0; first < chunks; first += step) {
       const int64_t end = std::min(first + step, chunks);
       for (int64_t row = 0; row < rows; row += kAmxRows) {
@@ -31,7 +27,7 @@ class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
         const int64_t next_row = !is_last ? row + kAmxRows : end < chunks ? 0 : rows;
         const int64_t next_chunk = !is_last ? first : end < chunks ? end : 0;
         multiply_panel(batch.count, row, first, end,
-                       (start + next_row) * reader_.stride() + next_chunk * C::kChunkBytes);
+                       (start + next_row) * reader_.stride() + next_chunk * decoder_.chunk_bytes());
       }
     }
     write_results(batch, first_row, rows);
@@ -40,13 +36,12 @@ class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
  private:
   // A panel fills most of the first-level cache. Padding keeps its rows in different cache sets.
   static constexpr int kLongestRow = 320, kRowWords = kLongestRow + kLanes;
-  static constexpr int kPanelChunks = kLongestRow / kChunkWords;
   static constexpr int kVectors = kBatchTokens / kLanes + 1;  // in a row of results, also padded
 
   void decode_panel(int64_t first_row, int64_t rows, int64_t first, int64_t end) {
     for (int64_t row = 0; row < kAmxRows; row += kTileRows) {
       if (row < rows)
-        Base::decode(first_row + row, first, end, &panel_[row]);
+        decode(first_row + row, first, end, &panel_[row]);
       else
         std::memset(panel_[row], 0, kTileRows * sizeof panel_[0]);
     }
@@ -54,9 +49,9 @@ class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
 
   // `next` is the offset of the next panel's codes, which are prefetched while the unit works.
   void multiply_panel(int64_t tokens, int64_t row, int64_t first, int64_t end, int64_t next) {
-    const int64_t vectors = ceil_div(tokens, kLanes), words = (end - first) * kChunkWords;
+    const int64_t vectors = ceil_div(tokens, kLanes), words = (end - first) * chunk_words_;
     const int64_t rows_per_call = ceil_div(kAmxRows, ceil_div(vectors, 2) * words / kSquare);
-    const int64_t stride = reader_.stride(), bytes = (end - first) * C::kChunkBytes;
+    const int64_t stride = reader_.stride(), bytes = (end - first) * decoder_.chunk_bytes();
     const uint8_t* codes = p_.weight.codes;
     int64_t fetched = 0;
     const auto fetch_next = [&]() HFQ_LAMBDA {
@@ -66,7 +61,7 @@ class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
       }
     };
     for (int64_t vector = 0; vector < vectors; vector += 2) {
-      const AmxProduct product{panel_[0],        kRowWords, inputs_.at(vector, first * kChunkWords),
+      const AmxProduct product{panel_[0],        kRowWords, inputs_.at(vector, first * chunk_words_),
                                inputs_.stride(), 1,         &results_[row * kVectors + vector],
                                kVectors};
       with_count<2>(vectors - vector, [&](auto count) HFQ_LAMBDA {
@@ -92,7 +87,7 @@ class AmxKernel : public WideFloatKernel<C, Bfloat16Operands> {
   Amx amx_;
 };
 
-template <class C>
-constexpr int kSliceRows<AmxKernel<C>> = AmxKernel<C>::kRows;
+template <>
+inline constexpr int kSliceRows<AmxKernel> = AmxKernel::kRows;
 
 }  // namespace hfq

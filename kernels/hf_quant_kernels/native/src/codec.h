@@ -53,11 +53,18 @@ struct Codec {
       return codes | ((high >> (shift - kLow)) & every_byte(kHighMask));
   }
 
-  // Two integer codes a lane, as 16-bit numbers: those of steps Pair and Pair + kPairs.
+  // Every element but the 8-bit float is a whole multiple of kWholeUnit that fits 16 bits.
+  static constexpr bool kHasPairs = !kIsFloat || Bits < 8;
+  static constexpr float kWholeUnit =
+      kIsFloat && kHasPairs ? 1.f / (1 << ((1 << ExponentBits) / 2 - 3 + Bits - ExponentBits)) : 1;
+
+  // Two such multiples a lane, as 16-bit numbers: those of steps Pair and Pair + kPairs.
   template <int Pair>
   HFQ_INLINE Words pairs() const {
     using Unsigned = uint16_t __attribute__((vector_size(sizeof(Words))));
-    if constexpr (TwosComplement) {
+    if constexpr (kIsFloat) {
+      return small_float_pairs<Pair>();
+    } else if constexpr (TwosComplement) {
       return (Words)((Shorts)((Unsigned)low << (8 - 8 * Pair)) >> 8);
     } else if constexpr (kHigh > 0) {
       const Unsigned codes = (Unsigned)bytes<Pair % kParts>();
@@ -137,6 +144,60 @@ struct Codec {
     return shared >> (Words)((lane_numbers() & (kRatio - 1)) * kHigh);
   }
 
+  // A small float's value as a multiple of kWholeUnit.
+  static constexpr int whole(int code) {
+    constexpr int one = 1 << (Bits - 1 - ExponentBits), sign = 1 << (Bits - 1);
+    const int size = code % sign;
+    return (code & sign ? -1 : 1) * (size < one ? size : (one + size % one) << (size / one - 1));
+  }
+
+  template <class T, int Count, class F>
+  static constexpr std::array<T, Count> table_of(F entry) {
+    std::array<T, Count> table{};
+    for (int i = 0; i < Count; ++i) table[i] = T(entry(i));
+    return table;
+  }
+
+  template <int Pair>
+  HFQ_INLINE Words small_float_pairs() const {
+    constexpr int part = Pair % kParts, byte = Pair / kParts;
+#if defined(HFQ_AVX2)
+    // AVX2 looks up bytes alone, in tables of 16. A 6-bit float's low plane therefore gives a byte
+    // of magnitude, and its high plane a factor, which has the sign.
+    static constexpr auto lower = table_of<int8_t, 32>([](int i) { return whole(i % 16); });
+    const Words nibbles = low >> kLow * part & every_byte(15);
+    Words sizes = look_up(load<Words>(&lower), nibbles);
+    if constexpr (Bits == 4) {
+      return (Words)((Shorts)(byte ? sizes : sizes << 8) >> 8);
+    } else {
+      static constexpr auto upper =
+          table_of<uint8_t, 32>([](int i) { return whole(16 + i % 16) / 2; });
+      sizes = (Words)_mm256_blendv_epi8((__m256i)sizes, (__m256i)look_up(load<Words>(&upper), nibbles),
+                                        (__m256i)(high << (7 - kLow * part)));
+      const Words factors = look_up(Words{} + 0xFEFF0201, high >> kLow * part & every_byte(3));
+      return (Words)_mm256_maddubs_epi16((__m256i)sizes, (__m256i)(factors & 0x00FF00FFu << 8 * byte));
+    }
+#else
+    static constexpr auto table = table_of<int16_t, 64>([](int i) { return whole(i % (1 << Bits)); });
+    // The lookup reads only the low six bits of each half of a lane.
+    const Words codes = Bits == 4 ? low >> kLow * Pair : bytes<part>() >> 8 * byte;
+    return look_up_halves(table, codes);
+#endif
+  }
+
+  // Each half of each lane of `index` picks an entry by its low six bits.
+  template <class T>
+  HFQ_INLINE static Words look_up_halves(const std::array<T, 64>& table, Words index) {
+#if defined(HFQ_AVX512)
+    return (Words)_mm512_permutex2var_epi16(load<__m512i>(&table[0]), (__m512i)index,
+                                            load<__m512i>(&table[32]));
+#else
+    Shorts halves = (Shorts)index;
+    for (int i = 0; i < 2 * kLanes; ++i) halves[i] = table[halves[i] & 63];
+    return (Words)halves;
+#endif
+  }
+
   // Every code's value as a bfloat16, which holds it exactly.
   static constexpr std::array<uint16_t, 64> bfloat16_table() {
     constexpr int mantissa_bits = Bits - 1 - ExponentBits, one = 1 << mantissa_bits;
@@ -161,9 +222,7 @@ struct Codec {
       return _mm512_permutexvar_ps((__m512i)(low >> 4 * Step), (__m512)values);
     } else {
       constexpr int byte = Step / kParts;
-      const Words codes = bytes<Step % kParts>() >> byte % 2 * 8;
-      const Words pair = (Words)_mm512_permutex2var_epi16(load<__m512i>(&table[0]), (__m512i)codes,
-                                                          load<__m512i>(&table[32]));
+      const Words pair = look_up_halves(table, bytes<Step % kParts>() >> byte % 2 * 8);
       return (Floats)(byte < 2 ? pair << 16 : pair & 0xFFFF0000);
     }
 #else
@@ -236,13 +295,6 @@ struct Codec {
 };
 
 using Int8Codec = Codec<8, 0, true>;
-
-// Loads a chunk's worth of floats, one for each column, and puts them in step order.
-template <int Steps>
-HFQ_INLINE void load_steps(const float* from, Floats (&steps)[Steps]) {
-  unroll<Steps>([&](auto j) HFQ_LAMBDA { steps[j] = load<Floats>(from + j * kLanes); });
-  deinterleave(steps);
-}
 
 // Calls f with a value of the layout's codec type. Returns false if no codec fits the layout.
 template <class F>

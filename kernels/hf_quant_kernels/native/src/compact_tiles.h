@@ -21,7 +21,7 @@ class CompactTiles {
         scale_rows_(weight.scales, weight.layout->experts * weight.layout->rows, groups_ + 2,
                     groups_ + 2),
         zero_rows_(weight.zeros, weight.layout->experts * weight.layout->rows, groups_, groups_),
-        table_(kTileRows * table_stride_) {}
+        table_(2 * kTileRows * table_stride_) {}
 
   // The scales of the tile that was started last, and the distance between its rows.
   const float* scales() const { return table_.data(); }
@@ -35,30 +35,35 @@ class CompactTiles {
   // Reads the scales of the tile at `row`, and starts its totals as `RowReader::start_totals` does.
   // Each token's sums are `ScaleSpans::stride` apart. Their padding cancels what a load finds past
   // the end of a row.
-  template <int Tokens>
-  HFQ_INLINE void start(int64_t row, const float* sums, Floats (&totals)[Tokens][kTileRows]) {
+  HFQ_INLINE void start(int64_t row, const float* sums, int64_t tokens,
+                        Floats (*totals)[kTileRows]) {
     const int64_t groups = groups_, stride = table_stride_;
     const uint8_t *scales = scale_bytes_ + row * (groups + 2), *zeros = zero_bytes_ + row * groups;
-    float* table = table_.data();
-    Floats row_scales[kTileRows], shares[Tokens][kTileRows] = {};
-    unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+    float *table = table_.data(), *offsets = table + kTileRows * stride;
+    Floats row_scales[kTileRows], shares[kTileRows] = {};
+    HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r)
       row_scales[r] = splat(read_row_scale(scales + r * (groups + 2), groups));
-    });
     for (int64_t i = 0; i < groups; i += kLanes) {
       prefetch(scales, kTileRows * i + kAhead), prefetch(zeros, kTileRows * i + kAhead);
-      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
         const Floats byte = to_floats(widen(load<Bytes>(scales + r * (groups + 2) + i)));
-        store(table + r * stride + i, byte * row_scales[r]);
         const Floats offset = byte * to_floats(widen(load<Bytes>(zeros + r * groups + i)));
-        unroll<Tokens>([&](auto t) HFQ_LAMBDA {
-          shares[t][r] += offset * load<Floats>(sums + t * stride + i);
-        });
-      });
+        store(table + r * stride + i, byte * row_scales[r]);
+        store(offsets + kTileRows * i + r * kLanes, offset);
+        shares[r] += offset * load<Floats>(sums + i);
+      }
     }
-    unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
-      const Floats factor = row_scales[r] * -zero_step_;
-      unroll<Tokens>([&](auto t) HFQ_LAMBDA { totals[t][r] = shares[t][r] * factor; });
-    });
+    // That pass has served the first token. The others use the offsets that it left.
+    for (int64_t token = 0;;) {
+      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r)
+        totals[token][r] = std::exchange(shares[r], Floats{}) * (row_scales[r] * -zero_step_);
+      if (++token == tokens) return;
+      for (int64_t i = 0; i < groups; i += kLanes) {
+        const Floats sum = load<Floats>(sums + token * stride + i);
+        HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r)
+          shares[r] += load<Floats>(offsets + kTileRows * i + r * kLanes) * sum;
+      }
+    }
   }
 
  private:
@@ -68,7 +73,7 @@ class CompactTiles {
   const float zero_step_;
   SafeRows scale_rows_, zero_rows_;
   const uint8_t *scale_bytes_ = nullptr, *zero_bytes_ = nullptr;
-  std::vector<float> table_;
+  std::vector<float> table_;  // the scales, then their products with the zeros
 };
 
 }  // namespace hfq

@@ -126,8 +126,9 @@ Status hfq_grouped_matmul(const GroupedMatmul* problem, int32_t threads) {
     const int64_t row_bytes = p.rows * size_of(p.out_type);
     std::memset(static_cast<char*>(p.out) + done * row_bytes, 0, (p.tokens - done) * row_bytes);
     Tasks tasks;
-    add_kernels<GroupedKernel<Int8Matmul>, GroupedKernel<WideInt8Matmul>>(tasks, p, batches,
-                                                                          p.rows);
+    if constexpr (kHasWideByteKernels)
+      add_kernel_for_many<GroupedKernel<WideInt8Matmul>>(tasks, p, batches, p.rows);
+    add_kernel<GroupedKernel<Int8Matmul>>(tasks, p, std::move(batches), p.rows);
     tasks.run(threads);
     return true;
   });

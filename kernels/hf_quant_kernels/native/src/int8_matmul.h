@@ -1,22 +1,30 @@
 // Exact int8 by int8 products: the core of quant_gmm, and of W8A8 layers.
 #pragma once
 
-#include "dot.h"
+#include "activations.h"
+#include "dots.h"
 #include "projection.h"
 #include "wide.h"
 
 namespace hfq {
 
-using Int8Dot = IntegerDot<Int8Codec>;
+using MatmulDot = Int8Dot<Int8Codec>;
+using MatmulInput = std::conditional_t<MatmulDot::kPerWord == 2, int16_t, int8_t>;
+constexpr int kPartInputs = kLanes * MatmulDot::kPerWord;
 
-// Puts a token's activations in the dot product's order. That product may see each weight shifted
+// Puts a token's activations in the order of the dot's parts. The dot may see each weight shifted
 // by kExcess, so this returns the amount to subtract from each of the token's sums.
 template <class T>
-uint32_t arrange_int8(const T* x, int64_t length, Int8Dot::Input* to) {
-  Int8Dot::arrange(x, length, to);
+uint32_t arrange_int8(const T* x, int64_t length, MatmulInput* to) {
+  for (int64_t k = 0; k < length; k += Int8Codec::kChunkCodes) {
+    for (int i = 0; i < kPartInputs; ++i) {
+      for (int p = 0; p < MatmulDot::kParts; ++p)
+        to[k + p * kPartInputs + i] = MatmulInput(int32_t(x[k + i * MatmulDot::kParts + p]));
+    }
+  }
   uint32_t sum = 0;
-  for (int64_t k = 0; Int8Dot::kExcess && k < length; ++k) sum += int32_t(x[k]);
-  return sum * Int8Dot::kExcess;
+  for (int64_t k = 0; MatmulDot::kExcess && k < length; ++k) sum += int32_t(x[k]);
+  return sum * MatmulDot::kExcess;
 }
 
 class Int8Matmul {
@@ -58,30 +66,35 @@ class Int8Matmul {
   template <int Tokens>
   __attribute__((noinline)) void multiply_tile(const uint8_t* codes, int64_t stride, int64_t token,
                                                int64_t row, Tile<int32_t>& tile) const {
-    const Int8Dot::Input* x = &inputs_[token * stride_];
+    const MatmulInput* x = &inputs_[token * stride_];
     const int64_t x_stride = stride_, chunks = length_ / Int8Codec::kChunkCodes;
     Words sums[Tokens][kTileRows] = {};
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += Int8Codec::kChunkCodes) {
       prefetch_ahead<Int8Codec::kChunkBytes>(codes, stride, chunk);
-      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
-        const Int8Dot dot = Int8Dot::at(codes + r * stride, chunk);
-        const Int8Dot::Input* inputs = reloaded(x);
-        unroll<Tokens>(
-            [&](auto t) HFQ_LAMBDA { sums[t][r] = dot.add_to(sums[t][r], inputs + t * x_stride); });
-      });
+      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
+        const Int8Codec words = Int8Codec::at(codes + r * stride, chunk);
+        const MatmulInput* inputs = reloaded(x);
+        unroll<MatmulDot::kParts>([&](auto part) HFQ_LAMBDA {
+          const Words weights = MatmulDot::part<part.value>(words);
+          HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) {
+            sums[t][r] = MatmulDot::add(sums[t][r], weights,
+                                        load<Words>(inputs + t * x_stride + part * kPartInputs));
+          }
+        });
+      }
     }
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+    HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) {
       store_four(&tile[token + t][row],
                  sum_lanes(sums[t][0], sums[t][1], sums[t][2], sums[t][3]) - excess_[token + t]);
-    });
+    }
   }
 
   const int64_t length_, stride_;
-  Buffer<Int8Dot::Input> inputs_;
+  Buffer<MatmulInput> inputs_;
   uint32_t excess_[kBatchTokens];
 };
 
-// Int8Matmul's counterpart for many tokens, in builds with 16 lanes; see wide.h.
+// Int8Matmul's counterpart for many tokens, in builds with 16 lanes and VNNI; see wide.h.
 class WideInt8Matmul {
  public:
   static constexpr int kLeastTokens = 24;
@@ -94,7 +107,7 @@ class WideInt8Matmul {
   template <class F>
   void set_inputs(int64_t tokens, F&& row_of) {
     inputs_.set(tokens, [&](int64_t token, uint32_t* to) {
-      excess_[token] = arrange_int8(row_of(token), length_, reinterpret_cast<Int8Dot::Input*>(to));
+      excess_[token] = arrange_int8(row_of(token), length_, reinterpret_cast<MatmulInput*>(to));
     });
   }
 
@@ -108,7 +121,7 @@ class WideInt8Matmul {
           const uint8_t* codes = weight.tile(first_row + row);
           for (int r = 0; r < kTileRows; ++r, codes += stride) {
             for (int64_t chunk = first / kLanes; chunk < end / kLanes; ++chunk) {
-              store(to[r] + chunk * kLanes - first, Int8Dot::at(codes, chunk).parts[0]);
+              store(to[r] + chunk * kLanes - first, MatmulDot::part<0>(Int8Codec::at(codes, chunk)));
             }
           }
         },

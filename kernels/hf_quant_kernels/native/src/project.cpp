@@ -1,11 +1,8 @@
 // Linear layers and experts: routes tokens to batches, and picks the kernel.
 #include "project.h"
-#include "amx_kernel.h"
-#include "float_kernel.h"
-#include "integer_kernel.h"
-#include "w8a8_kernel.h"
+#include "direct_kernel.h"
+#include "panel_kernel.h"
 #include "wide_float_kernel.h"
-#include "wide_integer_kernel.h"
 
 namespace hfq {
 namespace {
@@ -14,7 +11,7 @@ namespace {
 constexpr int64_t kBlockFloats = 1 << 23;
 
 // W8A8Kernel sums a whole row in int32, which more products of -128 and -128 would overflow.
-// Longer rows go to IntegerKernel, which adds up short integer sums as floats.
+// Longer rows go to DirectKernel, which adds up short integer sums as floats.
 constexpr int64_t kLongestInt32Sum = INT32_MAX / (128 * 128);
 
 // Counts the tokens that each expert receives in the whole call.
@@ -49,35 +46,33 @@ void combine(const ExpertsBlock& block, const float* rows, int64_t token) {
 
 }  // namespace
 
-bool add_projection(Tasks& tasks, const Projection& p, const std::vector<Batch>& batches) {
+bool add_projection(Tasks& tasks, const Projection& p, std::vector<Batch> batches) {
   const Layout& layout = *p.weight.layout;
   const int64_t rows = layout.rows;
   if (!p.weight.codes || !p.x || !p.out) return false;
-  if (layout.is_unpacked) return add_unpacked_projection(tasks, p, batches), true;
-  if (!p.weight.scales) return false;
-  if (layout.int8_activations && layout.twos_complement && layout.groups == 1 &&
-      layout.columns <= kLongestInt32Sum) {
-    add_kernels<W8A8Kernel<Int8Matmul>, W8A8Kernel<WideInt8Matmul>>(tasks, p, batches, rows);
-    return true;
-  }
-  return with_codec(layout, [&](auto codec) {
-    using C = decltype(codec);
-    if constexpr (!C::kIsFloat) {
-      if (layout.int8_activations)
-        return add_kernels<IntegerKernel<C>, WideIntegerKernel<C>>(tasks, p, batches, rows);
+  if (layout.is_unpacked) return add_unpacked_projection(tasks, p, std::move(batches)), true;
+  if (!p.weight.scales || !Decoder(layout).decode) return false;
+  DirectLoops loops{};
+  if (layout.int8_activations) {
+    if (layout.exponent_bits) return false;
+    if (layout.twos_complement && layout.groups == 1 && layout.columns <= kLongestInt32Sum)
+      return add_w8a8_projection(tasks, p, std::move(batches)), true;
+    add_wide_int8_projection(tasks, p, batches);
+    loops = int8_loops(layout);
+  } else {
+    if (p.model_type == kBfloat16) {
+      add_bfloat16_projection(tasks, p, batches);
+      loops = pair_loops(layout);
     }
-    const bool is_bfloat16 = p.model_type == kBfloat16;
-    using Wide = WideFloatKernel<C, Float32Operands>;
-    using WideBfloat16 = std::conditional_t<
-        kHasAmx, AmxKernel<C>,
-        std::conditional_t<kHasBfloat16, WideFloatKernel<C, Bfloat16Operands>, Wide>>;
-    std::vector<Batch> few = is_bfloat16 ? add_wide_kernel<WideBfloat16>(tasks, p, batches, rows)
-                                         : add_wide_kernel<Wide>(tasks, p, batches, rows);
-    if (kHasInt16Kernels && !C::kIsFloat && is_bfloat16)
-      add_int16_projection(tasks, p, std::move(few));
-    else
-      add_kernel<FloatKernel<C>>(tasks, p, std::move(few), rows);
-  });
+    if constexpr (kHasWideKernels)
+      add_kernel_for_many<WideFloatKernel<Float32Operands>>(tasks, p, batches, rows);
+    if (!loops.for_one_token) {
+      add_kernel_for_many<PanelKernel>(tasks, p, batches, rows);
+      loops = float_loops(layout);
+    }
+  }
+  add_kernel<DirectKernel>(tasks, DirectProduct{p, loops}, std::move(batches), rows);
+  return true;
 }
 
 }  // namespace hfq

@@ -35,10 +35,13 @@ struct Routes {
 };
 
 // Adds a product's tasks. False if the weight's format is unknown or a tensor has no data.
-bool add_projection(Tasks& tasks, const Projection& p, const std::vector<Batch>& batches);
+bool add_projection(Tasks& tasks, const Projection& p, std::vector<Batch> batches);
 
-// Two of the choices that `add_projection` has.
-void add_int16_projection(Tasks& tasks, const Projection& p, std::vector<Batch> batches);
+// Some of the choices that `add_projection` has. The last two take only the experts with enough
+// tokens out of `batches`, and only if the build has their instructions.
 void add_unpacked_projection(Tasks& tasks, const Projection& p, std::vector<Batch> batches);
+void add_w8a8_projection(Tasks& tasks, const Projection& p, std::vector<Batch> batches);
+void add_wide_int8_projection(Tasks& tasks, const Projection& p, std::vector<Batch>& batches);
+void add_bfloat16_projection(Tasks& tasks, const Projection& p, std::vector<Batch>& batches);
 
 }  // namespace hfq

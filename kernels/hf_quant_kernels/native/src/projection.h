@@ -55,17 +55,6 @@ struct Projection {
   }
 };
 
-// Writes the sum of `values` over each scale span to `sums`, then zeros up to `spans.stride`.
-inline void sum_spans(const ScaleSpans& spans, const float* values, float* sums) {
-  for (int64_t span = 0; span < spans.count; ++span) {
-    Floats total{};
-    for (int64_t k = 0; k < spans.size; k += kLanes)
-      total += load<Floats>(values + span * spans.size + k);
-    sums[span] = sum_lanes(total);
-  }
-  std::fill(sums + spans.count, sums + spans.stride, 0.f);
-}
-
 template <class V, class T>
 HFQ_INLINE void store_four(T* to, V sums) {
   std::memcpy(to, &sums, 4 * sizeof(T));

@@ -41,15 +41,20 @@ class SafeRows {
   std::vector<uint8_t> copy_;
 };
 
+// The Xeons that have AMX stream up to a tenth faster through the first-level cache. Their build
+// shares its kernels with other builds, so cpu.cpp sets this.
+extern const bool kStreamsThroughFirstLevel __attribute__((visibility("hidden")));
+
 // Fetches a later tile, at least 8 KiB on, in address order. Hardware prefetchers lose track of
 // several short rows that are read side by side.
 template <int ChunkBytes>
 HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
-  // The Xeons that have AMX stream up to a tenth faster through the first-level cache.
-  constexpr int kLevel = kHasAmx ? 1 : 2;
   const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 2048) + chunk * ChunkBytes);
-  unroll<ceil_div(kTileRows * ChunkBytes, 64)>(
-      [&](auto line) HFQ_LAMBDA { prefetch<kLevel>(tile, ahead + 64 * line); });
+  constexpr int kLines = ceil_div(kTileRows * ChunkBytes, 64);
+  if (kLanes == 16 && kStreamsThroughFirstLevel)
+    HFQ_UNROLLED for (int line = 0; line < kLines; ++line) prefetch<1>(tile, ahead + 64 * line);
+  else
+    HFQ_UNROLLED for (int line = 0; line < kLines; ++line) prefetch<2>(tile, ahead + 64 * line);
 }
 
 // How a row's scales line up with its chunks (see codec.h). Kernels hold one scale for each *span*
@@ -79,32 +84,16 @@ struct ScaleSpans {
   }
 
   // Gives each lane its span's entry of a table. `entries` points at the chunk's first span.
-  template <class C, bool OnePerChunk>
+  template <class C>
   HFQ_INLINE Floats spread(const float* entries) const {
-    if constexpr (OnePerChunk) return splat(*entries);
 #if defined(HFQ_AVX2)
     // A span has at least 16 columns, so four entries are enough here. AMD's processors permute
     // within each half of a vector several times faster than across both.
     if constexpr (C::kChunkCodes <= 64)
       return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)entries), (__m256i)of_lane);
 #endif
+    if (kLanes == 4 && per_chunk == 1) return splat(*entries);  // SSE2 permutes slowly
     return permute(load<Floats>(entries), of_lane);
-  }
-
-  // Calls f(chunk, its first span, whether that is its only one) for chunks first .. end - 1.
-  template <class F>
-  HFQ_INLINE void for_chunks(int64_t first, int64_t end, F&& f) const {
-    if (per_chunk > 1) {
-      for (int64_t chunk = first; chunk < end; ++chunk)
-        f(chunk, chunk * per_chunk, std::false_type{});
-      return;
-    }
-    int64_t span = first ? first / chunks_per_span : 0,
-            left = chunks_per_span - (first - span * chunks_per_span);
-    for (int64_t chunk = first; chunk < end; ++chunk) {
-      f(chunk, span, std::true_type{});
-      if (--left == 0) ++span, left = chunks_per_span;
-    }
   }
 };
 
@@ -133,11 +122,19 @@ class RowReader {
         most_rows_(std::clamp<int64_t>(kTableEntries / spans.count / kTileRows * kTileRows,
                                        least_rows, rows)),
         scales_(most_rows_ * spans.count + spans.stride),
-        zeros_(scales_.size(), constant_zero_) {}
+        zeros_(scales_.size(), constant_zero_),
+        span_of_chunk_(spans.chunks) {
+    for (int64_t chunk = 0, span = 0; chunk < spans.chunks; span += spans.per_chunk) {
+      for (int64_t i = 0; i < spans.chunks_per_span; ++i) span_of_chunk_[chunk++] = span;
+    }
+  }
 
   int64_t most_rows() const { return most_rows_; }  // that one `seek` may load
   int64_t stride() const { return rows_.stride(); }
+  const int64_t* span_of_chunk() const { return span_of_chunk_.data(); }  // each one's first
   int64_t stack_rows() const { return layout_.experts * layout_.rows; }
+
+  bool has_zeros() const { return weight_.zeros || constant_zero_ != 0; }
 
   // Whether a weight of the rows read so far, times a column scale, might overflow a bfloat16.
   bool may_overflow() const {
@@ -176,19 +173,18 @@ class RowReader {
       read_groups(first, row * spans.count + begin, row * spans.count + end);
   }
 
-  // Starts the totals of some rows at what their zeros contribute, given each span's sum of
+  // Starts the totals of a tile at what their zeros contribute, given each span's sum of
   // activations. The kernels can then multiply the codes as they are.
-  template <int Rows>
-  HFQ_INLINE void start_totals(int first_row, const float* sums, Floats (&totals)[Rows]) const {
-    unroll<Rows>([&](auto r) HFQ_LAMBDA { totals[r] = Floats{}; });
-    if (!weight_.zeros && constant_zero_ == 0) return;
-    for (int64_t i = 0; i < spans.count; i += kLanes) {
+  HFQ_INLINE void start_totals(int first_row, const float* sums, Floats* totals) const {
+    Floats shares[kTileRows] = {};
+    for (int64_t i = 0; has_zeros() && i < spans.count; i += kLanes) {
       const Floats sum = load<Floats>(sums + i);
-      unroll<Rows>([&](auto r) HFQ_LAMBDA {
-        totals[r] -=
+      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
+        shares[r] -=
             load<Floats>(scales(first_row + r) + i) * load<Floats>(zeros(first_row + r) + i) * sum;
-      });
+      }
     }
+    HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) totals[r] = shares[r];
   }
 
  private:
@@ -261,6 +257,7 @@ class RowReader {
   SafeRows rows_;
   const int64_t most_rows_;
   std::vector<float> scales_, zeros_;
+  Buffer<int64_t> span_of_chunk_;
   float largest_row_scale_ = 0;
 };
 
@@ -271,16 +268,17 @@ HFQ_INLINE void decode_chunks(const RowReader& reader, int row, int64_t first, i
   const ScaleSpans spans = reader.spans;
   const uint8_t* codes = reader.codes + row * reader.stride();
   const float *scales = reader.scales(row), *zeros = reader.zeros(row);
-  spans.for_chunks(first, end, [&](int64_t chunk, int64_t span, auto one) HFQ_LAMBDA {
+  const int64_t* span_of_chunk = reader.span_of_chunk();
+  for (int64_t chunk = first; chunk < end; ++chunk) {
     const C words = C::at(codes, chunk);
-    const Floats scale = spans.template spread<C, one.value>(scales + span),
-                 zero = spans.template spread<C, one.value>(zeros + span);
+    const Floats scale = spans.spread<C>(scales + span_of_chunk[chunk]),
+                 zero = spans.spread<C>(zeros + span_of_chunk[chunk]);
     Floats values[C::kSteps];
     unroll<C::kSteps>([&](auto j) HFQ_LAMBDA {
       values[j] = (words.template values<j.value>() * C::unit(j) - zero) * scale;
     });
     f(chunk, values);
-  });
+  }
 }
 
 }  // namespace hfq

@@ -8,7 +8,7 @@
 #include <utility>
 
 #if defined(HFQ_LANES)
-#elif defined(__AVX512VNNI__)
+#elif defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define HFQ_AVX512 1
 #define HFQ_LANES 16
 #include <immintrin.h>
@@ -26,6 +26,9 @@
 
 #define HFQ_INLINE inline __attribute__((always_inline))
 #define HFQ_LAMBDA __attribute__((always_inline))
+// This unrolls a loop of a constant length, so that its small arrays stay in registers. It compiles
+// faster than `unroll` does, which is needed only where the counter must be a template's argument.
+#define HFQ_UNROLLED _Pragma("GCC unroll 32")
 
 namespace hfq {
 
@@ -37,20 +40,8 @@ constexpr int kRegisters = 16;
 #endif
 
 constexpr bool kHasWideKernels = kLanes == 16;  // see wide.h
-// See int16_kernel.h. With four lanes, multiplying pairs of 16-bit numbers gains little.
-constexpr bool kHasInt16Kernels = kLanes > 4;
-#if defined(__AVX512BF16__) || (HFQ_LANES == 16 && !defined(HFQ_AVX512))
-constexpr bool kHasBfloat16 = true;  // the build for tests emulates it
-#else
-constexpr bool kHasBfloat16 = false;
-#endif
-// The compiler's own macro would not do: a user's -march=native sets it in every build, and only
-// one build asks Linux for the use of AMX.
-#if defined(HFQ_AMX)
-constexpr bool kHasAmx = true;  // see amx.h
-#else
-constexpr bool kHasAmx = false;
-#endif
+// See PairDot in dots.h. With four lanes, multiplying pairs of 16-bit numbers gains little.
+constexpr bool kHasPairDots = kLanes > 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

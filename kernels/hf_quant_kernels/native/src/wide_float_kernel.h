@@ -1,45 +1,70 @@
 // Products of many float tokens, in float32 or on the processor's bfloat16 instructions.
 #pragma once
 
+#include "activations.h"
+#include "decoder.h"
 #include "operands.h"
 #include "projection.h"
 #include "wide.h"
 
 namespace hfq {
 
-template <class C, class Operands>
+// Writes chunks first .. end - 1 of a row as bfloat16, times a column scale that is in step order.
+template <class C>
+void decode_bfloat16(const RowReader& reader, int row, int64_t first, int64_t end,
+                     const float* column_scale, uint32_t* to) {
+  const bool may_overflow = reader.may_overflow();
+  constexpr float largest = largest_of(kBfloat16);
+  decode_chunks<C>(reader, row, first, end, [&](int64_t chunk, Floats* values) HFQ_LAMBDA {
+    HFQ_UNROLLED for (int j = 0; j < C::kSteps; ++j)
+      values[j] *= load<Floats>(column_scale + chunk * C::kChunkCodes + j * kLanes);
+    if (may_overflow)
+      HFQ_UNROLLED for (int j = 0; j < C::kSteps; ++j) values[j] = clamp(values[j], -largest, largest);
+    HFQ_UNROLLED for (int j = 0; j < C::kSteps; j += 2, to += kLanes)
+      store(to, Bfloat16Operands::pack(values + j));
+  });
+}
+
+template <class Operands>
 class WideFloatKernel {
  public:
   static constexpr int kLeastTokens = Operands::kLeastTokens;
 
   WideFloatKernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
-        reader_(projection.weight, C::kChunkCodes),
-        length_(reader_.spans.chunks * C::kChunkCodes),
+        decoder_(*projection.weight.layout),
+        reader_(projection.weight, decoder_.chunk_codes()),
+        chunk_words_(decoder_.chunk_codes() / kPerWord),
+        length_(reader_.spans.chunks * decoder_.chunk_codes()),
         row_(length_),
-        column_scale_(length_ / kLanes),
-        inputs_(length_ / kPerWord, longest_batch) {}
+        column_scale_(length_),
+        inputs_(length_ / kPerWord, longest_batch) {
+    if constexpr (kIsBfloat16) {
+      with_codec(*p_.weight.layout,
+                 [&](auto codec) { decode_bfloat16_ = decode_bfloat16<decltype(codec)>; });
+    }
+  }
 
   void prepare(const Batch& batch) {
-    if (kScalesWeights) read_column_scale(batch.expert);
+    // In bfloat16 the column scale multiplies the weights, because a scaled activation would have
+    // to be rounded.
+    if (kIsBfloat16) read_column_scale(batch.expert);
     inputs_.set(batch.count, [&](int64_t token, uint32_t* to) {
-      p_.read_input(batch, token, row_.data(), length_, !kScalesWeights);
-      for (int64_t chunk = 0; chunk < reader_.spans.chunks; ++chunk) {
-        Floats steps[C::kSteps];
-        load_steps(&row_[chunk * C::kChunkCodes], steps);
-        store_chunk(steps, to + chunk * kChunkWords);
-      }
+      p_.read_input(batch, token, row_.data(), length_, !kIsBfloat16);
+      to_step_order(row_.data(), length_, decoder_.steps);
+      for (int64_t word = 0; word < length_ / kPerWord; word += kLanes)
+        store(to + word, Operands::pack(reinterpret_cast<const Floats*>(&row_[word * kPerWord])));
     });
   }
 
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
     alignas(64) Tile<float> tile;
     const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
-    const PackedRows stack{p_.weight.codes, reader_.stride(), C::kBits * kPerWord};
+    const PackedRows stack{p_.weight.codes, reader_.stride(), decoder_.bits * kPerWord};
     multiply_wide<Floats>(
         stack.from(start, 0), batch.count, rows, length_ / kPerWord, tile,
         [&](int64_t row, int64_t first, int64_t end, PanelRow* to) {
-          decode(start + row, first / kChunkWords, end / kChunkWords, to);
+          decode(start + row, chunk_of(first), chunk_of(end), to);
         },
         [&](const Panel& panel, WideRow<Floats>* out) {
           add_panel<Operands>(panel, inputs_, batch.count, out);
@@ -49,29 +74,20 @@ class WideFloatKernel {
   }
 
  protected:
-  static constexpr int kPerWord = Operands::kPerWord, kChunkWords = C::kChunkCodes / kPerWord;
-  // In bfloat16 the column scale multiplies the weights, because a scaled activation would have to
-  // be rounded.
-  static constexpr bool kScalesWeights = kPerWord == 2;
+  static constexpr int kPerWord = Operands::kPerWord;
+  static constexpr bool kIsBfloat16 = kPerWord == 2;
 
-  HFQ_INLINE static void store_chunk(const Floats* steps, uint32_t* to) {
-    unroll<C::kSteps / kPerWord>(
-        [&](auto j) HFQ_LAMBDA { store(to + j * kLanes, Operands::pack(steps + j * kPerWord)); });
-  }
+  int64_t chunk_of(int64_t word) const { return word >> __builtin_ctz(chunk_words_); }
 
   // Fills column_scale_ in step order (see codec.h), with zeros past the last column.
   void read_column_scale(int64_t expert) {
     const int64_t columns = p_.weight.layout->columns;
     const uint8_t* stored = p_.weight.column_scale;
+    float* to = column_scale_.data();
     for (int64_t k = 0; k < columns; k += kLanes)
-      store(&row_[k],
-            stored ? read(stored, kFloat16, expert * columns + k, columns - k) : splat(1));
-    std::fill(&row_[columns], &row_[length_], 0.f);
-    for (int64_t chunk = 0; chunk < reader_.spans.chunks; ++chunk) {
-      Floats steps[C::kSteps];
-      load_steps(&row_[chunk * C::kChunkCodes], steps);
-      std::copy_n(steps, C::kSteps, &column_scale_[chunk * C::kSteps]);
-    }
+      store(to + k, stored ? read(stored, kFloat16, expert * columns + k, columns - k) : splat(1));
+    std::fill(to + columns, to + length_, 0.f);
+    to_step_order(to, length_, decoder_.steps);
   }
 
   // Writes chunks first .. end - 1 of kTileRows rows.
@@ -79,29 +95,21 @@ class WideFloatKernel {
   __attribute__((noinline)) void decode(int64_t first_row, int64_t first, int64_t end,
                                         uint32_t (*to)[RowWords]) {
     reader_.seek_chunks(first_row, first, end);
-    const Floats* column_scale = column_scale_.data();
-    const bool may_overflow = reader_.may_overflow();
-    constexpr float largest = largest_of(kBfloat16);
     for (int row = 0; row < kTileRows; ++row) {
-      decode_chunks<C>(reader_, row, first, end, [&](int64_t chunk, auto& values) HFQ_LAMBDA {
-        if constexpr (kScalesWeights) {
-          unroll<C::kSteps>([&](auto j)
-                                HFQ_LAMBDA { values[j] *= column_scale[chunk * C::kSteps + j]; });
-          if (may_overflow) {
-            unroll<C::kSteps>([&](auto j)
-                                  HFQ_LAMBDA { values[j] = clamp(values[j], -largest, largest); });
-          }
-        }
-        store_chunk(values, to[row] + (chunk - first) * kChunkWords);
-      });
+      if constexpr (kIsBfloat16)
+        decode_bfloat16_(reader_, row, first, end, column_scale_.data(), to[row]);
+      else
+        decoder_.decode(reader_, row, first, end, reinterpret_cast<float*>(to[row]), kLanes);
     }
   }
 
   const Projection p_;
+  const Decoder decoder_;
+  decltype(&decode_bfloat16<Int8Codec>) decode_bfloat16_ = nullptr;
   RowReader reader_;
+  const int chunk_words_;
   const int64_t length_;
-  Buffer<float> row_;
-  Buffer<Floats> column_scale_;
+  Buffer<float> row_, column_scale_;
   WideInputs inputs_;
 };
 

@@ -2,7 +2,8 @@
 // in integers, then scaled.
 #pragma once
 
-#include "dot.h"
+#include "byte_decoder.h"
+#include "dots.h"
 #include "projection.h"
 #include "wide.h"
 
@@ -42,17 +43,18 @@ __attribute__((noinline)) inline void add_scaled_panel(const Panel& panel,
   });
 }
 
-template <class C>
 class WideIntegerKernel {
  public:
   static constexpr int kLeastTokens = 24;
 
   WideIntegerKernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
-        readers_{{projection.weight, C::kChunkCodes, Dot::kExcess},
-                 {projection.weight, C::kChunkCodes, Dot::kExcess}},
+        decoder_(*projection.weight.layout),
+        // The instruction takes unsigned weights, so signed ones are shifted by 128.
+        readers_{{projection.weight, decoder_.chunk_codes(), is_signed() * 128},
+                 {projection.weight, decoder_.chunk_codes(), is_signed() * 128}},
         spans_(readers_[0].spans),
-        length_(spans_.chunks * C::kChunkCodes),
+        length_(spans_.chunks * decoder_.chunk_codes()),
         row_(length_),
         sums_(longest_batch * spans_.stride),
         inputs_(length_ / 4, longest_batch),
@@ -63,9 +65,7 @@ class WideIntegerKernel {
       p_.read_input(batch, token, row_.data(), length_);
       token_scales_[token] = quantize_row(row_.data(), length_);
       sum_spans(spans_, row_.data(), &sums_[token * spans_.stride]);
-      Dot::arrange(row_.data(), length_, reinterpret_cast<typename Dot::Input*>(to));
-      for (int64_t word = 0; word < length_ / 4; word += kChunkWords)
-        store_chunk(load<Dot>(to + word), to + word);
+      decoder_.pack_activations(row_.data(), length_, to);
     });
     span_sums_.set(batch.count, [&](int64_t token, uint32_t* to) {
       std::memcpy(to, &sums_[token * spans_.stride], spans_.stride * sizeof(float));
@@ -75,13 +75,16 @@ class WideIntegerKernel {
   void compute(const Batch& batch, int64_t first_row, int64_t rows) {
     alignas(64) Tile<float> tile;
     const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
-    const PackedRows stack{p_.weight.codes, readers_[0].stride(), C::kBits * 4};
+    const int64_t chunk_words = decoder_.chunk_codes() / 4;
+    const PackedRows stack{p_.weight.codes, readers_[0].stride(), decoder_.bits * 4};
     multiply_wide<Floats>(
         stack.from(start, 0), batch.count, rows, length_ / 4, tile,
         [&](int64_t row, int64_t first, int64_t end, PanelRow* to) {
           RowReader& reader = readers_[row % kWideRows / kTileRows];
-          reader.seek_chunks(start + row, first / kChunkWords, end / kChunkWords);
-          unpack(reader, first / kChunkWords, end / kChunkWords, to);
+          const int64_t first_chunk = first / chunk_words, end_chunk = end / chunk_words;
+          reader.seek_chunks(start + row, first_chunk, end_chunk);
+          decoder_.decode({reader.codes, reader.stride(), kTileRows, first_chunk, end_chunk, to[0],
+                           std::extent_v<PanelRow>, is_signed() ? 0x80808080 : 0, 0});
         },
         [&](const Panel& panel, WideRow<Floats>* out) {
           add_scaled_panel(panel, readers_, inputs_, span_sums_, batch.count, out);
@@ -93,26 +96,10 @@ class WideIntegerKernel {
   }
 
  private:
-  using Dot = IntegerDot<C>;
-  static constexpr int kChunkWords = C::kChunkCodes / 4;
-
-  // Stores a chunk lane by lane, so that each group's words are consecutive.
-  HFQ_INLINE static void store_chunk(Dot chunk, uint32_t* to) {
-    interleave(chunk.parts);
-    unroll<Dot::kParts>([&](auto p) HFQ_LAMBDA { store(to + p * kLanes, chunk.parts[p]); });
-  }
-
-  static void unpack(const RowReader& reader, int64_t first, int64_t end, PanelRow* to) {
-    const int64_t stride = reader.stride();
-    for (int row = 0; row < kTileRows; ++row) {
-      const uint8_t* codes = reader.codes + row * stride;
-      for (int64_t chunk = first; chunk < end; ++chunk) {
-        store_chunk(Dot::at(codes, chunk), to[row] + (chunk - first) * kChunkWords);
-      }
-    }
-  }
+  bool is_signed() const { return p_.weight.layout->twos_complement; }
 
   const Projection p_;
+  const ByteDecoder decoder_;
   RowReader readers_[2];
   const ScaleSpans spans_;
   const int64_t length_;

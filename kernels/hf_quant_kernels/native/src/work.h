@@ -28,13 +28,26 @@ inline void add_batches(std::vector<Batch>& batches, int64_t expert, int64_t fir
   }
 }
 
+inline std::vector<Batch> take_batches(std::vector<Batch>& batches, int64_t least_expert_tokens) {
+  std::vector<Batch> taken;
+  size_t kept = 0;
+  for (const Batch& batch : batches) {
+    if (batch.expert_tokens < least_expert_tokens)
+      batches[kept++] = batch;
+    else
+      taken.push_back(batch);
+  }
+  batches.resize(kept);
+  return taken;
+}
+
 // A task's results, before they are scaled and stored.
 template <class T>
 using Tile = T[kBatchTokens][kTaskRows];
 
 // The rows of one task. A kernel that needs another number specializes this.
 template <class Kernel>
-constexpr int kSliceRows = kTaskRows;
+inline constexpr int kSliceRows = kTaskRows;
 
 // Each thread makes a `Kernel(problem, longest batch)`. It runs `kernel.prepare(batch)` when it
 // comes to a batch, then `kernel.compute(batch, first_row, rows)` for slices of the weight's rows.
@@ -54,26 +67,11 @@ void add_kernel(Tasks& tasks, const Problem& problem, std::vector<Batch> batches
   });
 }
 
-// Gives the experts with many tokens to the Wide kernel, where the build has one, and returns the
-// other batches.
-template <class Wide, class Problem>
-std::vector<Batch> add_wide_kernel(Tasks& tasks, const Problem& problem,
-                                   const std::vector<Batch>& batches, int64_t rows) {
-  if constexpr (kHasWideKernels) {
-    std::vector<Batch> few, many;
-    for (const Batch& batch : batches)
-      (batch.expert_tokens < Wide::kLeastTokens ? few : many).push_back(batch);
-    add_kernel<Wide>(tasks, problem, std::move(many), rows);
-    return few;
-  } else {
-    return batches;
-  }
-}
-
-template <class Narrow, class Wide, class Problem>
-void add_kernels(Tasks& tasks, const Problem& problem, const std::vector<Batch>& batches,
-                 int64_t rows) {
-  add_kernel<Narrow>(tasks, problem, add_wide_kernel<Wide>(tasks, problem, batches, rows), rows);
+// Takes the experts that have at least Kernel::kLeastTokens out of `batches`, and adds their tasks.
+template <class Kernel, class Problem>
+void add_kernel_for_many(Tasks& tasks, const Problem& problem, std::vector<Batch>& batches,
+                         int64_t rows) {
+  add_kernel<Kernel>(tasks, problem, take_batches(batches, Kernel::kLeastTokens), rows);
 }
 
 // Calls f with `count`, which is 1 to Most, as a compile-time constant.

@@ -1,0 +1,189 @@
+// The *direct* kernel, which multiplies codes in the registers where it decodes them. This part is
+// the same for every codec. The inner loops, which are not, are in direct_loops.h.
+#pragma once
+
+#include <optional>
+
+#include "activations.h"
+#include "compact_tiles.h"
+#include "projection.h"
+
+namespace hfq {
+
+// A *block* is as many chunks of a row as the registers hold once they are decoded. Chunks that are
+// left over at the end of a row are each a block of their own.
+constexpr int64_t block_length(int64_t chunks_left, int block_chunks) {
+  return chunks_left >= block_chunks ? block_chunks : 1;
+}
+
+// The work of an inner loop: it adds the products of kTileRows rows and a run of tokens to `totals`.
+struct DirectTile {
+  const RowReader* reader;
+  const uint8_t* codes;
+  const float* scales;
+  int64_t scale_stride, tokens;
+  // These two go block by block, and within a block token by token. A block's steps, which scale
+  // 16-bit activations, start at `steps[first chunk * tokens]`.
+  const Words* inputs;
+  const float* steps;
+  Floats (*totals)[kTileRows];
+};
+
+// One codec with one dot (see dots.h).
+struct DirectLoops {
+  int steps, per_word, block_chunks, excess;
+  const float* units;  // of each part, by which its activations are multiplied
+  void (*for_one_token)(const DirectTile&);
+  void (*for_several_tokens)(const DirectTile&);
+};
+
+DirectLoops float_loops(const Layout& layout);
+DirectLoops pair_loops(const Layout& layout);  // not for 8-bit floats
+DirectLoops int8_loops(const Layout& layout);  // for integer weights
+
+struct DirectProduct {
+  Projection projection;
+  DirectLoops loops;
+};
+
+class DirectKernel {
+ public:
+  DirectKernel(const DirectProduct& product, int64_t longest_batch)
+      : p_(product.projection),
+        loops_(product.loops),
+        reader_(p_.weight, loops_.steps * kLanes, loops_.excess, kTaskRows),
+        chunks_(reader_.spans.chunks),
+        parts_(loops_.steps / loops_.per_word),
+        length_(chunks_ * loops_.steps * kLanes),
+        longest_run_(std::clamp<int64_t>(kRunBytes / (chunks_ * parts_ * sizeof(Words)), 8, kLongestRun)),
+        row_(length_),
+        sums_(longest_batch * reader_.spans.stride),
+        steps_(longest_batch * chunks_),
+        inputs_(longest_batch * chunks_ * parts_) {
+    if (CompactTiles::can_read(*p_.weight.layout, reader_.spans))
+      compact_.emplace(p_.weight, reader_.spans);
+  }
+
+  void prepare(const Batch& batch) {
+    run_ = ceil_div(batch.count, ceil_div(batch.count, longest_run_));
+    for (int64_t token = 0; token < batch.count; ++token) {
+      float* row = row_.data();
+      p_.read_input(batch, token, row, length_);
+      const bool is_int8 = p_.weight.layout->int8_activations;
+      token_scales_[token] = is_int8 ? quantize_row(row, length_) : 1;
+      const int64_t first = token / run_ * run_, run = std::min(run_, batch.count - first);
+      float* steps = &steps_[first * chunks_ + token - first];
+      if (loops_.per_word == 2) find_steps(!is_int8, steps, run);
+      if (reader_.has_zeros()) sum_spans(reader_.spans, row, &sums_[token * reader_.spans.stride]);
+      to_step_order(row, length_, loops_.steps);
+      pack_row(&inputs_[first * chunks_ * parts_], steps, token - first, run);
+    }
+  }
+
+  void compute(const Batch& batch, int64_t first_row, int64_t rows) {
+    alignas(64) float results[kLongestRun][kTaskRows];
+    const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
+    for (int64_t first = 0; first < batch.count; first += run_) {
+      const int64_t run = std::min(run_, batch.count - first);
+      for (int64_t row = 0, count; row < rows; row += count) {
+        count = seek(start + row, round_up(rows - row, kTileRows));
+        multiply_rows(first, run, count, &results[0][row]);
+      }
+      for (int64_t t = 0; t < run; ++t)
+        p_.write_output(batch, first + t, first_row, rows, results[t]);
+    }
+  }
+
+ private:
+  // A *run* of tokens shares each decoded block. Its activations should fit the second-level cache.
+  static constexpr int kLongestRun = 32, kRunBytes = 256 << 10;
+
+  // Writes each chunk's step, `stride` floats apart. Activations that are already whole stay so.
+  void find_steps(bool rounds, float* steps, int64_t stride) {
+    const int chunk_codes = loops_.steps * kLanes;
+    for (int64_t first = 0; first < length_; first += kSegmentColumns) {
+      const int64_t count = std::min<int64_t>(kSegmentColumns, length_ - first);
+      const float step = rounds ? round_segment(&row_[first], count) : 1;
+      for (int64_t k = 0; k < count; k += chunk_codes, steps += stride) *steps = step;
+    }
+  }
+
+  // Writes row_ as the activations of one token of a run. Its steps get the unit of the codes.
+  void pack_row(Words* inputs, float* steps, int64_t token, int64_t run) const {
+    const int parts = parts_;
+    const float *from = row_.data(), *units = loops_.units;
+    for (int64_t first = 0, count; first < chunks_; first += count) {
+      count = block_length(chunks_ - first, loops_.block_chunks);
+      Words* to = inputs + (first * run + token * count) * parts;
+      float inverse = 1;
+      if (float& step = steps[first * run]; loops_.per_word == 2)
+        inverse = step == step ? 1 / step : 0, step *= units[0];
+      for (int64_t i = 0; i < count; ++i, from += loops_.steps * kLanes, to += parts) {
+        if (loops_.per_word == 2) {
+          pack_steps<2>(from, parts, inverse, to);
+        } else if (loops_.per_word == 4) {
+          pack_steps<4>(from, parts, 1, to);
+        } else {
+          for (int j = 0; j < parts; ++j) to[j] = (Words)(load<Floats>(from + j * kLanes) * units[j]);
+        }
+      }
+    }
+  }
+
+  // Turns to as many of `rows` rows as there is room for, and returns their number.
+  int64_t seek(int64_t first, int64_t rows) {
+    if (!compact_) {
+      rows = std::min(rows, reader_.most_rows());
+      reader_.seek(first, rows);
+      return rows;
+    }
+    // The tensor's last tile is copied (see SafeRows), and should not take other tiles with it.
+    if (rows > kTileRows && first + rows >= reader_.stack_rows()) rows -= kTileRows;
+    reader_.seek_codes(first, rows);
+    compact_->seek(first, rows);
+    return rows;
+  }
+
+  // Multiplies the run that starts at token `first` by the reader's rows. Every result is summed in
+  // the same order whatever the run's length, so it does not depend on the size of the batch.
+  void multiply_rows(int64_t first, int64_t run, int64_t rows, float* out) {
+    Floats totals[kLongestRun][kTileRows];
+    const int64_t sum_stride = reader_.spans.stride;
+    const float* sums = &sums_[first * sum_stride];
+    const auto multiply = run == 1 ? loops_.for_one_token : loops_.for_several_tokens;
+    DirectTile tile{&reader_,
+                    reader_.codes,
+                    nullptr,
+                    compact_ ? compact_->table_stride() : reader_.spans.count,
+                    run,
+                    &inputs_[first * chunks_ * parts_],
+                    &steps_[first * chunks_],
+                    totals};
+    for (int64_t row = 0; row < rows; row += kTileRows, tile.codes += kTileRows * reader_.stride()) {
+      if (compact_) {
+        compact_->start(row, sums, run, totals);
+      } else {
+        for (int64_t t = 0; t < run; ++t) reader_.start_totals(row, sums + t * sum_stride, totals[t]);
+      }
+      tile.scales = compact_ ? compact_->scales() : reader_.scales(row);
+      multiply(tile);
+      for (int64_t t = 0; t < run; ++t) {
+        const Floats* each = totals[t];
+        store_four(out + t * kTaskRows + row,
+                   sum_lanes(each[0], each[1], each[2], each[3]) * token_scales_[first + t]);
+      }
+    }
+  }
+
+  const Projection p_;
+  const DirectLoops loops_;
+  RowReader reader_;
+  std::optional<CompactTiles> compact_;  // reads the scales in place of reader_, where it can
+  const int64_t chunks_, parts_, length_, longest_run_;
+  int64_t run_ = 0;  // the length of the prepared batch's runs
+  Buffer<float> row_, sums_, steps_;
+  Buffer<Words> inputs_;
+  float token_scales_[kBatchTokens];
+};
+
+}  // namespace hfq
