@@ -10,11 +10,8 @@
 
 namespace hfq {
 
-// A *block* is as many chunks of a row as the registers hold once they are decoded. Chunks that are
-// left over at the end of a row are each a block of their own.
-constexpr int64_t block_length(int64_t chunks_left, int block_chunks) {
-  return chunks_left >= block_chunks ? block_chunks : 1;
-}
+// A *run* of tokens shares each decoded chunk.
+constexpr int kLongestRun = 32;
 
 // The work of an inner loop: it adds the products of kTileRows rows and a run of tokens to `totals`.
 struct DirectTile {
@@ -22,19 +19,31 @@ struct DirectTile {
   const uint8_t* codes;
   const float* scales;
   int64_t scale_stride, tokens;
-  // These two go block by block, and within a block token by token. A block's steps, which scale
-  // 16-bit activations, start at `steps[first chunk * tokens]`.
-  const Words* inputs;
-  const float* steps;
+  const Words* inputs;  // block by block, and within a block token by token
+  const float* steps;   // of 16-bit activations: segment by segment, and then token by token
   Floats (*totals)[kTileRows];
 };
 
 // One codec with one dot (see dots.h).
 struct DirectLoops {
-  int steps, per_word, block_chunks, excess;
+  using Loop = void (*)(const DirectTile&);
+
+  int steps, per_word;
+  // A *block* of `for_any_tokens` is as many chunks as the registers hold once they are decoded.
+  // Chunks that are left over at the end of a row, and those of the other loops, are each a block.
+  int block_chunks;
+  int excess;          // that the dot adds to each code
   const float* units;  // of each part, by which its activations are multiplied
-  void (*for_one_token)(const DirectTile&);
-  void (*for_several_tokens)(const DirectTile&);
+  Loop for_one_token, for_two_tokens, for_four_tokens;  // the last two may be null
+  Loop for_any_tokens;
+
+  Loop for_tokens(int64_t count) const {
+    const Loop own = count == 1   ? for_one_token
+                     : count == 2 ? for_two_tokens
+                     : count == 4 ? for_four_tokens
+                                  : nullptr;
+    return own ? own : for_any_tokens;
+  }
 };
 
 DirectLoops float_loops(const Layout& layout);
@@ -55,10 +64,11 @@ class DirectKernel {
         chunks_(reader_.spans.chunks),
         parts_(loops_.steps / loops_.per_word),
         length_(chunks_ * loops_.steps * kLanes),
+        segments_(ceil_div(length_, kSegmentColumns)),
         longest_run_(std::clamp<int64_t>(kRunBytes / (chunks_ * parts_ * sizeof(Words)), 8, kLongestRun)),
         row_(length_),
         sums_(longest_batch * reader_.spans.stride),
-        steps_(longest_batch * chunks_),
+        steps_(longest_batch * segments_),
         inputs_(longest_batch * chunks_ * parts_) {
     if (CompactTiles::can_read(*p_.weight.layout, reader_.spans))
       compact_.emplace(p_.weight, reader_.spans);
@@ -72,7 +82,7 @@ class DirectKernel {
       const bool is_int8 = p_.weight.layout->int8_activations;
       token_scales_[token] = is_int8 ? quantize_row(row, length_) : 1;
       const int64_t first = token / run_ * run_, run = std::min(run_, batch.count - first);
-      float* steps = &steps_[first * chunks_ + token - first];
+      float* steps = &steps_[first * segments_ + token - first];
       if (loops_.per_word == 2) find_steps(!is_int8, steps, run);
       if (reader_.has_zeros()) sum_spans(reader_.spans, row, &sums_[token * reader_.spans.stride]);
       to_step_order(row, length_, loops_.steps);
@@ -95,36 +105,36 @@ class DirectKernel {
   }
 
  private:
-  // A *run* of tokens shares each decoded block. Its activations should fit the second-level cache.
-  static constexpr int kLongestRun = 32, kRunBytes = 256 << 10;
+  static constexpr int kRunBytes = 256 << 10;  // of activations, which should fit the second-level cache
 
-  // Writes each chunk's step, `stride` floats apart. Activations that are already whole stay so.
+  // Writes each segment's step, `stride` floats apart. Activations that are already whole stay so.
   void find_steps(bool rounds, float* steps, int64_t stride) {
-    const int chunk_codes = loops_.steps * kLanes;
-    for (int64_t first = 0; first < length_; first += kSegmentColumns) {
+    for (int64_t first = 0; first < length_; first += kSegmentColumns, steps += stride) {
       const int64_t count = std::min<int64_t>(kSegmentColumns, length_ - first);
-      const float step = rounds ? round_segment(&row_[first], count) : 1;
-      for (int64_t k = 0; k < count; k += chunk_codes, steps += stride) *steps = step;
+      *steps = rounds ? round_segment(&row_[first], count) : 1;
     }
   }
 
   // Writes row_ as the activations of one token of a run. Its steps get the unit of the codes.
   void pack_row(Words* inputs, float* steps, int64_t token, int64_t run) const {
-    const int parts = parts_;
-    const float *from = row_.data(), *units = loops_.units;
-    for (int64_t first = 0, count; first < chunks_; first += count) {
-      count = block_length(chunks_ - first, loops_.block_chunks);
+    const int parts = parts_, chunk_codes = loops_.steps * kLanes;
+    const int block = loops_.for_tokens(run) == loops_.for_any_tokens ? loops_.block_chunks : 1;
+    const float *row = row_.data(), *units = loops_.units;
+    float inverse = 1;
+    for (int64_t first = 0, k = 0, count; first < chunks_; first += count) {
+      count = chunks_ - first >= block ? block : 1;
       Words* to = inputs + (first * run + token * count) * parts;
-      float inverse = 1;
-      if (float& step = steps[first * run]; loops_.per_word == 2)
-        inverse = step == step ? 1 / step : 0, step *= units[0];
-      for (int64_t i = 0; i < count; ++i, from += loops_.steps * kLanes, to += parts) {
+      if (loops_.per_word == 2 && k % kSegmentColumns == 0) {
+        inverse = *steps == *steps ? 1 / *steps : 0;
+        *steps *= units[0], steps += run;
+      }
+      for (int64_t i = 0; i < count; ++i, k += chunk_codes, to += parts) {
         if (loops_.per_word == 2) {
-          pack_steps<2>(from, parts, inverse, to);
+          pack_steps<2>(row + k, parts, inverse, to);
         } else if (loops_.per_word == 4) {
-          pack_steps<4>(from, parts, 1, to);
+          pack_steps<4>(row + k, parts, 1, to);
         } else {
-          for (int j = 0; j < parts; ++j) to[j] = (Words)(load<Floats>(from + j * kLanes) * units[j]);
+          for (int j = 0; j < parts; ++j) to[j] = (Words)(load<Floats>(row + k + j * kLanes) * units[j]);
         }
       }
     }
@@ -150,14 +160,14 @@ class DirectKernel {
     Floats totals[kLongestRun][kTileRows];
     const int64_t sum_stride = reader_.spans.stride;
     const float* sums = &sums_[first * sum_stride];
-    const auto multiply = run == 1 ? loops_.for_one_token : loops_.for_several_tokens;
+    const auto multiply = loops_.for_tokens(run);
     DirectTile tile{&reader_,
                     reader_.codes,
                     nullptr,
                     compact_ ? compact_->table_stride() : reader_.spans.count,
                     run,
                     &inputs_[first * chunks_ * parts_],
-                    &steps_[first * chunks_],
+                    &steps_[first * segments_],
                     totals};
     for (int64_t row = 0; row < rows; row += kTileRows, tile.codes += kTileRows * reader_.stride()) {
       if (compact_) {
@@ -179,7 +189,7 @@ class DirectKernel {
   const DirectLoops loops_;
   RowReader reader_;
   std::optional<CompactTiles> compact_;  // reads the scales in place of reader_, where it can
-  const int64_t chunks_, parts_, length_, longest_run_;
+  const int64_t chunks_, parts_, length_, segments_, longest_run_;
   int64_t run_ = 0;  // the length of the prepared batch's runs
   Buffer<float> row_, sums_, steps_;
   Buffer<Words> inputs_;
