@@ -21,7 +21,7 @@ from hf_quant_cli.plot import by_kind
 from hf_quant_cli.texts import read_texts
 from hf_quant_kernels.choose import backend_names
 from hf_quant_kernels.formats.table import ACTIVATIONS, FAMILIES
-from hf_quant_kernels.native import bindings
+from hf_quant_kernels.native import advice, bindings
 from optimum.commands import optimum_cli
 from support.tiny import load, saved, tiny_model
 from support.words import word_tokenizer
@@ -145,10 +145,10 @@ def test_progress_bars_are_off_only_during_a_command(cli, llama):
 
 
 def test_doctor_says_when_the_kernels_have_no_threads(cli, monkeypatch):
-    assert bindings.NO_OPENMP not in cli("doctor").out
+    assert advice.no_openmp() not in cli("doctor").out
     monkeypatch.setattr(bindings.Library, "has_openmp", False)
     output = cli("doctor").out
-    assert "on 1 thread)" in output and bindings.NO_OPENMP in output
+    assert "on 1 thread)" in output and advice.no_openmp() in output
 
 
 def test_doctor(cli):

@@ -8,7 +8,7 @@ import torch
 
 from hf_quant_kernels import BackendError, Format, Layout, Request, selfcheck
 from hf_quant_kernels.choose import backend_names, choose
-from hf_quant_kernels.native import bindings
+from hf_quant_kernels.native import advice, bindings
 
 PACKAGES = ("hf-quant", "torch", "transformers", "accelerate", "triton")
 LAYOUT = Layout(Format.of("int4"), rows=64, columns=256)
@@ -26,8 +26,11 @@ def run(arguments: Namespace) -> None:
             use = ", and is used" if name == best.name else ""
             print(f"  {name:8}{f'no: {problem}' if problem else f'works{use}'}")
     library = bindings.load()
-    if not isinstance(library, str) and not library.has_openmp:
-        print(f"\n{bindings.NO_OPENMP}")
+    if not isinstance(library, str):
+        if not library.has_openmp:
+            print(f"\n{advice.no_openmp()}")
+        if isa := bindings.missing_faster_build():
+            print(f"\n{advice.missing_build(isa)}")
 
 
 def _version(package: str) -> str:

@@ -11,7 +11,7 @@ from .. import selfcheck
 from ..formats import Layout
 from ..implementation import Fault, Implementation, Kernel, Request
 from ..operations import OPERATIONS
-from . import bindings, repeats
+from . import advice, bindings, repeats
 from .calls import FLOAT_TYPES
 from .kernels import NativeKernels
 
@@ -58,7 +58,7 @@ def _loaded_library() -> bindings.Library:
 @functools.cache
 def _warn_of_one_thread() -> None:
     """Warn once. pip hides the warning that setup.py gave when it built the library this way."""
-    warnings.warn(bindings.NO_OPENMP, stacklevel=2)
+    warnings.warn(advice.no_openmp(), stacklevel=2)
 
 
 def _small_layout(layout: Layout) -> Layout:

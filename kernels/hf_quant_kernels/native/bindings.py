@@ -3,21 +3,17 @@
 import ctypes
 import functools
 import os
-import sys
+from collections.abc import Iterable
 from ctypes import c_int64
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import NamedTuple
 
+from . import advice
 from .builds import builds_for_this_machine
 from .interface import SIGNATURES, STRUCTS
 
 INTERFACE_VERSION = 5
 ISA_VARIABLE = "HF_QUANT_ISA"
-NO_OPENMP = (
-    "hf_quant's native kernels were built without OpenMP, so they run on one thread. Install a "
-    "compiler that has OpenMP (on macOS, the libomp headers), then reinstall hf-quant."
-)
 
 
 class Library(NamedTuple):
@@ -48,8 +44,9 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 
 def _path(isa: str) -> Path | None:
-    paths = (Path(__file__).with_name(f"_{isa}{suffix}") for suffix in EXTENSION_SUFFIXES)
-    return next((path for path in paths if path.exists()), None)
+    """The build's file, if it is installed. setup.py gives it this name on every platform."""
+    path = Path(__file__).with_name(f"_{isa}.so")
+    return path if path.exists() else None
 
 
 def processor_has(features: tuple[str, ...]) -> bool:
@@ -61,6 +58,13 @@ def processor_has(features: tuple[str, ...]) -> bool:
     return all(has(feature.encode()) == 1 for feature in features)
 
 
+def _ranked(names: Iterable[str]) -> list[str]:
+    """Those of the named builds that this processor can run, the best first."""
+    builds = builds_for_this_machine()
+    runnable = [isa for isa in names if processor_has(builds[isa].needs)]
+    return sorted(runnable, key=lambda isa: not processor_has(builds[isa].preferred_with))
+
+
 def runnable_builds(only: str = "") -> dict[str, Path]:
     """The installed builds that this processor can run, the one to use by default first.
 
@@ -69,9 +73,13 @@ def runnable_builds(only: str = "") -> dict[str, Path]:
     """
     builds = builds_for_this_machine()
     paths = {isa: path for isa in builds if only in ("", isa) and (path := _path(isa))}
-    runnable = [isa for isa in paths if processor_has(builds[isa].needs)]
-    runnable.sort(key=lambda isa: not processor_has(builds[isa].preferred_with))
-    return {isa: paths[isa] for isa in runnable}
+    return {isa: paths[isa] for isa in _ranked(paths)}
+
+
+def missing_faster_build() -> str | None:
+    """The best build for this processor, if it is not installed but a slower one is."""
+    ranked = _ranked(builds_for_this_machine())
+    return ranked[0] if ranked and _path(ranked[0]) is None else None
 
 
 @functools.cache
@@ -81,9 +89,7 @@ def load() -> Library | str:
         named = os.environ.get(ISA_VARIABLE, "").strip().lower()
         builds = runnable_builds(named) or runnable_builds()
         if not builds:
-            if sys.platform == "win32":
-                return "its library was not built; it needs GCC or Clang, so on Windows use WSL"
-            return "its library was not built; install GCC or Clang, then reinstall hf-quant"
+            return advice.not_built()
         isa = named or next(iter(builds))
         if isa not in builds:
             raise ValueError(
@@ -91,4 +97,4 @@ def load() -> Library | str:
             )
         return Library(isa, open_library(builds[isa]))
     except OSError as error:
-        return f"its library did not load ({error}); reinstall hf-quant"
+        return f"its library did not load ({error}); {advice.REINSTALL}"

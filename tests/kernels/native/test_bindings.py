@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_quant_kernels import Format, Layout, choose, native
-from hf_quant_kernels.native import bindings, builds, interface
+from hf_quant_kernels.native import advice, bindings, builds, interface
 from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.selfcheck import sample_arguments
 
@@ -84,7 +84,7 @@ def test_the_installed_builds_have_openmp(isa):
     assert bindings.Library(isa, bindings.open_library(BUILDS[isa])).has_openmp
 
 
-@pytest.mark.parametrize(("count", "expected"), [(1, []), (2, [bindings.NO_OPENMP])])
+@pytest.mark.parametrize(("count", "expected"), [(1, []), (2, [advice.no_openmp()])])
 def test_a_library_without_openmp_warns_once_if_threads_are_wanted(
     count, expected, threads, monkeypatch
 ):
