@@ -17,6 +17,8 @@ from .triton import TritonImplementation
 LARGEST_SIZE_CLASS = 4096
 # Larger calls are not bound: Python is a small part of their time, and their shapes are many.
 MOST_REPEATED_TOKENS = 16
+# A model spends most of its time in these operations.
+PRODUCTS = ("linear", "head", "experts")
 
 
 class Choice(NamedTuple):
@@ -46,6 +48,7 @@ repeats: dict[tuple[object, ...], Kernel | None] = {}
 # Whoever keeps a kernel must choose again once this entry is another object.
 state = {"epoch": object()}
 _reported_faults: set[str] = set()
+_reported_device_types: set[str] = set()
 
 
 def register_implementation(implementation: Implementation) -> None:
@@ -207,7 +210,25 @@ def _choose_and_warn(request: Request, backend: str) -> Implementation:
     chosen, passed_over = choose(request, backend)
     for name, reason in passed_over.items():
         _warn_of_fault(reason, f"the slower {chosen.name!r} backend in place of {name!r}")
+    if backend == "auto" and chosen is _REFERENCE and request.op in PRODUCTS:
+        _warn_of_device_without_kernels(request.device.type)
     return chosen
+
+
+def _warn_of_device_without_kernels(device_type: str) -> None:
+    """Warn once of a device that no fast backend serves. docs/devices.md has the measurement."""
+    # A CPU and a GPU have kernels, and a fault warns if they fail. Meta tensors cost nothing.
+    if device_type in ("cpu", "cuda", "meta") or device_type in _reported_device_types:
+        return
+    _reported_device_types.add(device_type)
+    warnings.warn(
+        f"hf_quant has no kernels for {device_type!r}, so its 'torch' backend decodes every weight "
+        "again for each token. On a CPU, that made a layer about 60 times slower than the native "
+        f"kernels; it has not been timed on {device_type!r}. To use those kernels, load the model "
+        'with device_map="cpu". To stay here without this warning, give HfQuantConfig '
+        'backend="torch".',
+        stacklevel=2,
+    )
 
 
 def _warn_of_fault(reason: str, replacement: str) -> None:
