@@ -37,7 +37,9 @@ PROBE = """
 #include <cstdint>
 typedef std::int32_t Vector __attribute__((vector_size(16)));
 void probe(void (*work)(Vector*)) {
+#if defined(_OPENMP)
 #pragma omp parallel
+#endif
   work(nullptr);
 }
 """

@@ -151,6 +151,17 @@ def test_doctor_says_when_the_kernels_have_no_threads(cli, monkeypatch):
     assert "on 1 thread)" in output and advice.no_openmp() in output
 
 
+def test_doctor_names_a_faster_build_that_is_not_installed(cli, monkeypatch):
+    assert "not installed, most likely" not in cli("doctor").out
+    paths = bindings.runnable_builds()
+    best = next(iter(paths))
+    if best == "baseline":
+        pytest.skip("this processor has only one build")
+    del paths[best]
+    monkeypatch.setattr(bindings, "_path", paths.get)
+    assert advice.missing_build(best) in cli("doctor").out
+
+
 def test_doctor(cli):
     cpu = cli("doctor").out.split("\n\n")[1].splitlines()
     assert cpu[0].startswith("cpu (") and "native kernels for" in cpu[0]

@@ -2,7 +2,9 @@
 
 import ctypes
 import platform
+import sys
 import warnings
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,40 @@ def test_a_build_that_is_not_preferred_can_still_be_asked_for(vendor, default, m
     assert bindings.load.__wrapped__().isa == default
     monkeypatch.setenv("HF_QUANT_ISA", "avx512_bf16")
     assert bindings.load.__wrapped__().isa == "avx512_bf16"
+
+
+@pytest.mark.parametrize(
+    ("best", "vendor", "installed", "expected"),
+    [
+        ("amx", "intel", ["avx512", "baseline"], "amx"),
+        ("avx512_bf16", "amd", ["avx512", "baseline"], "avx512_bf16"),
+        ("avx512_bf16", "intel", ["avx512", "baseline"], None),
+        ("avx2", "intel", ["avx2", "baseline"], None),
+        ("amx", "intel", ["amx", "baseline"], None),
+    ],
+)
+def test_a_missing_build_counts_only_if_it_would_be_used(
+    best, vendor, installed, expected, monkeypatch
+):
+    x86 = builds.BUILDS["x86_64"]
+    monkeypatch.setattr(bindings, "builds_for_this_machine", lambda: x86)
+    monkeypatch.setattr(bindings, "processor_has", {vendor, *x86[best].needs}.issuperset)
+    monkeypatch.setattr(bindings, "_path", dict.fromkeys(installed, BUILDS["baseline"]).get)
+    assert bindings.missing_faster_build() == expected
+
+
+@pytest.mark.parametrize(
+    ("system", "remedy"), [("linux", "g++ 9"), ("darwin", "xcode-select"), ("win32", "WSL")]
+)
+def test_an_earlier_installs_library_is_ignored_and_the_advice_fits_the_platform(
+    system, remedy, tmp_path, monkeypatch
+):
+    (tmp_path / f"_baseline{EXTENSION_SUFFIXES[0]}").symlink_to(BUILDS["baseline"])
+    monkeypatch.setattr(bindings, "__file__", str(tmp_path / "bindings.py"))
+    monkeypatch.setattr(sys, "platform", system)
+    reason = bindings.load.__wrapped__()
+    assert reason.startswith("its library was not built") and remedy in reason
+    assert bindings.missing_faster_build() is None
 
 
 def test_the_environment_forces_a_build(monkeypatch):
