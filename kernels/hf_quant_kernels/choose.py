@@ -223,7 +223,7 @@ def _warn_of_device_without_kernels(device_type: str) -> None:
     _reported_device_types.add(device_type)
     warnings.warn(
         f"hf_quant has no kernels for {device_type!r}, so its 'torch' backend decodes every weight "
-        "again for each token. On a CPU, that made a layer about 60 times slower than the native "
+        "again for each token. On a CPU, that made a layer about 50 times slower than the native "
         f"kernels; it has not been timed on {device_type!r}. To use those kernels, load the model "
         'with device_map="cpu". To stay here without this warning, give HfQuantConfig '
         'backend="torch".',
