@@ -17,15 +17,17 @@ from torch import Tensor
 
 import hf_quant
 from hf_quant import HfQuantConfig, host
-from hf_quant_cli.cache_evaluation import float_nbytes, predictions, run_through
+from hf_quant_cli.cache_evaluation import STEP, float_nbytes, predictions, run_through
 from hf_quant_cli.evaluation import per_token
 
-FLOAT, PEER = "bf16", "Transformers int4 (quanto)"
+FLOAT, PEER = "float", "Transformers int4 (quanto)"
+REORDERED = "float, in shorter steps"
 PROMPT_TOKENS, SCORED_TOKENS = 2048, 512
 # 64 steps include one encoding of a block. The peer's steps are far slower, and all alike.
 TIMED_TOKENS, PEER_TIMED_TOKENS, TURNS = 64, 4, 4
-COLOURS = ("red", "blue", "green", "black")
-THINGS = ("door", "safe", "gate", "box", "car", "tower", "boat", "desk")
+THINGS = """door safe gate box car tower boat desk garden kitchen bridge castle library hotel piano
+    truck island museum farm cellar bicycle church garage forest mirror ladder window bakery airport
+    school factory tunnel"""
 
 CacheMakers = dict[str, Callable[[], Any]]
 
@@ -75,8 +77,8 @@ def planted_text(tokenizer: Any, text: str) -> tuple[Tensor, list[tuple[list[int
     filler, numbers = iter(encode(text[:40_000])), random.Random(0)
     tokens: list[int] = []
     questions = []
-    for colour, thing in itertools.product(COLOURS, THINGS):
-        start = f"\nThe code for the {colour} {thing} is"
+    for thing in THINGS.split():
+        start = f"\nThe code for the {thing} is"
         question = encode(start)
         answer = encode(f"{start} {numbers.randrange(10_000, 100_000)}")[len(question) :]
         tokens += [*itertools.islice(filler, 8), *question, *answer, *encode(".\n")]
@@ -101,11 +103,12 @@ def loss_table(name: str, model: Any, makers: CacheMakers, text: str) -> None:
     run_through(model, first := makers[FLOAT](), prompt, keep=1)
     states = [(layer.keys, layer.values) for layer in first.layers]
     rows, expected = [], None
-    for label, make in makers.items():
+    # Other steps round a little differently, which shows how much of a KL any change would cause.
+    for label, make in (*makers.items(), (REORDERED, makers[FLOAT])):
         cache = filled(make(), states)
         share = nbytes(cache) / float_nbytes(first)
         found = sum(recalls(model, cache, *each) for each in questions)
-        actual = predictions(model, cache, scored)
+        actual = predictions(model, cache, scored, STEP // 2 if label == REORDERED else STEP)
         expected = actual if expected is None else expected
         kl, agreement = per_token(expected, actual, scored[:, None])[:2].mean(1).tolist()
         rows.append([label, share, f"{kl:.5f}", f"{agreement:.1%}", f"{found} of {len(questions)}"])
@@ -155,13 +158,14 @@ def main() -> None:
     add("--models", nargs="+", default=[SMOL, SMOL_LARGE, GRANITE], help="float or quantized")
     add("--text", type=Path, help="plain text, for the table of loss, size and recall")
     add("--contexts", nargs="*", type=int, default=[4096], help="for the table of speeds")
+    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     add("--no-peer", action="store_true", help="leave out Transformers' quantized cache")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(machine())
     for name in arguments.models:
-        model = load(name, HfQuantConfig(backend="native"))
+        model = load(name, HfQuantConfig(backend="native"), getattr(torch, arguments.dtype))
         makers = cache_makers(model.config, not arguments.no_peer)
         if arguments.text:
             loss_table(name, model, makers, arguments.text.read_text(encoding="utf-8"))

@@ -189,11 +189,11 @@ class _BesideState(QuantizedLayer):
         super().reorder_cache(beam_idx)
 
 
-class QuantizedHybridLayer(_BesideState, LinearAttentionAndFullAttentionLayer):
+class QuantizedHybridLayer(_BesideState, LinearAttentionAndFullAttentionLayer):  # type: ignore[misc]
     pass
 
 
-class QuantizedHybridSlidingLayer(
+class QuantizedHybridSlidingLayer(  # type: ignore[misc]
     _BesideState, QuantizedSlidingLayer, LinearAttentionAndSlidingWindowAttentionLayer
 ):
     pass

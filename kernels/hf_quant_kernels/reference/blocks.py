@@ -95,10 +95,11 @@ STEPS: dict[str, Kernel] = {
     "projections": projections,
     "rotary_append": attention.rotary_append,
     "attention": attention.attention,
-    "coded_attention": attention.coded_attention,
     "gated_mlp": gated_mlp,
     "moe_block": moe_block,
 }
+# With a quantized cache, this one takes the place of "attention".
+_ALL_STEPS: dict[str, Kernel] = {**STEPS, "coded_attention": attention.coded_attention}
 
 
 def decoder_layers(
@@ -106,7 +107,7 @@ def decoder_layers(
     layers: Sequence[DecoderLayer],
     positions: Sequence[Positions],
     spans: Iterable[CacheSpan],
-    step: Callable[[str], Kernel] = STEPS.__getitem__,
+    step: Callable[[str], Kernel] = _ALL_STEPS.__getitem__,
 ) -> Tensor:
     """Run x [batch, tokens, width] through the layers, which add keys and values to `spans`.
 

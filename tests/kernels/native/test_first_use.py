@@ -26,7 +26,7 @@ from support.random_blocks import Maker
 
 INT4 = Format.of("int4", column_scale=True)
 CPU = torch.device("cpu")
-FUSED = [*STEPS, "float_linear", "decoder_layers"]
+FUSED = [*STEPS, "coded_attention", "float_linear", "decoder_layers"]
 WITHOUT_LAYOUT = ["quant_gmm", "fit_grids", *FUSED]
 
 
@@ -219,6 +219,8 @@ FUSED_FAULTS = [
     *(("attention", 3, path) for path in ("soft_cap", "sinks.data")),
     *(("attention", 4, path) for path in ("mask.data", "is_causal")),
     ("attention", 4, "is_causal", range(17, 4096)),
+    *(("coded_attention", 5, "coded.head_stride", each) for each in (range(17), range(17, 4096))),
+    ("coded_attention", 4, "mask.data"),
     ("gated_mlp", 1, "down.bias.data"),
     *(("moe_block", 1, f"router.{each}") for each in ("normalizes", "uses_sigmoid")),
     *(("moe_block", 1, f"router.{each}") for each in ("choice_bias.data", "groups")),
@@ -234,7 +236,8 @@ FUSED_FAULTS = [
 def test_a_broken_fused_kernel_is_not_used(fault, spoil):
     """The check is most lenient in bfloat16."""
     op, *where = fault
-    spoil("hfq_projections" if op == "float_linear" else f"hfq_{op}", cleared(*where))
+    shared = {"float_linear": "projections", "coded_attention": "attention"}
+    spoil(f"hfq_{shared.get(op, op)}", cleared(*where))
     assert_fault(request_for(op, torch.bfloat16))
 
 

@@ -106,6 +106,26 @@ class Case {
             strided(type, batch, heads.key_heads, length, value_size), length};
   }
 
+  // Random codes, whose numbers lie within about -1 to 1. The span may be empty.
+  CodedSpan coded(const Heads& heads, int64_t value_size) {
+    const int64_t bits = any_of({4, 8}), blocks = any_of({1, 2, 4, 5, 9});
+    const int64_t grid_bytes = 2 * hfq::size_of(type), count = batch * heads.key_heads * blocks;
+    const int64_t key_bytes = heads.size * (grid_bytes + 8 * bits);
+    const int64_t bytes = key_bytes + 64 * grid_bytes + value_size * 8 * bits, words = bytes / 4;
+    std::vector<uint8_t>& memory = memory_.emplace_back(count * bytes);
+    for (uint8_t& byte : memory) byte = uint8_t(pick(0, 255));
+    for (int64_t matrix = 0; matrix < 2 * count; ++matrix) {
+      const Values grids{&memory[matrix / 2 * bytes + matrix % 2 * key_bytes], type};
+      const int64_t rows = matrix % 2 ? 64 : heads.size;
+      for (int64_t row = 0; row < rows; ++row) {
+        scalar::set(grids, row, pick(1, 8) / 4. / (1 << bits));
+        scalar::set(grids, rows + row, pick(-8, 0) / 8.);
+      }
+    }
+    return {reinterpret_cast<const uint32_t*>(memory.data()), heads.key_heads * blocks * words,
+            blocks * words, words, bits, pick(0, 1) * pick(0, 64 * blocks), 64 * blocks};
+  }
+
   Positions positions(const Heads& heads, int64_t length) {
     const int64_t size = 2 * pick(0, heads.size / 2), batches = pick(0, 1) ? batch : 1;
     return {strided(any_type(), batches, 1, tokens, size),
@@ -227,16 +247,18 @@ void check_rotary_append() {
   }
 }
 
-void check_attention(int64_t tokens, int64_t largest_size) {
+void check_attention(int64_t tokens, int64_t largest_size, bool has_codes = false) {
   Case c(any_type(), pick(1, 2), tokens);
-  const Heads heads = c.heads(pick(1, largest_size));
-  const int64_t value_size = pick(1, largest_size);
+  const auto any_size = [&] { return hfq::round_up(pick(1, largest_size), has_codes ? 8 : 1); };
+  const Heads heads = c.heads(any_size());
+  const int64_t value_size = any_size();
   const int64_t length = std::max(tokens, any_of<int64_t>({1, 63, 64, 65, 127, 128, 129, 259}));
   const Rows rows = c.rows(pick(0, 1) ? c.type : kFloat32, value_size, heads.query_heads * value_size);
   const Strided query = c.strided(Type(rows.x.type), c.batch, heads.query_heads, tokens, heads.size);
   const Scoring scoring = c.scoring(heads);
-  const Positions where = c.positions(heads, length);
-  const LayerCache cache = c.cache(heads, value_size, length);
+  LayerCache cache = c.cache(heads, value_size, length);
+  if (has_codes) cache.coded = c.coded(heads, value_size);
+  const Positions where = c.positions(heads, cache.coded.end - cache.coded.first + length);
   const Row exact = for_each_row(rows, [&](int64_t row, Row) {
     const scalar::Token token = scalar::token_of(rows, row);
     Row joined;
@@ -298,6 +320,8 @@ void check_blocks() {
   for (int i = 0; i < 40; ++i) check_attention(any_of({1, 1, 2, 3, 7}), 140);
   for (int i = 0; i < 20; ++i) check_attention(any_of({16, 17, 17, 70}), 20);
   for (int i = 0; i < 6; ++i) check_attention(any_of({17, 40}), 140);
+  for (int i = 0; i < 24; ++i) check_attention(any_of({1, 1, 1, 2, 3}), 136, true);
+  for (int i = 0; i < 8; ++i) check_attention(any_of({16, 17, 17}), 24, true);
   for (Type type : {kFloat32, kFloat16, kBfloat16}) {
     for (int64_t tokens : {1, 1, 1, 5, 16, 17}) check_layers({type, pick(1, 3), tokens});
     check_layers({type, 23, 17});  // more rows than one piece holds

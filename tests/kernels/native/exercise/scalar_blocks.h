@@ -154,6 +154,30 @@ inline Row rotary_append(Row qkv, const Heads& heads, const Positions& where,
   return qkv.resize(queries), qkv;
 }
 
+// A key or a value of a cache, whether it is held as codes or as floats.
+inline Row cached(const LayerCache& cache, bool is_key, int64_t batch, int64_t head, int64_t position,
+                  int64_t key_size, int64_t value_size) {
+  const CodedSpan& span = cache.coded;
+  const int64_t size = is_key ? key_size : value_size, type = cache.keys.type;
+  position += span.first;
+  if (position >= span.end)
+    return get_row(at(is_key ? cache.keys : cache.values, batch, head, position - span.end), 0, size);
+  const int64_t grid_bits = 16 * hfq::size_of(Type(type)), per_word = 32 / span.bits;
+  const uint32_t* matrix = span.blocks + batch * span.batch_stride + head * span.head_stride +
+                           position / 64 * span.block_stride;
+  if (!is_key) matrix += key_size * (grid_bits + 64 * span.bits) / 32;
+  const int64_t rows = is_key ? key_size : 64, columns = is_key ? 64 : value_size;
+  const Values grids{const_cast<uint32_t*>(matrix), type};
+  Row decoded(size);
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t row = is_key ? i : position % 64, column = is_key ? position % 64 : i;
+    const uint32_t word = matrix[rows * grid_bits / 32 + row / per_word * columns + column];
+    const uint32_t code = (word >> row % per_word * span.bits) % (1 << span.bits);
+    decoded[i] = code * get(grids, row) + get(grids, rows + row);
+  }
+  return decoded;
+}
+
 inline Row attention(const Row& query, const Heads& heads, const Scoring& scoring,
                      const Positions& where, const LayerCache& cache, Token token,
                      int64_t value_size) {
@@ -162,8 +186,9 @@ inline Row attention(const Row& query, const Heads& heads, const Scoring& scorin
     const int64_t key_head = head / (heads.query_heads / heads.key_heads);
     Row sum(value_size);
     double total = scoring.sinks.data ? std::exp(get(scoring.sinks, head)) : 0;
-    for (int64_t key = 0; key < cache.length - (where.is_causal ? token.later : 0); ++key) {
-      const Row k = get_row(at(cache.keys, token.batch, key_head, key), 0, heads.size);
+    const int64_t length = cache.coded.end - cache.coded.first + cache.length;
+    for (int64_t key = 0; key < length - (where.is_causal ? token.later : 0); ++key) {
+      const Row k = cached(cache, true, token.batch, key_head, key, heads.size, value_size);
       double score = std::inner_product(k.begin(), k.end(), &query[head * heads.size], 0.);
       score *= scoring.scale;
       if (scoring.soft_cap) score = scoring.soft_cap * std::tanh(score / scoring.soft_cap);
@@ -172,7 +197,8 @@ inline Row attention(const Row& query, const Heads& heads, const Scoring& scorin
         score += where.mask.type == kInt8 ? std::log(entry) : entry;
       }
       total += std::exp(score);
-      add(sum, std::exp(score), get_row(at(cache.values, token.batch, key_head, key), 0, value_size));
+      add(sum, std::exp(score),
+          cached(cache, false, token.batch, key_head, key, heads.size, value_size));
     }
     for (double value : sum) out.push_back(total ? value / total : 0);
   }
