@@ -38,6 +38,9 @@ def require_generating_model(model: nn.Module, settings: HfQuantConfig) -> None:
     submodels = (each for _, each in host.submodels(model))
     if not any(host.takes_argument(each, host.cache_argument(each)) for each in submodels):
         raise CacheRefusal(model_name(outermost.config), "it takes no cache")
+    if not any(map(host.uses_attention_interface, model.modules())):
+        reason = "it does not use Transformers' attention interface"
+        raise CacheRefusal(model_name(outermost.config), reason)
 
 
 @host.CACHE_PATCHES.wraps("GenerationMixin._prepare_cache_for_generation")

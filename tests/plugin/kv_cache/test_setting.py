@@ -129,6 +129,7 @@ def test_bad_arguments(model):
         ("deepseek_v32", AutoModelForCausalLM, "its cache has layers of the class"),
         ("minimax", AutoModelForCausalLM, "does not generate with Transformers' dynamic cache"),
         ("openai-gpt", AutoModelForCausalLM, "it takes no cache"),
+        ("bloom", AutoModelForCausalLM, "does not use Transformers' attention interface"),
     ],
 )
 def test_a_structure_is_refused_before_quantizing(model_type, auto, reason, tmp_path):
@@ -157,11 +158,10 @@ def assert_refused_before_the_first_token(model, message, **options):
     ],
 )
 def test_a_model_whose_attention_cannot_read_codes(model_type, changes, reason):
-    model = packed(lively_model(model_type, **changes), kv_cache="int4")
+    model = lively_model(model_type, **changes)
     assert_refused_before_the_first_token(
-        model, f"cannot serve this {model_type} model: .*{reason}"
+        model, f"cannot serve this {model_type} model: .*{reason}", **with_cache(model)
     )
-    assert format_of(model, cache_implementation="dynamic") is None
 
 
 def test_another_attention_implementation(model, monkeypatch):
