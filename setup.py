@@ -5,13 +5,16 @@ cannot be built the install still succeeds, and hf_quant says so at first use. A
 for other people sets HF_QUANT_REQUIRE_NATIVE=1, which turns each such loss into an error.
 """
 
+import itertools
 import os
 import platform
 import runpy
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -20,6 +23,7 @@ from setuptools.errors import BaseError, CCompilerError, CompileError
 
 NATIVE = Path("kernels/hf_quant_kernels/native")
 BUILDS = runpy.run_path(str(NATIVE / "builds.py"))
+PREFIX = "hf_quant_kernels.native._"
 IS_REQUIRED = os.environ.get("HF_QUANT_REQUIRE_NATIVE") == "1"
 
 if sys.platform == "darwin":
@@ -46,10 +50,6 @@ void probe(void (*work)(Vector*)) {
 
 
 class BuildNative(build_ext):
-    def initialize_options(self) -> None:
-        super().initialize_options()
-        self.parallel = True  # one file takes most of a build's time, so the builds run together
-
     def get_ext_filename(self, fullname: str) -> str:
         """The name has no Python version, as any Python loads it. bindings.py expects this name."""
         return os.path.join(*fullname.split(".")) + ".so"
@@ -63,28 +63,27 @@ class BuildNative(build_ext):
         super().run()
 
     def build_extensions(self) -> None:
-        supported = []
-        for extension in self.extensions:
-            if self._accepts(extension.extra_compile_args, []):
-                supported.append(extension)
+        units = {}
+        for isa, build in BUILDS["builds_for_this_machine"]().items():
+            if self._accepts(build.flags, []):
+                units[PREFIX + isa] = BUILDS["units"](build.flags, NATIVE / "src")
             else:
-                self._do_without(extension.name)
-        self.extensions = supported
-        if not supported:
-            return
-        if self._accepts([*BUILDS["COMMON_FLAGS"], *OPENMP_COMPILE], OPENMP_LINK):
-            for extension in supported:
-                extension.extra_compile_args += OPENMP_COMPILE
-                extension.extra_link_args += OPENMP_LINK
-        else:
+                self._do_without(PREFIX + isa)
+        self.extensions = [extension for extension in self.extensions if extension.name in units]
+        self._openmp_compile, self._openmp_link = OPENMP_COMPILE, OPENMP_LINK
+        if units and not self._accepts(OPENMP_COMPILE, OPENMP_LINK):
             self._do_without("OpenMP")
-        super().build_extensions()
+            self._openmp_compile, self._openmp_link = [], []
+        # Builds share units, so each distinct one is compiled once, the largest first.
+        distinct = sorted({*itertools.chain(*units.values())}, key=lambda unit: -len(unit.sources))
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = {unit: pool.submit(self._compile, unit, folder) for unit in distinct}
+            self._jobs = {name: [jobs[unit] for unit in own] for name, own in units.items()}
+            super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
-        target = self.get_ext_fullpath(extension.name)
-        self._build(
-            extension.sources, target, extension.extra_compile_args, extension.extra_link_args
-        )
+        objects = [job.result() for job in self._jobs[extension.name]]
+        self._link(objects, self.get_ext_fullpath(extension.name), self._openmp_link)
 
     def _do_without(self, missing: str) -> None:
         problem = f"the C++ compiler is absent, or does not support {missing}"
@@ -92,28 +91,26 @@ class BuildNative(build_ext):
             raise CompileError(f"HF_QUANT_REQUIRE_NATIVE is set, but {problem}")
         self.warn(f"{problem}; going on without it")
 
-    def _accepts(self, compile_flags: list[str], link_flags: list[str]) -> bool:
+    def _accepts(self, compile_flags: Sequence[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cpp")
             source.write_text(PROBE)
+            options = [*BUILDS["COMMON_FLAGS"], *compile_flags]
             try:
-                self._build([str(source)], f"{source}.so", compile_flags, link_flags)
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=options)
+                self._link(objects, f"{source}.so", link_flags)
             except (BaseError, CCompilerError):
                 return False
         return True
 
-    def _build(
-        self, sources: list[str], target: str, compile_flags: list[str], link_flags: list[str]
-    ) -> None:
-        # Every build compiles the same files, so each needs its own folder for their objects.
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-            objects = pool.map(
-                lambda each: self.compiler.compile([each], folder, extra_postargs=compile_flags)[0],
-                sources,
-            )
-            self.compiler.link_shared_object(
-                list(objects), target, extra_postargs=link_flags, target_lang="c++"
-            )
+    def _compile(self, unit: Any, folder: str) -> str:
+        # Units of different builds end in the same source, so each needs a folder of its own.
+        source, own_folder = str(unit.sources[-1]), tempfile.mkdtemp(dir=folder)
+        options = [*unit.options(), *self._openmp_compile]
+        return self.compiler.compile([source], own_folder, extra_postargs=options)[0]
+
+    def _link(self, objects: list[str], target: str, flags: list[str]) -> None:
+        self.compiler.link_shared_object(objects, target, extra_postargs=flags, target_lang="c++")
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -126,12 +123,11 @@ setup(
     cmdclass={"build_ext": BuildNative, "bdist_wheel": WheelForAnyPython},
     ext_modules=[
         Extension(
-            f"hf_quant_kernels.native._{isa}",
+            PREFIX + isa,
             sources=sorted(path.as_posix() for path in NATIVE.glob("src/*.cpp")),
             depends=sorted(path.as_posix() for path in NATIVE.glob("src/*.h")),
-            extra_compile_args=[*BUILDS["COMMON_FLAGS"], *build.flags],
             optional=not IS_REQUIRED,
         )
-        for isa, build in BUILDS["builds_for_this_machine"]().items()
+        for isa in BUILDS["builds_for_this_machine"]()
     ],
 )

@@ -12,7 +12,7 @@ from support.processes import run
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the compilers wrap g++")
 
-NATIVE = Path("kernels/hf_quant_kernels/native")
+ROOT, NATIVE = Path(__file__).parents[1], Path("kernels/hf_quant_kernels/native")
 FILES = {
     "pyproject.toml": """
 [project]
@@ -22,11 +22,10 @@ version = "1"
 hf_quant_kernels = "kernels/hf_quant_kernels"
 """,
     NATIVE.parent / "__init__.py": "",
-    NATIVE / "builds.py": """
-from types import SimpleNamespace as Build
-COMMON_FLAGS = ["-std=c++17"]
+    NATIVE / "builds.py": (ROOT / NATIVE / "builds.py").read_text()
+    + """
 def builds_for_this_machine():
-    return {"new": Build(flags=["-DNEW"]), "baseline": Build(flags=[])}
+    return {"new": Build(("-DNEW",)), "baseline": Build()}
 """,
     NATIVE / "src/library.cpp": """
 #if defined(NEW) && defined(BROKEN)
@@ -35,7 +34,7 @@ def builds_for_this_machine():
 #ifndef _OPENMP
 #define _OPENMP 0
 #endif
-extern "C" int has_openmp() { return _OPENMP > 0; }
+extern "C" __attribute__((visibility("default"))) int has_openmp() { return _OPENMP > 0; }
 """,
 }
 
@@ -45,7 +44,7 @@ def project(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    shutil.copy(Path(__file__).parents[1] / "setup.py", tmp_path)
+    shutil.copy(ROOT / "setup.py", tmp_path)
     return tmp_path
 
 
@@ -98,6 +97,15 @@ def test_an_install_does_without_what_fails_and_compiles_nothing_twice(
     _, calls = build(project, **compiler)
     assert libraries_in_wheel(project) == libraries
     assert calls.count("src/library.cpp") == 2
+
+
+def test_builds_of_one_width_share_the_sources_that_they_compile_alike(project):
+    with (project / NATIVE / "builds.py").open("a") as builds:
+        builds.write('_PER_BUILD_FLAGS = ("-DNEW",)')
+    (project / NATIVE / "src/cpu.cpp").write_text("")
+    _, calls = build(project)
+    assert libraries_in_wheel(project) == {"_new.so": True, "_baseline.so": True}
+    assert (calls.count("src/library.cpp"), calls.count("src/cpu.cpp")) == (1, 2)
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,8 @@ class Operation(NamedTuple):
     # on every new row: an older backend from another package cannot know to refuse it.
     opt_in: bool = False
     # The tokens, for each expert, that the CPU's first-use check tries; variants get the first. The
-    # native products have separate code for a few tokens, for one, and for many.
-    checked_tokens: tuple[int, ...] = (7, 1, 3, 140)
+    # native products have separate code for one token, two, four, a few, and many.
+    checked_tokens: tuple[int, ...] = (7, 1, 2, 3, 4, 140)
 
 
 def _fused(name: str, reference: Kernel, *variants: Mapping[str, Any]) -> Operation:

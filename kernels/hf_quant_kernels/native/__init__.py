@@ -11,9 +11,13 @@ from .. import selfcheck
 from ..formats import Layout
 from ..implementation import Fault, Implementation, Kernel, Request
 from ..operations import OPERATIONS
-from . import advice, bindings, repeats
+from . import advice, bindings, handover, repeats
 from .calls import FLOAT_TYPES
+from .handover import HandingKernels, Handover
 from .kernels import NativeKernels
+
+# These run their products inside the library, where PyTorch's cannot take over.
+FUSED_PRODUCTS = ("experts_block", "gated_mlp", "moe_block", "decoder_layers")
 
 
 class NativeImplementation(Implementation):
@@ -30,16 +34,24 @@ class NativeImplementation(Implementation):
         library = bindings.load()
         if isinstance(library, str):
             return Fault(library)
+        op, dtype = request.op, request.dtype
         layout = request.layout and _small_layout(request.layout)
-        return _first_use_check(
-            library, Request(request.op, request.device, request.dtype, 1, layout)
-        )
+        if handed := _handover_for(library, request):
+            if op in FUSED_PRODUCTS:
+                return "its products hand so many tokens to PyTorch's on this processor"
+            decoding = Request("dequantize", request.device, handed.dtype, 1, layout)
+            if fault := _first_use_check(library, decoding):
+                return fault
+        return _first_use_check(library, Request(op, request.device, dtype, 1, layout))
 
     def kernel(self, request: Request) -> Kernel:
         library = _loaded_library()
         if not library.has_openmp and torch.get_num_threads() > 1:
             _warn_of_one_thread()
-        return getattr(NativeKernels(library.functions), request.op)
+        kernels = NativeKernels(library.functions)
+        if handed := _handover_for(library, request):
+            return getattr(HandingKernels(kernels, handed), request.op)
+        return getattr(kernels, request.op)
 
     def bind(self, request: Request, *example: Any) -> Kernel | None:
         binder = repeats.BINDERS.get(request.op)
@@ -55,6 +67,17 @@ def _loaded_library() -> bindings.Library:
     return library
 
 
+def _handover_for(library: bindings.Library, request: Request) -> Handover | None:
+    """The handover, if a matrix of this request gets enough tokens for it, on average."""
+    if request.op not in FUSED_PRODUCTS and not hasattr(HandingKernels, request.op):
+        return None
+    layout, handed = request.layout, handover.on_this_machine(library.isa, request.dtype)
+    if handed is None or (layout and layout.format.activations == "int8"):
+        return None
+    tokens = request.rows / ((layout and layout.experts) or 1)
+    return handed if tokens > handed.most_kept_tokens else None
+
+
 @functools.cache
 def _warn_of_one_thread() -> None:
     """Warn once. pip hides the warning that setup.py gave when it built the library this way."""
@@ -64,7 +87,8 @@ def _warn_of_one_thread() -> None:
 def _small_layout(layout: Layout) -> Layout:
     """The layout that stands for all of this format in the check. It fills no tile or vector."""
     fmt = layout.format
-    columns = 200 if fmt.group_size > 256 else max(200, 3 * fmt.group_size)
+    # The kernels take whole stretches of 256 columns in one way, and the rest in another.
+    columns = 328 if fmt.group_size > 256 else max(328, 3 * fmt.group_size)
     return Layout(fmt, rows=18, columns=columns, experts=layout.experts and 2)
 
 

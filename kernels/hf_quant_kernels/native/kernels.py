@@ -60,15 +60,14 @@ class NativeKernels(NativeBlockKernels):
         return out
 
     def embedding(self, ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-        return self._decode(weight, ids, (len(ids), weight.layout.columns), dtype)
+        out = weight.qweight.new_empty((len(ids), weight.layout.columns), dtype=dtype)
+        return self.decode_into(out, weight, ids)
 
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-        return self._decode(weight, None, weight.layout.shape, dtype)
+        return self.decode_into(weight.qweight.new_empty(weight.layout.shape, dtype=dtype), weight)
 
-    def _decode(
-        self, weight: PackedWeight, ids: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
-        out = weight.qweight.new_empty(shape, dtype=dtype)
+    def decode_into(self, out: Tensor, weight: PackedWeight, ids: Tensor | None = None) -> Tensor:
+        """Fill the contiguous `out` with the rows that `ids` name, or else with the first rows."""
         rows = out.shape[:-1].numel()
         check(
             self._library.hfq_decode(
@@ -76,7 +75,7 @@ class NativeKernels(NativeBlockKernels):
                 address(ids),
                 rows,
                 out.data_ptr(),
-                TYPES[dtype],
+                TYPES[out.dtype],
                 threads(),
             )
         )

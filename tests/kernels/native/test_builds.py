@@ -55,22 +55,22 @@ def exercise(folder, flags, compiler="g++", launcher=(), openmp=None, sanitizers
     `openmp` is the runtime to link, as an option or a source file. Without it there is one thread.
     The `sanitizers` options apply to the library alone, as they would only slow the checks down.
     """
-    flags = [*builds.COMMON_FLAGS, "-O1", "-fno-tree-vectorize", *flags, f"-I{SOURCES}"]
+    flags = ("-O1", "-fno-tree-vectorize", *flags, f"-I{SOURCES}")
     compile_only, runtime = (["-c", "-fopenmp"], [openmp]) if openmp else (["-c"], [])
 
-    def build(source):
+    def build(unit):
+        source = unit.sources[-1]
         target = folder / f"{source.parent.name}_{source.stem}.o"
-        options = [*flags, *(sanitizers if source.parent == SOURCES else ()), *compile_only]
-        subprocess.run([compiler, *options, source, "-o", target], check=True)
+        options = [*unit.options(), *(sanitizers if source.parent == SOURCES else ())]
+        subprocess.run([compiler, *options, *compile_only, source, "-o", target], check=True)
         return target
 
-    sources = sorted(SOURCES.glob("*.cpp"), reverse=True)  # the slow products start early
-    sources += [EXERCISE / f"{name}.cpp" for name in ("blocks", "products", "main")]
+    checks = tuple(EXERCISE / f"{name}.cpp" for name in ("blocks", "products", "main"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(build, sources))
+        objects = list(pool.map(build, [*builds.units(flags, SOURCES), builds.Unit(flags, checks)]))
     program = folder / "exercise"
-    link = [compiler, *flags, *sanitizers, *objects, *runtime, "-pthread", "-o", program]
-    subprocess.run(link, check=True)
+    link = [compiler, *builds.COMMON_FLAGS, *flags, *sanitizers, *objects, *runtime, "-pthread"]
+    subprocess.run([*link, "-o", program], check=True)
     result = subprocess.run([*launcher, program], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     summary = re.fullmatch(r"[1-9]\d* checks passed on (\d+) lanes\n", result.stdout)
@@ -83,6 +83,20 @@ def without_random_addresses():
     launcher = ["setarch", platform.machine(), "--addr-no-randomize"]
     is_allowed = shutil.which("setarch") and subprocess.run([*launcher, "true"]).returncode == 0
     return launcher if is_allowed else []
+
+
+def test_no_source_that_builds_share_depends_on_what_tells_them_apart():
+    """It would silently lack its kernels, or disagree with another source about a layout."""
+
+    def headers(source):
+        names = re.findall(r'#include "(.*)"', source.read_text())
+        return {*names, *(header for name in names for header in headers(SOURCES / name))}
+
+    def users(header):
+        return {source.name for source in SOURCES.glob("*.cpp") if header in headers(source)}
+
+    assert users("extensions.h") | {"cpu.cpp"} == set(builds.PER_BUILD_SOURCES)
+    assert users("integer_dots.h") == set(builds.INTEGER_SOURCES)
 
 
 def test_the_fastest_build_under_the_address_sanitizer(tmp_path):
@@ -131,7 +145,7 @@ def test_clang_compiles_the_parallel_regions(tmp_path):
 @needs(ARM_COMPILER, ARM_EMULATOR)
 @pytest.mark.parametrize("isa", builds.BUILDS["aarch64"])
 def test_neon_under_an_emulator(isa, tmp_path):
-    """The builds differ only in dot.h's product of bytes, so one of them has all the codecs."""
+    """The builds differ only in integer_dots.h's product of bytes, so one of them has all the codecs."""
     flags = [*builds.BUILDS["aarch64"][isa].flags, "-static"]
     flags += TWO_CODECS if isa == "baseline" else []
     assert exercise(tmp_path, flags, ARM_COMPILER, [ARM_EMULATOR]) == 4

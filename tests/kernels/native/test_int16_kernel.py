@@ -1,4 +1,4 @@
-"""Products of a bfloat16 model's integer weights, whose activations are rounded to 16 bits."""
+"""Products of a bfloat16 model's integer and small float weights, whose activations are rounded to 16 bits."""
 
 import functools
 
@@ -18,6 +18,9 @@ FORMATS = [
     for size, symmetric in ((64, False), (16, True), (-1, True))
 ]
 FORMATS += [compact("int3", 16), compact("int8", 96), compact()]
+FORMATS += [
+    Format.of(name) for name in ("mxfp4", "fp6_e3m2", "fp6_e2m3", "mxfp6_e3m2", "mxfp6_e2m3")
+]
 # The other builds do not have this kernel.
 pytestmark = pytest.mark.parametrize(
     "isa", [isa for isa in BUILDS if isa.startswith(("amx", "avx"))]
@@ -85,7 +88,8 @@ def test_a_result_does_not_depend_on_the_number_of_tokens(fmt, isa):
     """On AMX it changes once, as the matrix unit takes over and sums in another order."""
     x, weight, most = activations(1000), make(fmt, 5), most_tokens(isa, fmt)
     alone, together = (multiply(isa, x[:most], weight, tokens) for tokens in (1, most))
-    assert torch.equal(alone, together) == (isa != "amx" or fmt.group_size == 16)
+    uses_amx = isa == "amx" and fmt.group_size != 16 and not fmt.element.is_float
+    assert torch.equal(alone, together) != uses_amx
     assert relative_error(alone, together) < 1e-6
     for tokens in range(2, most):
         expected = alone if tokens < LEAST_AMX_TOKENS else together
@@ -103,6 +107,17 @@ def test_no_activation_moves_by_more_than_its_segments_largest_over_32639(isa):
     moved = multiply(isa, x, identity) - x
     for segment, change in zip(x.split(SEGMENT, 1), moved.split(SEGMENT, 1), strict=True):
         assert (change.abs().amax(1) <= segment.abs().amax(1) / 32639).all()
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "fp6_e3m2", "fp6_e2m3"])
+def test_every_small_float_is_decoded_exactly_in_every_place(weights, isa):
+    weight = make(Format.of(weights), 1024)
+    assert all(
+        len(column.unique()) == len(weight.values().unique())
+        for column in weight.values().flatten(1).T[:COLUMNS]
+    )
+    for tokens in (1, 5):
+        assert torch.equal(multiply(isa, torch.eye(COLUMNS), weight, tokens), weight.decode().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -41,13 +41,13 @@ inline float quantize_row(float* x, int64_t length) {
   return scale;
 }
 
-// Writes the sum of `values` over each scale span to `sums`, then zeros up to `spans.stride`.
-inline void sum_spans(const ScaleSpans& spans, const float* values, float* sums) {
+// Writes each scale span's sum of `values`, times `factor`, then zeros up to `spans.stride`.
+inline void sum_spans(const ScaleSpans& spans, const float* values, float* sums, float factor = 1) {
   for (int64_t span = 0; span < spans.count; ++span) {
     Floats total{};
     for (int64_t k = 0; k < spans.size; k += kLanes)
       total += load<Floats>(values + span * spans.size + k);
-    sums[span] = sum_lanes(total);
+    sums[span] = sum_lanes(total) * factor;
   }
   std::fill(sums + spans.count, sums + spans.stride, 0.f);
 }
@@ -64,13 +64,13 @@ HFQ_INLINE void with_steps(int steps, F&& f) {
 void to_step_order(float* x, int64_t length, int steps);
 
 // Packs a chunk that is in step order into `parts` vectors of whole numbers, PerWord to a word, as
-// a dot of that width decodes the codes (see dots.h). `factor` makes the numbers whole.
+// a dot of that width decodes the codes (see direct_loops.h). `factor` makes the numbers whole.
 template <int PerWord>
 HFQ_INLINE void pack_steps(const float* from, int parts, float factor, Words* to) {
   constexpr int kBits = 32 / PerWord;
   for (int part = 0; part < parts; ++part) {
     Words packed{};
-    HFQ_UNROLLED for (int i = 0; i < PerWord; ++i) {
+    HFQ_UNROLLED(i, PerWord) {
       const Floats values = load<Floats>(from + (part + i * parts) * kLanes) * factor;
       packed |= ((Words) __builtin_convertvector(values, Ints) & ((1u << kBits) - 1)) << kBits * i;
     }

@@ -5,17 +5,10 @@
 // token in each lane. Builds for tests emulate the unit, so that any processor can check them.
 #pragma once
 
+#include "extensions.h"
 #include "operands.h"
 
 namespace hfq {
-
-// The compiler's own macro would not do: a user's -march=native sets it in every build, and only
-// one build asks Linux for the use of AMX.
-#if defined(HFQ_AMX)
-constexpr bool kHasAmx = true;
-#else
-constexpr bool kHasAmx = false;
-#endif
 
 constexpr int kSquare = 16, kAmxRows = 2 * kSquare;
 

@@ -1,4 +1,5 @@
-// The product with 16-bit activations (see activations.h) on Intel's matrix unit, for the few tokens of a batch that decodes.
+// The product with 16-bit activations (see activations.h) on Intel's matrix unit, for the few
+// tokens of a batch that decodes.
 //
 // The unit multiplies bytes, so each activation is split into a low and a high signed byte. A *run*
 // of eight tokens then fills the lanes: their low bytes, then their high ones. The unit sums one
@@ -73,7 +74,8 @@ class AmxInt16Kernel {
         decode(0);
         for (int64_t segment = 0; segment <= segments_; ++segment) {
           if (segment + 1 < segments_) decode(segment + 1);
-          if (segment < segments_) is_signed ? multiply<true>(run, segment) : multiply<false>(run, segment);
+          if (segment < segments_)
+            is_signed ? multiply<true>(run, segment) : multiply<false>(run, segment);
           if (segment > 0) add_scaled(run, segment - 1, totals);
         }
         alignas(64) Floats by_lane[kLanes];
@@ -131,8 +133,8 @@ class AmxInt16Kernel {
     for (int64_t i = 0; i < count; ++i) {
       with_count<2>(i % 2 + 1, [&](auto turn) HFQ_LAMBDA {
         amx_.multiply_bytes<turn.value - 1, SignedCodes>(codes_[segment % 2][0] + i * words,
-                                                                kSegmentWords, inputs + i * words,
-                                                                words, dots_[segment % 2][i]);
+                                                         kSegmentWords, inputs + i * words, words,
+                                                         dots_[segment % 2][i]);
       });
     }
   }

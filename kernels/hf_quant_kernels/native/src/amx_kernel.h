@@ -61,9 +61,10 @@ class AmxKernel : public WideFloatKernel<Bfloat16Operands> {
       }
     };
     for (int64_t vector = 0; vector < vectors; vector += 2) {
-      const AmxProduct product{panel_[0],        kRowWords, inputs_.at(vector, first * chunk_words_),
-                               inputs_.stride(), 1,         &results_[row * kVectors + vector],
-                               kVectors};
+      const AmxProduct product{
+          panel_[0],        kRowWords, inputs_.at(vector, first * chunk_words_),
+          inputs_.stride(), 1,         &results_[row * kVectors + vector],
+          kVectors};
       with_count<2>(vectors - vector, [&](auto count) HFQ_LAMBDA {
         amx_.multiply<count.value>(product, words, first > 0, fetch_next);
       });
@@ -78,7 +79,7 @@ class AmxKernel : public WideFloatKernel<Bfloat16Operands> {
                         &by_token[0][row], kRows);
       }
       for (int64_t t = 0; t < std::min<int64_t>(kLanes, batch.count - token); ++t)
-        p_.write_output(batch, token + t, first_row, rows, by_token[t]);
+        p_.write_output(batch, token + t, first_row, rows, by_token[t], token_scales_[token + t]);
     }
   }
 

@@ -8,7 +8,7 @@ namespace {
 template <int Parts>
 HFQ_INLINE void store_by_lane(Words (&parts)[Parts], uint32_t* to) {
   interleave(parts);
-  HFQ_UNROLLED for (int i = 0; i < Parts; ++i) store(to + i * kLanes, parts[i]);
+  HFQ_UNROLLED(i, Parts) store(to + i * kLanes, parts[i]);
 }
 
 template <class C>

@@ -172,13 +172,16 @@ struct Codec {
     } else {
       static constexpr auto upper =
           table_of<uint8_t, 32>([](int i) { return whole(16 + i % 16) / 2; });
-      sizes = (Words)_mm256_blendv_epi8((__m256i)sizes, (__m256i)look_up(load<Words>(&upper), nibbles),
-                                        (__m256i)(high << (7 - kLow * part)));
+      sizes =
+          (Words)_mm256_blendv_epi8((__m256i)sizes, (__m256i)look_up(load<Words>(&upper), nibbles),
+                                    (__m256i)(high << (7 - kLow * part)));
       const Words factors = look_up(Words{} + 0xFEFF0201, high >> kLow * part & every_byte(3));
-      return (Words)_mm256_maddubs_epi16((__m256i)sizes, (__m256i)(factors & 0x00FF00FFu << 8 * byte));
+      return (Words)_mm256_maddubs_epi16((__m256i)sizes,
+                                         (__m256i)(factors & 0x00FF00FFu << 8 * byte));
     }
 #else
-    static constexpr auto table = table_of<int16_t, 64>([](int i) { return whole(i % (1 << Bits)); });
+    static constexpr auto table =
+        table_of<int16_t, 64>([](int i) { return whole(i % (1 << Bits)); });
     // The lookup reads only the low six bits of each half of a lane.
     const Words codes = Bits == 4 ? low >> kLow * Pair : bytes<part>() >> 8 * byte;
     return look_up_halves(table, codes);

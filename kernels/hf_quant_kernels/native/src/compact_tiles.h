@@ -23,44 +23,54 @@ class CompactTiles {
         zero_rows_(weight.zeros, weight.layout->experts * weight.layout->rows, groups_, groups_),
         table_(2 * kTileRows * table_stride_) {}
 
-  // The scales of the tile that was started last, and the distance between its rows.
+  // The scale bytes of the tile that was started last, and the distance between its rows.
   const float* scales() const { return table_.data(); }
   int64_t table_stride() const { return table_stride_; }
+
+  // The caller multiplies each span's sum of activations by this, before it passes them to `start`.
+  float sum_factor() const { return -zero_step_; }
 
   // Turns to `count` rows from row `first`, which is a whole number of tiles.
   void seek(int64_t first, int64_t count) {
     scale_bytes_ = scale_rows_.tile(first, count), zero_bytes_ = zero_rows_.tile(first, count);
   }
 
+  // The totals of the tile at `row` lack these factors, which are in the first kTileRows lanes.
+  HFQ_INLINE Floats row_scales(int64_t row) const {
+    Words bits{};
+    HFQ_UNROLLED(r, kTileRows)
+      bits[r] = load<uint16_t>(scale_bytes_ + (row + r) * (groups_ + 2) + groups_);
+    return (Floats)(bits << 16);
+  }
+
   // Reads the scales of the tile at `row`, and starts its totals as `RowReader::start_totals` does.
   // Each token's sums are `ScaleSpans::stride` apart. Their padding cancels what a load finds past
   // the end of a row.
+  template <bool OneToken>
   HFQ_INLINE void start(int64_t row, const float* sums, int64_t tokens,
                         Floats (*totals)[kTileRows]) {
     const int64_t groups = groups_, stride = table_stride_;
     const uint8_t *scales = scale_bytes_ + row * (groups + 2), *zeros = zero_bytes_ + row * groups;
     float *table = table_.data(), *offsets = table + kTileRows * stride;
-    Floats row_scales[kTileRows], shares[kTileRows] = {};
-    HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r)
-      row_scales[r] = splat(read_row_scale(scales + r * (groups + 2), groups));
+    Floats shares[kTileRows] = {};
     for (int64_t i = 0; i < groups; i += kLanes) {
       prefetch(scales, kTileRows * i + kAhead), prefetch(zeros, kTileRows * i + kAhead);
-      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
+      const Floats sum = load<Floats>(sums + i);
+      HFQ_UNROLLED(r, kTileRows) {
         const Floats byte = to_floats(widen(load<Bytes>(scales + r * (groups + 2) + i)));
         const Floats offset = byte * to_floats(widen(load<Bytes>(zeros + r * groups + i)));
-        store(table + r * stride + i, byte * row_scales[r]);
-        store(offsets + kTileRows * i + r * kLanes, offset);
-        shares[r] += offset * load<Floats>(sums + i);
+        store(table + r * stride + i, byte);
+        if (!OneToken) store(offsets + kTileRows * i + r * kLanes, offset);
+        shares[r] += offset * sum;
       }
     }
     // That pass has served the first token. The others use the offsets that it left.
     for (int64_t token = 0;;) {
-      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r)
-        totals[token][r] = std::exchange(shares[r], Floats{}) * (row_scales[r] * -zero_step_);
-      if (++token == tokens) return;
+      HFQ_UNROLLED(r, kTileRows) totals[token][r] = std::exchange(shares[r], Floats{});
+      if (OneToken || ++token == tokens) return;
       for (int64_t i = 0; i < groups; i += kLanes) {
         const Floats sum = load<Floats>(sums + token * stride + i);
-        HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r)
+        HFQ_UNROLLED(r, kTileRows)
           shares[r] += load<Floats>(offsets + kTileRows * i + r * kLanes) * sum;
       }
     }

@@ -9,7 +9,8 @@ template <class C>
 void decode_floats(const RowReader& reader, int row, int64_t first, int64_t end, float* to,
                    int64_t stride) {
   decode_chunks<C>(reader, row, first, end, [&](int64_t, const Floats* values) HFQ_LAMBDA {
-    HFQ_UNROLLED for (int j = 0; j < C::kSteps; ++j, to += stride) store(to, values[j]);
+    HFQ_UNROLLED(j, C::kSteps) store(to + j * stride, values[j]);
+    to += C::kSteps * stride;
   });
 }
 
@@ -19,9 +20,9 @@ HFQ_INLINE void change_chunks(float* x, int64_t length, int steps, F&& f) {
   with_steps(steps, [&](auto count) HFQ_LAMBDA {
     for (float* chunk = x; chunk < x + length; chunk += count * kLanes) {
       Floats vectors[count.value];
-      HFQ_UNROLLED for (int j = 0; j < count.value; ++j) vectors[j] = load<Floats>(chunk + j * kLanes);
+      HFQ_UNROLLED(j, count.value) vectors[j] = load<Floats>(chunk + j * kLanes);
       f(vectors);
-      HFQ_UNROLLED for (int j = 0; j < count.value; ++j) store(chunk + j * kLanes, vectors[j]);
+      HFQ_UNROLLED(j, count.value) store(chunk + j * kLanes, vectors[j]);
     }
   });
 }

@@ -13,7 +13,8 @@ namespace hfq {
 // A *run* of tokens shares each decoded chunk.
 constexpr int kLongestRun = 32;
 
-// The work of an inner loop: it adds the products of kTileRows rows and a run of tokens to `totals`.
+// The work of an inner loop: it adds the products of kTileRows rows and a run of tokens to
+// `totals`.
 struct DirectTile {
   const RowReader* reader;
   const uint8_t* codes;
@@ -24,14 +25,15 @@ struct DirectTile {
   Floats (*totals)[kTileRows];
 };
 
-// One codec with one dot (see dots.h).
+// One codec with one dot (see direct_loops.h).
 struct DirectLoops {
   using Loop = void (*)(const DirectTile&);
 
   int steps, per_word;
   // A *block* of `for_any_tokens` is as many chunks as the registers hold once they are decoded.
-  // Chunks that are left over at the end of a row, and those of the other loops, are each a block.
-  int block_chunks;
+  // That loop takes a *stretch* of blocks at a time. Chunks that are left over at the end of a row,
+  // and all those of the other loops, are each a block.
+  int block_chunks, stretch_chunks;
   int excess;          // that the dot adds to each code
   const float* units;  // of each part, by which its activations are multiplied
   Loop for_one_token, for_two_tokens, for_four_tokens;  // the last two may be null
@@ -47,7 +49,7 @@ struct DirectLoops {
 };
 
 DirectLoops float_loops(const Layout& layout);
-DirectLoops pair_loops(const Layout& layout);  // not for 8-bit floats
+DirectLoops pair_loops(const Layout& layout);  // all null for 8-bit floats, and with four lanes
 DirectLoops int8_loops(const Layout& layout);  // for integer weights
 
 struct DirectProduct {
@@ -65,7 +67,8 @@ class DirectKernel {
         parts_(loops_.steps / loops_.per_word),
         length_(chunks_ * loops_.steps * kLanes),
         segments_(ceil_div(length_, kSegmentColumns)),
-        longest_run_(std::clamp<int64_t>(kRunBytes / (chunks_ * parts_ * sizeof(Words)), 8, kLongestRun)),
+        longest_run_(
+            std::clamp<int64_t>(kRunBytes / (chunks_ * parts_ * sizeof(Words)), 8, kLongestRun)),
         row_(length_),
         sums_(longest_batch * reader_.spans.stride),
         steps_(longest_batch * segments_),
@@ -84,7 +87,10 @@ class DirectKernel {
       const int64_t first = token / run_ * run_, run = std::min(run_, batch.count - first);
       float* steps = &steps_[first * segments_ + token - first];
       if (loops_.per_word == 2) find_steps(!is_int8, steps, run);
-      if (reader_.has_zeros()) sum_spans(reader_.spans, row, &sums_[token * reader_.spans.stride]);
+      if (reader_.has_zeros()) {
+        sum_spans(reader_.spans, row, &sums_[token * reader_.spans.stride],
+                  compact_ ? compact_->sum_factor() : 1);
+      }
       to_step_order(row, length_, loops_.steps);
       pack_row(&inputs_[first * chunks_ * parts_], steps, token - first, run);
     }
@@ -97,15 +103,17 @@ class DirectKernel {
       const int64_t run = std::min(run_, batch.count - first);
       for (int64_t row = 0, count; row < rows; row += count) {
         count = seek(start + row, round_up(rows - row, kTileRows));
-        multiply_rows(first, run, count, &results[0][row]);
+        run == 1 ? multiply_rows<true>(first, 1, count, &results[0][row])
+                 : multiply_rows<false>(first, run, count, &results[0][row]);
       }
       for (int64_t t = 0; t < run; ++t)
-        p_.write_output(batch, first + t, first_row, rows, results[t]);
+        p_.write_output(batch, first + t, first_row, rows, results[t], token_scales_[first + t]);
     }
   }
 
  private:
-  static constexpr int kRunBytes = 256 << 10;  // of activations, which should fit the second-level cache
+  static constexpr int kRunBytes =
+      256 << 10;  // of activations, which should fit the second-level cache
 
   // Writes each segment's step, `stride` floats apart. Activations that are already whole stay so.
   void find_steps(bool rounds, float* steps, int64_t stride) {
@@ -119,10 +127,11 @@ class DirectKernel {
   void pack_row(Words* inputs, float* steps, int64_t token, int64_t run) const {
     const int parts = parts_, chunk_codes = loops_.steps * kLanes;
     const int block = loops_.for_tokens(run) == loops_.for_any_tokens ? loops_.block_chunks : 1;
+    const int64_t stretches_end = chunks_ - chunks_ % loops_.stretch_chunks;
     const float *row = row_.data(), *units = loops_.units;
     float inverse = 1;
     for (int64_t first = 0, k = 0, count; first < chunks_; first += count) {
-      count = chunks_ - first >= block ? block : 1;
+      count = first < stretches_end ? block : 1;
       Words* to = inputs + (first * run + token * count) * parts;
       if (loops_.per_word == 2 && k % kSegmentColumns == 0) {
         inverse = *steps == *steps ? 1 / *steps : 0;
@@ -134,7 +143,8 @@ class DirectKernel {
         } else if (loops_.per_word == 4) {
           pack_steps<4>(row + k, parts, 1, to);
         } else {
-          for (int j = 0; j < parts; ++j) to[j] = (Words)(load<Floats>(row + k + j * kLanes) * units[j]);
+          for (int j = 0; j < parts; ++j)
+            to[j] = (Words)(load<Floats>(row + k + j * kLanes) * units[j]);
         }
       }
     }
@@ -156,7 +166,9 @@ class DirectKernel {
 
   // Multiplies the run that starts at token `first` by the reader's rows. Every result is summed in
   // the same order whatever the run's length, so it does not depend on the size of the batch.
+  template <bool OneToken>
   void multiply_rows(int64_t first, int64_t run, int64_t rows, float* out) {
+    if (OneToken) run = 1;
     Floats totals[kLongestRun][kTileRows];
     const int64_t sum_stride = reader_.spans.stride;
     const float* sums = &sums_[first * sum_stride];
@@ -169,18 +181,21 @@ class DirectKernel {
                     &inputs_[first * chunks_ * parts_],
                     &steps_[first * segments_],
                     totals};
-    for (int64_t row = 0; row < rows; row += kTileRows, tile.codes += kTileRows * reader_.stride()) {
+    for (int64_t row = 0; row < rows;
+         row += kTileRows, tile.codes += kTileRows * reader_.stride()) {
       if (compact_) {
-        compact_->start(row, sums, run, totals);
+        compact_->start<OneToken>(row, sums, run, totals);
       } else {
-        for (int64_t t = 0; t < run; ++t) reader_.start_totals(row, sums + t * sum_stride, totals[t]);
+        for (int64_t t = 0; t < run; ++t)
+          reader_.start_totals(row, sums + t * sum_stride, totals[t]);
       }
       tile.scales = compact_ ? compact_->scales() : reader_.scales(row);
+      const Floats row_scales = compact_ ? compact_->row_scales(row) : splat(1);
       multiply(tile);
       for (int64_t t = 0; t < run; ++t) {
         const Floats* each = totals[t];
         store_four(out + t * kTaskRows + row,
-                   sum_lanes(each[0], each[1], each[2], each[3]) * token_scales_[first + t]);
+                   sum_lanes(each[0], each[1], each[2], each[3]) * row_scales);
       }
     }
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activations.h"
-#include "dots.h"
+#include "integer_dots.h"
 #include "projection.h"
 #include "wide.h"
 
@@ -71,19 +71,19 @@ class Int8Matmul {
     Words sums[Tokens][kTileRows] = {};
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += Int8Codec::kChunkCodes) {
       prefetch_ahead<Int8Codec::kChunkBytes>(codes, stride, chunk);
-      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
+      HFQ_UNROLLED(r, kTileRows) {
         const Int8Codec words = Int8Codec::at(codes + r * stride, chunk);
         const MatmulInput* inputs = reloaded(x);
         unroll<MatmulDot::kParts>([&](auto part) HFQ_LAMBDA {
           const Words weights = MatmulDot::part<part.value>(words);
-          HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) {
+          HFQ_UNROLLED(t, Tokens) {
             sums[t][r] = MatmulDot::add(sums[t][r], weights,
                                         load<Words>(inputs + t * x_stride + part * kPartInputs));
           }
         });
       }
     }
-    HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) {
+    HFQ_UNROLLED(t, Tokens) {
       store_four(&tile[token + t][row],
                  sum_lanes(sums[t][0], sums[t][1], sums[t][2], sums[t][3]) - excess_[token + t]);
     }
@@ -121,7 +121,8 @@ class WideInt8Matmul {
           const uint8_t* codes = weight.tile(first_row + row);
           for (int r = 0; r < kTileRows; ++r, codes += stride) {
             for (int64_t chunk = first / kLanes; chunk < end / kLanes; ++chunk) {
-              store(to[r] + chunk * kLanes - first, MatmulDot::part<0>(Int8Codec::at(codes, chunk)));
+              store(to[r] + chunk * kLanes - first,
+                    MatmulDot::part<0>(Int8Codec::at(codes, chunk)));
             }
           }
         },

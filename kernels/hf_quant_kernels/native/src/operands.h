@@ -6,12 +6,6 @@
 
 namespace hfq {
 
-#if defined(__AVX512BF16__) || (HFQ_LANES == 16 && !defined(HFQ_AVX512))
-constexpr bool kHasBfloat16 = true;  // the build for tests emulates it
-#else
-constexpr bool kHasBfloat16 = false;
-#endif
-
 struct Float32Operands {
   static constexpr int kPerWord = 1;
   // WideFloatKernel is only a tenth faster than PanelKernel. With fewer tokens, the unused lanes of

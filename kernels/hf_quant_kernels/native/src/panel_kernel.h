@@ -20,14 +20,14 @@ inline void multiply_panel(const float* panel, const float* x, int64_t vectors,
   Floats sums[Tokens][kTileRows] = {};
   for (int64_t i = 0; i < vectors; ++i, panel += kTileRows * kLanes, x += Tokens * kLanes) {
     Floats inputs[Tokens];
-    HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) inputs[t] = in_register(load<Floats>(x + t * kLanes));
-    HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
+    HFQ_UNROLLED(t, Tokens) inputs[t] = in_register(load<Floats>(x + t * kLanes));
+    HFQ_UNROLLED(r, kTileRows) {
       const Floats weights = in_register(load<Floats>(panel + r * kLanes));
-      HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) sums[t][r] += weights * inputs[t];
+      HFQ_UNROLLED(t, Tokens) sums[t][r] += weights * inputs[t];
     }
   }
   using Four = float __attribute__((vector_size(16)));
-  HFQ_UNROLLED for (int t = 0; t < Tokens; ++t) {
+  HFQ_UNROLLED(t, Tokens) {
     const Floats total = sum_lanes(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
     store(out[t], load<Four>(out[t]) + load<Four>(&total));
   }
@@ -35,7 +35,7 @@ inline void multiply_panel(const float* panel, const float* x, int64_t vectors,
 
 class PanelKernel {
  public:
-  static constexpr int kLeastTokens = 6;  // with fewer, DirectKernel is quicker
+  static constexpr int kLeastTokens = 8;  // with fewer, DirectKernel is quicker
 
   PanelKernel(const Projection& projection, int64_t longest_batch)
       : p_(projection),
@@ -52,7 +52,8 @@ class PanelKernel {
       const int64_t first = token / kPanelTokens * kPanelTokens;
       const int64_t together = std::min<int64_t>(kPanelTokens, batch.count - first);
       float* to = &inputs_[first * length_ + (token - first) * kLanes];
-      for (int64_t k = 0; k < length_; k += kLanes) store(to + k * together, load<Floats>(&row_[k]));
+      for (int64_t k = 0; k < length_; k += kLanes)
+        store(to + k * together, load<Floats>(&row_[k]));
     }
   }
 

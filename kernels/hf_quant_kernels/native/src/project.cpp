@@ -52,21 +52,22 @@ bool add_projection(Tasks& tasks, const Projection& p, std::vector<Batch> batche
   if (!p.weight.codes || !p.x || !p.out) return false;
   if (layout.is_unpacked) return add_unpacked_projection(tasks, p, std::move(batches)), true;
   if (!p.weight.scales || !Decoder(layout).decode) return false;
+  if (layout.int8_activations && layout.exponent_bits) return false;
+  if (layout.int8_activations && layout.twos_complement && layout.groups == 1 &&
+      layout.columns <= kLongestInt32Sum)
+    return add_w8a8_projection(tasks, p, std::move(batches)), true;
+  // Each step takes the experts that have enough tokens for its kernel, and leaves the rest.
+  const bool is_bfloat16 = p.model_type == kBfloat16;
+  if (is_bfloat16) add_bfloat16_projection(tasks, p, batches);
   DirectLoops loops{};
   if (layout.int8_activations) {
-    if (layout.exponent_bits) return false;
-    if (layout.twos_complement && layout.groups == 1 && layout.columns <= kLongestInt32Sum)
-      return add_w8a8_projection(tasks, p, std::move(batches)), true;
     add_wide_int8_projection(tasks, p, batches);
     loops = int8_loops(layout);
   } else {
-    if (p.model_type == kBfloat16) {
-      add_bfloat16_projection(tasks, p, batches);
-      loops = pair_loops(layout);
-    }
     if constexpr (kHasWideKernels)
       add_kernel_for_many<WideFloatKernel<Float32Operands>>(tasks, p, batches, rows);
-    if (!loops.for_one_token) {
+    if (is_bfloat16) loops = pair_loops(layout);
+    if (!loops.for_any_tokens) {
       add_kernel_for_many<PanelKernel>(tasks, p, batches, rows);
       loops = float_loops(layout);
     }

@@ -1,5 +1,6 @@
 // The products that multiply integers, which differ between processors with and without VNNI.
 #include "direct_loops.h"
+#include "integer_dots.h"
 #include "project.h"
 #include "w8a8_kernel.h"
 #include "wide_integer_kernel.h"

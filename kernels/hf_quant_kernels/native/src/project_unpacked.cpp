@@ -45,12 +45,11 @@ class UnpackedKernel {
     Floats sums[Tokens][kTileRows] = {};
     auto add = [&](int64_t k, int64_t count) HFQ_LAMBDA {
       Floats inputs[Tokens];
-      unroll<Tokens>([&](auto t)
-                         HFQ_LAMBDA { inputs[t] = in_register(load<Floats>(x + t * length + k)); });
-      unroll<kTileRows>([&](auto r) HFQ_LAMBDA {
+      HFQ_UNROLLED(t, Tokens) inputs[t] = in_register(load<Floats>(x + t * length + k));
+      HFQ_UNROLLED(r, kTileRows) {
         const Floats weights = in_register(read(rows[r], Stored, k, count));
-        unroll<Tokens>([&](auto t) HFQ_LAMBDA { sums[t][r] += weights * inputs[t]; });
-      });
+        HFQ_UNROLLED(t, Tokens) sums[t][r] += weights * inputs[t];
+      }
     };
     int64_t k = 0;
     for (; k + kLanes <= columns; k += kLanes) {
@@ -58,9 +57,8 @@ class UnpackedKernel {
       add(k, kLanes);
     }
     if (k < columns) add(k, columns - k);
-    unroll<Tokens>([&](auto t) HFQ_LAMBDA {
+    HFQ_UNROLLED(t, Tokens)
       store_four(out + t * kTaskRows, sum_lanes(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
-    });
   }
 
   const Projection p_;

@@ -42,13 +42,13 @@ struct Projection {
     std::fill(to + k, to + length, 0.f);
   }
 
-  // Adds the bias to a token's results for `count` rows from `first_row`, and stores them.
+  // Stores a token's results for `count` rows from `first_row`, times `scale` and plus the bias.
   HFQ_INLINE void write_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count,
-                               const float* results) const {
+                               const float* results, float scale = 1) const {
     const int64_t rows = weight.layout->rows,
                   start = assignment(batch, token) * out_stride + first_row;
     for (int64_t n = 0; n < count; n += kLanes) {
-      Floats values = load<Floats>(results + n);
+      Floats values = load<Floats>(results + n) * scale;
       if (bias) values += read(bias, bias_type, batch.expert * rows + first_row + n, count - n);
       write(out, out_type, start + n, count - n, values);
     }

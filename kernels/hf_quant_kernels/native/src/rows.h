@@ -52,9 +52,9 @@ HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chun
   const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 2048) + chunk * ChunkBytes);
   constexpr int kLines = ceil_div(kTileRows * ChunkBytes, 64);
   if (kLanes == 16 && kStreamsThroughFirstLevel)
-    HFQ_UNROLLED for (int line = 0; line < kLines; ++line) prefetch<1>(tile, ahead + 64 * line);
+    HFQ_UNROLLED(line, kLines) prefetch<1>(tile, ahead + 64 * line);
   else
-    HFQ_UNROLLED for (int line = 0; line < kLines; ++line) prefetch<2>(tile, ahead + 64 * line);
+    HFQ_UNROLLED(line, kLines) prefetch<2>(tile, ahead + 64 * line);
 }
 
 // How a row's scales line up with its chunks (see codec.h). Kernels hold one scale for each *span*
@@ -179,12 +179,12 @@ class RowReader {
     Floats shares[kTileRows] = {};
     for (int64_t i = 0; has_zeros() && i < spans.count; i += kLanes) {
       const Floats sum = load<Floats>(sums + i);
-      HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) {
+      HFQ_UNROLLED(r, kTileRows) {
         shares[r] -=
             load<Floats>(scales(first_row + r) + i) * load<Floats>(zeros(first_row + r) + i) * sum;
       }
     }
-    HFQ_UNROLLED for (int r = 0; r < kTileRows; ++r) totals[r] = shares[r];
+    HFQ_UNROLLED(r, kTileRows) totals[r] = shares[r];
   }
 
  private:

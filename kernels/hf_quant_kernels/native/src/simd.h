@@ -26,9 +26,9 @@
 
 #define HFQ_INLINE inline __attribute__((always_inline))
 #define HFQ_LAMBDA __attribute__((always_inline))
-// This unrolls a loop of a constant length, so that its small arrays stay in registers. It compiles
-// faster than `unroll` does, which is needed only where the counter must be a template's argument.
-#define HFQ_UNROLLED _Pragma("GCC unroll 32")
+// A loop from 0 to a constant, unrolled so that its small arrays stay in registers. It compiles
+// faster than `unroll` does, which is needed only where the counter is a template's argument.
+#define HFQ_UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
 
 namespace hfq {
 
@@ -40,7 +40,7 @@ constexpr int kRegisters = 16;
 #endif
 
 constexpr bool kHasWideKernels = kLanes == 16;  // see wide.h
-// See PairDot in dots.h. With four lanes, multiplying pairs of 16-bit numbers gains little.
+// See PairDot in integer_dots.h. With four lanes, multiplying pairs of 16-bit numbers gains little.
 constexpr bool kHasPairDots = kLanes > 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -193,38 +193,36 @@ HFQ_INLINE Floats permute(Floats x, Ints index) {
 // Lane l of v[j] becomes element l * N + j of the N vectors read in a row.
 template <int N>
 HFQ_INLINE void deinterleave(Floats (&v)[N]) {
-  unroll<__builtin_ctz(N)>([&](auto) HFQ_LAMBDA {
+  HFQ_UNROLLED(round, __builtin_ctz(N)) {
     Floats next[N];
-    unroll<N / 2>([&](auto i) HFQ_LAMBDA {
+    HFQ_UNROLLED(i, N / 2) {
       next[i] = shuffle<EveryOther<0>>(v[2 * i], v[2 * i + 1]);
       next[i + N / 2] = shuffle<EveryOther<1>>(v[2 * i], v[2 * i + 1]);
-    });
-    unroll<N>([&](auto i) HFQ_LAMBDA { v[i] = next[i]; });
-  });
+    }
+    HFQ_UNROLLED(i, N) v[i] = next[i];
+  }
 }
 
 // The inverse of `deinterleave`.
 template <class V, int N>
 HFQ_INLINE void interleave(V (&v)[N]) {
-  unroll<__builtin_ctz(N)>([&](auto) HFQ_LAMBDA {
+  HFQ_UNROLLED(round, __builtin_ctz(N)) {
     V next[N];
-    unroll<N / 2>([&](auto i) HFQ_LAMBDA {
+    HFQ_UNROLLED(i, N / 2) {
       next[2 * i] = shuffle<Alternate<0>>(v[i], v[i + N / 2]);
       next[2 * i + 1] = shuffle<Alternate<kLanes / 2>>(v[i], v[i + N / 2]);
-    });
-    unroll<N>([&](auto i) HFQ_LAMBDA { v[i] = next[i]; });
-  });
+    }
+    HFQ_UNROLLED(i, N) v[i] = next[i];
+  }
 }
 
 // Transposes kLanes by kLanes words. Strides count words.
 inline void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride) {
   Words square[kLanes];
-  unroll<kLanes>([&](auto i) HFQ_LAMBDA {
+  HFQ_UNROLLED(i, kLanes)
     square[i] = load<Words>(static_cast<const uint32_t*>(from) + i * from_stride);
-  });
   interleave(square);
-  unroll<kLanes>([&](auto i)
-                     HFQ_LAMBDA { store(static_cast<uint32_t*>(to) + i * to_stride, square[i]); });
+  HFQ_UNROLLED(i, kLanes) store(static_cast<uint32_t*>(to) + i * to_stride, square[i]);
 }
 
 template <class V>

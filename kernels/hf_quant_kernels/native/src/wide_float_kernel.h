@@ -16,12 +16,12 @@ void decode_bfloat16(const RowReader& reader, int row, int64_t first, int64_t en
   const bool may_overflow = reader.may_overflow();
   constexpr float largest = largest_of(kBfloat16);
   decode_chunks<C>(reader, row, first, end, [&](int64_t chunk, Floats* values) HFQ_LAMBDA {
-    HFQ_UNROLLED for (int j = 0; j < C::kSteps; ++j)
+    HFQ_UNROLLED(j, C::kSteps)
       values[j] *= load<Floats>(column_scale + chunk * C::kChunkCodes + j * kLanes);
     if (may_overflow)
-      HFQ_UNROLLED for (int j = 0; j < C::kSteps; ++j) values[j] = clamp(values[j], -largest, largest);
-    HFQ_UNROLLED for (int j = 0; j < C::kSteps; j += 2, to += kLanes)
-      store(to, Bfloat16Operands::pack(values + j));
+      HFQ_UNROLLED(j, C::kSteps) values[j] = clamp(values[j], -largest, largest);
+    HFQ_UNROLLED(j, C::kSteps / 2) store(to + j * kLanes, Bfloat16Operands::pack(values + 2 * j));
+    to += C::kChunkCodes / 2;
   });
 }
 
@@ -47,10 +47,12 @@ class WideFloatKernel {
 
   void prepare(const Batch& batch) {
     // In bfloat16 the column scale multiplies the weights, because a scaled activation would have
-    // to be rounded.
-    if (kIsBfloat16) read_column_scale(batch.expert);
+    // to be rounded. Int8 activations are rounded anyway, to numbers that a bfloat16 holds.
+    const bool is_int8 = p_.weight.layout->int8_activations;
+    if (kIsBfloat16) read_column_scale(batch.expert, is_int8 ? nullptr : p_.weight.column_scale);
     inputs_.set(batch.count, [&](int64_t token, uint32_t* to) {
-      p_.read_input(batch, token, row_.data(), length_, !kIsBfloat16);
+      p_.read_input(batch, token, row_.data(), length_, is_int8 || !kIsBfloat16);
+      token_scales_[token] = is_int8 ? quantize_row(row_.data(), length_) : 1;
       to_step_order(row_.data(), length_, decoder_.steps);
       for (int64_t word = 0; word < length_ / kPerWord; word += kLanes)
         store(to + word, Operands::pack(reinterpret_cast<const Floats*>(&row_[word * kPerWord])));
@@ -70,7 +72,7 @@ class WideFloatKernel {
           add_panel<Operands>(panel, inputs_, batch.count, out);
         });
     for (int64_t token = 0; token < batch.count; ++token)
-      p_.write_output(batch, token, first_row, rows, tile[token]);
+      p_.write_output(batch, token, first_row, rows, tile[token], token_scales_[token]);
   }
 
  protected:
@@ -80,9 +82,8 @@ class WideFloatKernel {
   int64_t chunk_of(int64_t word) const { return word >> __builtin_ctz(chunk_words_); }
 
   // Fills column_scale_ in step order (see codec.h), with zeros past the last column.
-  void read_column_scale(int64_t expert) {
+  void read_column_scale(int64_t expert, const uint8_t* stored) {
     const int64_t columns = p_.weight.layout->columns;
-    const uint8_t* stored = p_.weight.column_scale;
     float* to = column_scale_.data();
     for (int64_t k = 0; k < columns; k += kLanes)
       store(to + k, stored ? read(stored, kFloat16, expert * columns + k, columns - k) : splat(1));
@@ -111,6 +112,7 @@ class WideFloatKernel {
   const int64_t length_;
   Buffer<float> row_, column_scale_;
   WideInputs inputs_;
+  float token_scales_[kBatchTokens];
 };
 
 }  // namespace hfq

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "byte_decoder.h"
-#include "dots.h"
+#include "integer_dots.h"
 #include "projection.h"
 #include "wide.h"
 
@@ -89,10 +89,8 @@ class WideIntegerKernel {
         [&](const Panel& panel, WideRow<Floats>* out) {
           add_scaled_panel(panel, readers_, inputs_, span_sums_, batch.count, out);
         });
-    for (int64_t token = 0; token < batch.count; ++token) {
-      for (float& result : tile[token]) result *= token_scales_[token];
-      p_.write_output(batch, token, first_row, rows, tile[token]);
-    }
+    for (int64_t token = 0; token < batch.count; ++token)
+      p_.write_output(batch, token, first_row, rows, tile[token], token_scales_[token]);
   }
 
  private:

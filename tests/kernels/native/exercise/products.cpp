@@ -47,11 +47,11 @@ void check_packed(const Layout& format, bool has_zeros) {
   }
 }
 
-// The kernels of wide.h: tokens that fill several batches, and rows that span several panels.
-void check_many_tokens(const Layout& format, bool has_zeros, Type type) {
+// A plain product, whose rows may span several panels and segments.
+void check_tokens(const Layout& format, bool has_zeros, Type type, int64_t tokens) {
   const bool long_rows = !pick(0, 2);
-  const int64_t rows = long_rows ? pick(1, 12) : pick(1, 110), tokens = pick(130, 230),
-                columns = long_rows ? pick(2050, 2300) : pick(1, 200), expert = pick(0, 2);
+  const int64_t rows = long_rows ? pick(1, 12) : pick(1, 110),
+                columns = long_rows ? pick(2050, 2300) : pick(1, 300), expert = pick(0, 2);
   const Packed packed(format, rows, columns, has_zeros);
   const auto x = numbers<float>(tokens * columns, -128, 128, 1. / 64);  // bfloat16 holds these
   std::vector<uint16_t> narrow_x(x.size()), narrow_out(tokens * rows);
@@ -71,7 +71,7 @@ void check_many_tokens(const Layout& format, bool has_zeros, Type type) {
     for (int64_t i = token * rows; i < (token + 1) * rows; ++i)
       actual.push_back(type == kBfloat16 ? small_float(narrow_out[i], 16, 8) : out[i]);
   }
-  expect("many tokens", status, actual, exact, type == kBfloat16 ? 0x1p-7 : 2e-5);
+  expect("tokens", status, actual, exact, type == kBfloat16 ? 0x1p-7 : 2e-5);
 }
 
 // A W8A8 row whose sum of products exceeds int32.
@@ -167,8 +167,10 @@ void check_fit() {
 void check_products() {
   for_formats({-1, 16, 32, 64, 96, 128, 256}, [](const Layout& format, bool has_zeros) {
     check_packed(format, has_zeros);
+    // Each loop for 16-bit activations, and then tokens that fill several batches of wide.h.
+    if (hfq::kHasPairDots) check_tokens(format, has_zeros, kBfloat16, pick(0, 3) ? pick(1, 5) : 40);
     if (hfq::kHasWideKernels) {
-      for (Type type : {kFloat32, kBfloat16}) check_many_tokens(format, has_zeros, type);
+      for (Type type : {kFloat32, kBfloat16}) check_tokens(format, has_zeros, type, pick(130, 230));
     }
   });
   for (int i = 0; i < 60; ++i) check_grouped_matmul(30, 150), check_fit();

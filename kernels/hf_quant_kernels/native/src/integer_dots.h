@@ -1,8 +1,5 @@
-// The ways to multiply a chunk's codes by activations: as floats, 16-bit integers or bytes.
-//
-// A *dot* decodes a chunk into kParts vectors, each of whose words holds kPerWord weights. The
-// activations are packed to match (see `pack_steps` in activations.h). `first` and `add` sum each
-// lane's products, and `finish` makes floats of the sums.
+// The dots (see direct_loops.h) that multiply codes by 16-bit or 8-bit integers. They differ with
+// VNNI, so `units` in ../builds.py lists the sources that include this.
 #pragma once
 
 #include <type_traits>
@@ -21,26 +18,8 @@ constexpr bool kMultipliesAnyBytes = true;
 
 constexpr bool kHasWideByteKernels = kHasWideKernels && kMultipliesAnyBytes;
 
-template <class C>
-struct FloatDot {
-  using Codec = C;
-  using Sum = Floats;
-  static constexpr int kPerWord = 1, kParts = C::kSteps, kExcess = 0;
-
-  static constexpr int order(int i) { return C::cheap_order(i); }
-  static constexpr float unit(int part) { return C::unit(part); }
-
-  template <int Part>
-  HFQ_INLINE static Words part(const C& words) {
-    return (Words)words.template values<Part>();
-  }
-
-  HFQ_INLINE static Sum first(Words weights, Words x) { return (Floats)weights * (Floats)x; }
-  HFQ_INLINE static Sum add(Sum sum, Words weights, Words x) { return sum + first(weights, x); }
-  HFQ_INLINE static Floats finish(Sum sum) { return sum; }
-};
-
-// One such instruction does twice the work of a float one, and the codes need no conversion.
+// An instruction for pairs of 16-bit numbers does twice the work of a float one, and the codes need
+// no conversion.
 template <class C>
 struct PairDot {
   using Codec = C;
@@ -151,6 +130,6 @@ struct ByteDot {
 
 // The quickest exact dot for int8 activations.
 template <class C>
-using Int8Dot = std::conditional_t<kMultipliesAnyBytes || C::kBits < 8, ByteDot<C>, PairDot<C>>;
+using Int8Dot = std::conditional_t < kMultipliesAnyBytes || C::kBits<8, ByteDot<C>, PairDot<C>>;
 
 }  // namespace hfq
