@@ -7,7 +7,7 @@
 #pragma once
 
 #include "code_blocks.h"
-#include "dots.h"
+#include "integer_dots.h"
 #include "projection.h"
 
 namespace hfq {
