@@ -17,11 +17,11 @@ from torch import Tensor
 
 import hf_quant
 from hf_quant import HfQuantConfig, host
-from hf_quant_cli.cache_evaluation import STEP, float_nbytes, predictions, run_through
+from hf_quant_cli.cache_evaluation import float_nbytes, predictions, run_through
 from hf_quant_cli.evaluation import per_token
 
 FLOAT, PEER = "float", "Transformers int4 (quanto)"
-REORDERED = "float, in shorter steps"
+NUDGED = "float, one value in 100 a last bit off"
 PROMPT_TOKENS, SCORED_TOKENS = 2048, 512
 # 64 steps include one encoding of a block. The peer's steps are far slower, and all alike.
 TIMED_TOKENS, PEER_TIMED_TOKENS, TURNS = 64, 4, 4
@@ -49,6 +49,16 @@ def filled(cache: Any, states: list[tuple[Tensor, Tensor]]) -> Any:
     for index, (keys, values) in enumerate(states):
         cache.update(keys, values, index)
     return cache
+
+
+def nudged(states: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Almost the same states. Their KL is what the model's own rounding makes of any change."""
+    changed = [
+        (keys, values.clone(memory_format=torch.contiguous_format)) for keys, values in states
+    ]
+    for _, values in changed:
+        values.view(torch.uint8).flatten()[:: 100 * values.itemsize] ^= 1
+    return changed
 
 
 def nbytes(cache: Any) -> int:
@@ -103,12 +113,11 @@ def loss_table(name: str, model: Any, makers: CacheMakers, text: str) -> None:
     run_through(model, first := makers[FLOAT](), prompt, keep=1)
     states = [(layer.keys, layer.values) for layer in first.layers]
     rows, expected = [], None
-    # Other steps round a little differently, which shows how much of a KL any change would cause.
-    for label, make in (*makers.items(), (REORDERED, makers[FLOAT])):
-        cache = filled(make(), states)
+    for label, make in (*makers.items(), (NUDGED, makers[FLOAT])):
+        cache = filled(make(), nudged(states) if label == NUDGED else states)
         share = nbytes(cache) / float_nbytes(first)
         found = sum(recalls(model, cache, *each) for each in questions)
-        actual = predictions(model, cache, scored, STEP // 2 if label == REORDERED else STEP)
+        actual = predictions(model, cache, scored)
         expected = actual if expected is None else expected
         kl, agreement = per_token(expected, actual, scored[:, None])[:2].mean(1).tolist()
         rows.append([label, share, f"{kl:.5f}", f"{agreement:.1%}", f"{found} of {len(questions)}"])
