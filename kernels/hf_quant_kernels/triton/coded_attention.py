@@ -38,13 +38,16 @@ def build_attention(request: Request, settings: AttentionSettings, card: Card) -
         "LOWEST": torch.finfo(mask_dtype).min if mask_dtype and is_added else None,
         "IN_FLOAT32": request.dtype is torch.float32 or card.family == "turing",
     }
-    warps, registers = 4 if value_tile <= 64 else 8, None
-    if card.family != "amd":
-        registers = 255
+    join = Launcher(coded_attention.join_parts, request.device, 4, 1, None, True, **constants)
+    # These cards have too few registers, or too little shared memory, for the larger tiles.
+    if card.family in ("turing", "amd"):
+        value_tile = min(value_tile, 64)
+        constants |= {"CHANNELS": min(key_tile, 32), "VALUE_TILE": value_tile}
+    warps = 8 if value_tile > 64 or card.family == "turing" else 4
+    registers = None if card.family == "amd" else 255
     attend = Launcher(
         coded_attention.attend_to_part, request.device, warps, 1, registers, True, **constants
     )
-    join = Launcher(coded_attention.join_parts, request.device, 4, 1, None, True, **constants)
 
     def run(
         query: Tensor,
@@ -62,6 +65,7 @@ def build_attention(request: Request, settings: AttentionSettings, card: Card) -
                 each.clone(memory_format=torch.contiguous_format) for each in (keys, values)
             )
         programs = batch * key_heads * ceil_div(tokens * sharing, QUERIES)
+        programs *= ceil_div(value_size, value_tile)
         coded_blocks = coded.end // CODE_BLOCK - coded.first // CODE_BLOCK if coded.length else 0
         float_blocks = ceil_div(floats, CODE_BLOCK)
         wanted_parts = ceil_div(PROGRAMS_PER_PROCESSOR * card.processors, programs)

@@ -6,7 +6,10 @@ import torch
 from hf_quant_kernels.blocks import Scoring
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.formats.cache_codes import BlockLayout, CodedSpan
+from hf_quant_kernels.implementation import Request
 from hf_quant_kernels.reference import attention as reference
+from hf_quant_kernels.triton.attention_variants import attention_settings
+from hf_quant_kernels.triton.tiles import Card
 from support import exact_blocks as exact
 from support.backends import DTYPES, device_of, needs_triton, on, relative_error, tolerance
 from support.random_blocks import BUILDS, KERNELS, Maker, assert_all_close
@@ -128,6 +131,16 @@ def test_triton(seed, tokens, blocks, size, value_size):
     arguments, expected = attention_call(make, tokens, blocks, size, value_size)
     kernel = find_kernel("coded_attention", device_of("triton"), make.dtype, tokens, None, "triton")
     assert relative_error(kernel(*on("triton", arguments)), expected) < tolerance(make.dtype)
+
+
+@needs_triton
+def test_triton_with_the_small_tiles_of_an_old_card():
+    from hf_quant_kernels.triton.coded_attention import build_attention
+
+    arguments, expected = attention_call(Maker(5, torch.float16), 2, 2, 40, 136)
+    request = Request("coded_attention", device_of("triton"), torch.float16, 2)
+    kernel = build_attention(request, attention_settings(*arguments), Card("sm_75", 2))
+    assert relative_error(kernel(*on("triton", arguments)), expected) < tolerance(torch.float16)
 
 
 @pytest.mark.parametrize("size", [256, 512])

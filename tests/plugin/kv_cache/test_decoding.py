@@ -12,7 +12,6 @@ import hf_quant
 from hf_quant import QuantizedCache
 from hf_quant_kernels.blocks import KeyValueBuffer
 from hf_quant_kernels.formats.cache_codes import BlockLayout
-from hf_quant_kernels.triton.launch import Launcher
 from support.backends import device_of, needs_triton, relative_error
 from support.fusion import (
     CACHE,
@@ -209,6 +208,8 @@ def test_the_torch_backend_runs_nothing_native(calls):
 
 @needs_triton
 def test_the_triton_backend(monkeypatch):
+    from hf_quant_kernels.triton.launch import Launcher
+
     launched, launch = set(), Launcher.launch
 
     def spy(launcher, *arguments):

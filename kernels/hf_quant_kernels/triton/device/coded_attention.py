@@ -45,13 +45,14 @@ def _times_codes(
     grids: tl.tensor,
     start: tl.tensor,
     first_row: tl.tensor,
+    first_column: tl.tensor,
     sums: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BITS: tl.constexpr,
     IN_FLOAT32: tl.constexpr,
 ) -> tl.tensor:
-    """`x @ matrix[first_row:] + sums`, for the matrix that is stored from word `start` on."""
+    """`x @ matrix[first_row:, first_column:] + sums`, for the matrix that is stored from word `start` on."""
     FIELDS: tl.constexpr = 32 // BITS
     GRIDS_IN_WORD: tl.constexpr = 32 // grids.dtype.element_ty.primitive_bitwidth
     grids += start * GRIDS_IN_WORD
@@ -60,7 +61,7 @@ def _times_codes(
     scales = widen(tl.load(grids + row, mask=row < ROWS, other=0.0))
     zeros = widen(tl.load(grids + ROWS + row, mask=row < ROWS, other=0.0))
     word = first_row // FIELDS + tl.arange(0, x.shape[1] // FIELDS)[:, None, None]
-    column = tl.arange(0, sums.shape[1])[None, None, :]
+    column = first_column + tl.arange(0, sums.shape[1])[None, None, :]
     inside = (word < ROWS // FIELDS) & (column < COLUMNS)
     packed = tl.load(words + word * COLUMNS + column, mask=inside, other=0)
     codes = (packed >> (tl.arange(0, FIELDS) * BITS)[None, :, None]) & ((1 << BITS) - 1)
@@ -155,15 +156,18 @@ def attend_to_part(
     LOWEST: tl.constexpr,
     IN_FLOAT32: tl.constexpr,
 ) -> None:
+    # Where a value is wider than the tile, several programs work out the same weights.
+    SLICES: tl.constexpr = (VALUE_SIZE + VALUE_TILE - 1) // VALUE_TILE
+    program, first_column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * VALUE_TILE
     tiles, part = tl.cdiv(tokens * sharing, QUERIES), tl.program_id(1)
-    group = tl.program_id(0) // tiles
+    group = program // tiles
     batch, key_head = (group // key_heads).to(tl.int64), (group % key_heads).to(tl.int64)
-    number = tl.program_id(0) % tiles * QUERIES + tl.arange(0, QUERIES)
+    number = program % tiles * QUERIES + tl.arange(0, QUERIES)
     token, head = number // sharing, key_head * sharing + number % sharing
     is_query = token < tokens
     row = (batch * tokens + token) * key_heads * sharing + head
     query += row[:, None] * KEY_SIZE
-    value_column = tl.arange(0, VALUE_TILE)[None, :]
+    value_column = first_column + tl.arange(0, VALUE_TILE)[None, :]
     mask_row = (batch * mask_batch + head * mask_head + token.to(tl.int64) * mask_token)[:, None]
 
     lane, coded = tl.arange(0, BLOCK), end - first
@@ -182,7 +186,7 @@ def attend_to_part(
             for channel in range(0, KEY_SIZE, CHANNELS):
                 x = _read_queries(query, is_query, channel, KEY_SIZE, CHANNELS)
                 products = _times_codes(
-                    x, words, grids, start, channel, products, KEY_SIZE, BLOCK, BITS, IN_FLOAT32
+                    x, words, grids, start, channel, 0, products, KEY_SIZE, BLOCK, BITS, IN_FLOAT32
                 )
             weights, kept, largest = _weigh(
                 products,
@@ -198,7 +202,17 @@ def attend_to_part(
             total, sums = total * kept + tl.sum(weights, 1), sums * kept[:, None]
             start += KEY_WORDS
             sums = _times_codes(
-                weights, words, grids, start, 0, sums, BLOCK, VALUE_SIZE, BITS, IN_FLOAT32
+                weights,
+                words,
+                grids,
+                start,
+                0,
+                first_column,
+                sums,
+                BLOCK,
+                VALUE_SIZE,
+                BITS,
+                IN_FLOAT32,
             )
     else:
         seen_floats = (floats - is_causal * (tokens - 1 - token))[:, None]
@@ -235,8 +249,9 @@ def attend_to_part(
                 sums = _times_floats(weights, value_tile, sums * kept[:, None], IN_FLOAT32)
 
     slot = row * tl.num_programs(1) + part
-    tl.store(totals_out + slot * 2, largest, mask=is_query)
-    tl.store(totals_out + slot * 2 + 1, total, mask=is_query)
+    has_totals = token < tl.where(first_column == 0, tokens, 0)
+    tl.store(totals_out + slot * 2, largest, mask=has_totals)
+    tl.store(totals_out + slot * 2 + 1, total, mask=has_totals)
     is_stored = is_query[:, None] & (value_column < VALUE_SIZE)
     tl.store(sums_out + slot[:, None] * VALUE_SIZE + value_column, sums, mask=is_stored)
 
