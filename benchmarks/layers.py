@@ -43,27 +43,30 @@ def floats() -> dict[str, Layer]:
     return {"float32": lambda x: wide(x.float()), "bf16": rotating(float_layer(), 2 * SIZE**2)}
 
 
-def int4_peers() -> dict[str, Layer]:
+def aten_int4() -> Layer:
     """torchao and quanto both run their int4 layers on this one kernel of PyTorch's."""
-    import bitsandbytes
-
-    aten, nbytes = torch.ops.aten, SIZE**2 // 2
+    aten = torch.ops.aten
     codes = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (SIZE, SIZE)).int(), 1)
     grid = torch.rand(SIZE // 64, SIZE, 2).bfloat16()
+    return rotating(
+        (codes, grid),
+        SIZE**2 // 2,
+        lambda w, x: aten._weight_int4pack_mm_for_cpu(x, w[0], 64, w[1]),
+    )
+
+
+def int4_peers() -> dict[str, Layer]:
+    import bitsandbytes
+
     nf4 = bitsandbytes.nn.Linear4bit(SIZE, SIZE, False, torch.bfloat16, quant_type="nf4").to("cpu")
-    return {
-        "torchao, quanto": rotating(
-            (codes, grid), nbytes, lambda w, x: aten._weight_int4pack_mm_for_cpu(x, w[0], 64, w[1])
-        ),
-        "bitsandbytes": rotating(nf4.eval(), nbytes),
-    }
+    return {"torchao, quanto": aten_int4(), "bitsandbytes": rotating(nf4.eval(), SIZE**2 // 2)}
 
 
-def measure(layers: dict[str, Layer], rows: int) -> dict[str, float]:
-    """Milliseconds for bfloat16 input."""
+def measure(layers: dict[str, Layer], rows: int, turns: int = 9) -> dict[str, float]:
+    """Milliseconds for bfloat16 input. With only a few turns, long calls differ by 20%."""
     x = torch.randn(rows, SIZE).bfloat16()
     calls = {name: lambda layer=layer: layer(x) for name, layer in layers.items()}
-    seconds = race(calls, turns=9)  # with only a few, long calls differ by 20% from noise
+    seconds = race(calls, turns)
     return {name: 1e3 * each for name, each in seconds.items()}
 
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import layer_targets
 import layers
 import models
 import transformers
@@ -10,6 +11,7 @@ from llama_programs import PROGRAM, gguf_of, through_llama_cpp
 from timing import GRANITE, SMOL, SMOL_LARGE, machine
 
 LAYER_TABLES = {
+    "targets": layer_targets.targets_table,
     "int4": layers.int4_table,
     "formats": layers.formats_table,
     "int8": layers.int8_table,
