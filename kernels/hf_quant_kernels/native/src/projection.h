@@ -26,32 +26,17 @@ struct Projection {
 
   // Writes a token's activations times the column scale to `to`, then zeros up to `length`.
   void read_input(const Batch& batch, int64_t token, float* to, int64_t length,
-                  bool with_column_scale = true) const {
-    const int64_t columns = weight.layout->columns;
-    const int64_t start = assignment(batch, token) / repeat * columns * (gate ? 2 : 1);
-    int64_t k = 0;
-    for (; k < columns; k += kLanes) {
-      Floats values = read(x, x_type, start + k, columns - k);
-      if (gate)
-        values = apply_gate(gate, values) * read(x, x_type, start + columns + k, columns - k);
-      if (weight.column_scale && with_column_scale) {
-        values *= read(weight.column_scale, kFloat16, batch.expert * columns + k, columns - k);
-      }
-      store(to + k, values);
-    }
-    std::fill(to + k, to + length, 0.f);
-  }
+                  bool with_column_scale = true) const;
 
   // Stores a token's results for `count` rows from `first_row`, times `scale` and plus the bias.
-  HFQ_INLINE void write_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count,
-                               const float* results, float scale = 1) const {
-    const int64_t rows = weight.layout->rows,
-                  start = assignment(batch, token) * out_stride + first_row;
-    for (int64_t n = 0; n < count; n += kLanes) {
-      Floats values = load<Floats>(results + n) * scale;
-      if (bias) values += read(bias, bias_type, batch.expert * rows + first_row + n, count - n);
-      write(out, out_type, start + n, count - n, values);
-    }
+  void write_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count,
+                    const float* results, float scale = 1) const;
+
+  // Fetches the memory that `write_output` will write. An expert's tokens lie all over `out`, in
+  // pieces too short for the processor to foresee.
+  void fetch_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count) const {
+    const int64_t size = size_of(out_type), start = assignment(batch, token) * out_stride + first_row;
+    for (int64_t byte = 0; byte < count * size; byte += 64) prefetch(out, start * size + byte);
   }
 };
 
