@@ -28,6 +28,22 @@ struct Codec {
   HFQ_INLINE static Codec at(const uint8_t* row, uint64_t chunk) {
     if constexpr (kHigh == 0) {
       return {load<Words>(row + chunk * kChunkBytes), Words{}};
+#if defined(HFQ_AVX2)
+      // These two cases move no word between the halves of a vector, which is slow on AMD.
+    } else if constexpr (kLowWords == kLanes) {
+      const uint8_t* block = row + chunk * kChunkBytes;
+      const __m256 shared = _mm256_broadcast_ps((const __m128*)(block + sizeof(Words)));
+      return {load<Words>(block),
+              align((Words)_mm256_permutevar_ps(shared, (__m256i)(lane_numbers() / kRatio)))};
+    } else if constexpr (kLowWords == kLanes / 2) {
+      const auto of_both_blocks = [&](int word) HFQ_LAMBDA {
+        const uint8_t* first = row + chunk * kChunkBytes + 4 * word;
+        return _mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(first)),
+                                       load<__m128i>(first + 4 * kBlockWords), 1);
+      };
+      return {(Words)of_both_blocks(0),
+              align((Words)_mm256_shuffle_epi32(of_both_blocks(kLowWords), 0x50))};
+#endif
     } else if constexpr (kLanes <= kLowWords) {
       const uint8_t* block = row + chunk * kLanes / kLowWords * kBlockWords * 4;
       const uint64_t word = chunk * kLanes % kLowWords;
@@ -162,22 +178,32 @@ struct Codec {
   HFQ_INLINE Words small_float_pairs() const {
     constexpr int part = Pair % kParts, byte = Pair / kParts;
 #if defined(HFQ_AVX2)
-    // AVX2 looks up bytes alone, in tables of 16. A 6-bit float's low plane therefore gives a byte
-    // of magnitude, and its high plane a factor, which has the sign.
+    // AVX2 looks up bytes alone, in tables of 16, which the low plane indexes.
     static constexpr auto lower = table_of<int8_t, 32>([](int i) { return whole(i % 16); });
     const Words nibbles = low >> kLow * part & every_byte(15);
-    Words sizes = look_up(load<Words>(&lower), nibbles);
     if constexpr (Bits == 4) {
-      return (Words)((Shorts)(byte ? sizes : sizes << 8) >> 8);
+      const Words values = look_up(load<Words>(&lower), nibbles);
+      return (Words)((Shorts)(byte ? values : values << 8) >> 8);
     } else {
+      // The high plane has the sign, and picks the table. E3M2's larger half fits bytes only when
+      // halved.
+      constexpr int kHalving = ExponentBits == 3 ? 2 : 1;
       static constexpr auto upper =
-          table_of<uint8_t, 32>([](int i) { return whole(16 + i % 16) / 2; });
-      sizes =
-          (Words)_mm256_blendv_epi8((__m256i)sizes, (__m256i)look_up(load<Words>(&upper), nibbles),
-                                    (__m256i)(high << (7 - kLow * part)));
-      const Words factors = look_up(Words{} + 0xFEFF0201, high >> kLow * part & every_byte(3));
-      return (Words)_mm256_maddubs_epi16((__m256i)sizes,
-                                         (__m256i)(factors & 0x00FF00FFu << 8 * byte));
+          table_of<uint8_t, 32>([](int i) { return whole(16 + i % 16) / kHalving; });
+      const Words small = ExponentBits == 2 ? nibbles : look_up(load<Words>(&lower), nibbles);
+      const __m256i sizes =
+          _mm256_blendv_epi8((__m256i)small, (__m256i)look_up(load<Words>(&upper), nibbles),
+                             (__m256i)(high << (7 - kLow * part)));
+      // A product of bytes widens one byte of each two, where the other meets a zero.
+      constexpr uint32_t kPicked = 0x00FF00FFu << 8 * byte;
+      if constexpr (kHalving == 1) {
+        const Words signs = high << (6 - kLow * part) | every_byte(1);
+        return (Words)_mm256_maddubs_epi16((__m256i)(Words{} + (every_byte(1) & kPicked)),
+                                           _mm256_sign_epi8(sizes, (__m256i)signs));
+      } else {
+        const Words factors = look_up(Words{} + 0xFEFF0201, high >> kLow * part & every_byte(3));
+        return (Words)_mm256_maddubs_epi16(sizes, (__m256i)(factors & kPicked));
+      }
     }
 #else
     static constexpr auto table =

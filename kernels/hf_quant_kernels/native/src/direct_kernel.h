@@ -101,7 +101,8 @@ class DirectKernel {
     const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
     for (int64_t first = 0; first < batch.count; first += run_) {
       const int64_t run = std::min(run_, batch.count - first);
-      for (int64_t t = 0; run > 1 && t < run; ++t) p_.fetch_output(batch, first + t, first_row, rows);
+      for (int64_t t = 0; run > 1 && t < run; ++t)
+        p_.fetch_output(batch, first + t, first_row, rows);
       for (int64_t row = 0, count; row < rows; row += count) {
         count = seek(start + row, round_up(rows - row, kTileRows));
         run == 1 ? multiply_rows<true>(first, 1, count, &results[0][row])

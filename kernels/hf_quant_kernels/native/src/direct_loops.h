@@ -44,7 +44,8 @@ class Loops {
   // Keeps the sums of a segment in registers, where they take up to half of the room.
   template <int Tokens>
   static void for_few_tokens(const DirectTile& shared) {
-    constexpr int kRows = std::min(kTileRows, kRegisters / 4 / Tokens);
+    constexpr int kPlanes = C::kHigh ? 2 : 1;  // of a row's codes, each in a register
+    constexpr int kRows = std::min(kTileRows, kRegisters / 4 / Tokens / kPlanes);
     const DirectTile tile = shared;  // the compiler knows that no store changes a copy
     const ScaleSpans spans = tile.reader->spans;
     const int64_t stride = tile.reader->stride();

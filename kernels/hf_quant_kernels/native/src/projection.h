@@ -35,7 +35,8 @@ struct Projection {
   // Fetches the memory that `write_output` will write. An expert's tokens lie all over `out`, in
   // pieces too short for the processor to foresee.
   void fetch_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count) const {
-    const int64_t size = size_of(out_type), start = assignment(batch, token) * out_stride + first_row;
+    const int64_t size = size_of(out_type),
+                  start = assignment(batch, token) * out_stride + first_row;
     for (int64_t byte = 0; byte < count * size; byte += 64) prefetch(out, start * size + byte);
   }
 };
