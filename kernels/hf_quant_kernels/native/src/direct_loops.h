@@ -153,7 +153,7 @@ class Loops {
       }
       const Words* x = inputs;
       for (int64_t token = 0; token < tokens; ++token, x += Chunks * kParts, next += kShare) {
-        HFQ_UNROLLED(line, ceil_div(kShare, 64)) prefetch<1>(inputs, next + 64 * line);
+        HFQ_UNROLLED(line, (kShare + 63) / 64) prefetch<1>(inputs, next + 64 * line);
         Sum dots[kRows * Chunks];
         HFQ_UNROLLED(j, kParts * Chunks) {
           const int part = Dot::order(j / Chunks), chunk = j % Chunks;
