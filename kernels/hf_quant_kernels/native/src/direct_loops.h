@@ -44,7 +44,8 @@ class Loops {
   // Keeps the sums of a segment in registers, where they take up to half of the room.
   template <int Tokens>
   static void for_few_tokens(const DirectTile& shared) {
-    constexpr int kRows = std::min(kTileRows, kRegisters / 4 / Tokens);
+    constexpr int kPlanes = C::kHigh ? 2 : 1;  // of a row's codes, each in a register
+    constexpr int kRows = std::min(kTileRows, kRegisters / 4 / Tokens / kPlanes);
     const DirectTile tile = shared;  // the compiler knows that no store changes a copy
     const ScaleSpans spans = tile.reader->spans;
     const int64_t stride = tile.reader->stride();
@@ -152,7 +153,7 @@ class Loops {
       }
       const Words* x = inputs;
       for (int64_t token = 0; token < tokens; ++token, x += Chunks * kParts, next += kShare) {
-        HFQ_UNROLLED(line, ceil_div(kShare, 64)) prefetch<1>(inputs, next + 64 * line);
+        HFQ_UNROLLED(line, (kShare + 63) / 64) prefetch<1>(inputs, next + 64 * line);
         Sum dots[kRows * Chunks];
         HFQ_UNROLLED(j, kParts * Chunks) {
           const int part = Dot::order(j / Chunks), chunk = j % Chunks;
