@@ -22,7 +22,7 @@ class CodedQueriesKernel {
         queries_(a.tokens * (a.heads.query_heads / a.heads.key_heads)),
         length_(round_up(std::max(a.heads.size, kCodeBlock), kLanes)),
         inputs_(queries_ * length_),
-        product_(a, length_, 4 * kRunBlocks * a.cache.coded.block_stride) {}
+        product_(a, length_, 4 * a.cache.coded.block_stride) {}
 
   // Writes one partial result for each query of the group.
   void compute(int64_t group_index, int64_t run, float* partials) {
