@@ -17,6 +17,12 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_handover(monkeypatch):
+    """Tests assert that the library's own kernels ran, on any processor; see test_handover.py."""
+    monkeypatch.setattr("hf_quant_kernels.native.handover.on_this_machine", lambda *_: None)
+
+
 @pytest.fixture
 def threads():
     """`torch.set_num_threads`, undone after the test."""

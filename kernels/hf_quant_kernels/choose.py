@@ -8,13 +8,12 @@ import torch
 
 from .checks import require_choice
 from .formats import Layout
-from .implementation import BackendError, Fault, Implementation, Kernel, Request
+from .implementation import LARGEST_SIZE_CLASS, BackendError, Fault, Implementation, Kernel, Request
 from .native import NativeImplementation
 from .operations import OPERATIONS
 from .torch_backend import TorchImplementation
 from .triton import TritonImplementation
 
-LARGEST_SIZE_CLASS = 4096
 # Larger calls are not bound: Python is a small part of their time, and their shapes are many.
 MOST_REPEATED_TOKENS = 16
 # A model spends most of its time in these operations.

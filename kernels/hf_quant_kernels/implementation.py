@@ -10,6 +10,7 @@ import torch
 from .formats import Layout
 
 Kernel = Callable[..., Any]
+LARGEST_SIZE_CLASS = 4096
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Request:
     op: str
     device: torch.device
     dtype: torch.dtype
-    rows: int  # of the result, rounded up to a power of two, and 4096 at most
+    rows: int  # of the result, rounded up to a power of two, and LARGEST_SIZE_CLASS at most
     layout: Layout | None = None
     named: bool = False  # the caller asked for this backend, so accept even if it is slow here
 
@@ -72,6 +73,10 @@ class Implementation(ABC):
         then takes the checked path. Like a kernel, it must keep no tensor.
         """
         return None
+
+    def may_fuse(self, request: Request) -> bool:
+        """False if this accepted product is faster alone than within a fused operation."""
+        return True
 
     def capture(self, request: Request, block: Any) -> Kernel:
         """The kernel of a fused operation, with its second argument fixed as `block`.

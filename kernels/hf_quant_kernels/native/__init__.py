@@ -9,15 +9,12 @@ import torch
 
 from .. import selfcheck
 from ..formats import Layout
-from ..implementation import Fault, Implementation, Kernel, Request
+from ..implementation import LARGEST_SIZE_CLASS, Fault, Implementation, Kernel, Request
 from ..operations import OPERATIONS
 from . import advice, bindings, handover, repeats
 from .calls import FLOAT_TYPES
 from .handover import HandingKernels, Handover
 from .kernels import NativeKernels
-
-# These run their products inside the library, where PyTorch's cannot take over.
-FUSED_PRODUCTS = ("experts_block", "gated_mlp", "moe_block", "decoder_layers")
 
 
 class NativeImplementation(Implementation):
@@ -37,7 +34,7 @@ class NativeImplementation(Implementation):
         op, dtype = request.op, request.dtype
         layout = request.layout and _small_layout(request.layout)
         if handed := _handover_for(library, request):
-            if op in FUSED_PRODUCTS:
+            if op == "experts_block":
                 return "its products hand so many tokens to PyTorch's on this processor"
             decoding = Request("dequantize", request.device, handed.dtype, 1, layout)
             if fault := _first_use_check(library, decoding):
@@ -57,6 +54,9 @@ class NativeImplementation(Implementation):
         binder = repeats.BINDERS.get(request.op)
         return None if binder is None else binder(_loaded_library().functions, *example)
 
+    def may_fuse(self, request: Request) -> bool:
+        return _handover_for(_loaded_library(), request) is None
+
     def capture(self, request: Request, block: Any) -> Kernel:
         return NativeKernels(_loaded_library().functions).capture(request.op, block)
 
@@ -68,14 +68,18 @@ def _loaded_library() -> bindings.Library:
 
 
 def _handover_for(library: bindings.Library, request: Request) -> Handover | None:
-    """The handover, if a matrix of this request gets enough tokens for it, on average."""
-    if request.op not in FUSED_PRODUCTS and not hasattr(HandingKernels, request.op):
+    """The handover, if a matrix of this request may get enough tokens for it, on average."""
+    layout, rows = request.layout, request.rows
+    is_product = request.op == "experts_block" or hasattr(HandingKernels, request.op)
+    if not is_product or layout is None or layout.format.activations == "int8":
         return None
-    layout, handed = request.layout, handover.on_this_machine(library.isa, request.dtype)
-    if handed is None or (layout and layout.format.activations == "int8"):
+    # Small calls must not get further, since finding out about AMX also asks Linux for it.
+    if rows <= handover.ALWAYS_KEPT_TOKENS:
         return None
-    tokens = request.rows / ((layout and layout.experts) or 1)
-    return handed if tokens > handed.most_kept_tokens else None
+    handed = handover.on_this_machine(library.isa, request.dtype)
+    if handed is None or rows == LARGEST_SIZE_CLASS:  # that class stands for any larger size
+        return handed
+    return handed if rows > handed.most_kept_tokens * (layout.experts or 1) else None
 
 
 @functools.cache

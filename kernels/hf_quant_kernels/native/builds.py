@@ -13,6 +13,9 @@ COMMON_FLAGS = [
     "-g0",
     "-ftree-vectorize",
     "-ffp-contract=fast",
+    # GCC's tuning may leave a chain of products unfused in one loop and not in another. A token's
+    # result would then depend on the size of its batch. Clang ignores this.
+    "--param=avoid-fma-max-bits=0",
     "-fno-strict-aliasing",
     "-fvisibility=hidden",
     "-Wno-psabi",

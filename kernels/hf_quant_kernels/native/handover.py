@@ -19,6 +19,7 @@ from .kernels import NativeKernels
 
 # PyTorch rearranges the activations for each panel, so smaller panels are slower.
 PANEL_WEIGHTS = 1 << 21
+ALWAYS_KEPT_TOKENS = 64  # no rule hands over so few
 
 
 class Handover(NamedTuple):
@@ -31,8 +32,10 @@ class Handover(NamedTuple):
 @functools.cache
 def on_this_machine(isa: str, dtype: torch.dtype) -> Handover | None:
     """What this build hands over on this machine, for a model of this dtype."""
-    is_amd = bindings.processor_has(("amd",))
-    return rule(isa, dtype, {**torch.cpu.get_capabilities(), "amd": is_amd}, sys.platform)
+    has = {**torch.cpu.get_capabilities(), "amd": bindings.processor_has(("amd",))}
+    # PyTorch lists AMX even where the operating system does not allow its use.
+    has["amx_bf16"] = dtype is torch.bfloat16 and bindings.processor_has(("amx-bf16",))
+    return rule(isa, dtype, has, sys.platform)
 
 
 def rule(isa: str, dtype: torch.dtype, has: Mapping[str, Any], system: str) -> Handover | None:
@@ -80,6 +83,8 @@ class HandingKernels:
     def experts(
         self, x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | None
     ) -> Tensor:
+        if len(expert_ids) <= self._handover.most_kept_tokens * len(weight.qweight):
+            return self._native.experts(x, weight, expert_ids, bias)
         out, repeat = x.new_zeros(len(expert_ids), weight.layout.rows), len(expert_ids) // len(x)
         for expert, rows in rows_by_expert(expert_ids, len(weight.qweight)):
             own_bias = None if bias is None else bias[expert]

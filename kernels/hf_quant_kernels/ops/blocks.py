@@ -47,15 +47,24 @@ def find_fused(op: str, device: torch.device, dtype: torch.dtype, rows: int, bac
 
 def _find_for_block(op: str, block: Any, x: Tensor, backend: str) -> Found:
     """A fused kernel never takes a product away from the backend that would run it alone."""
-    rows = size_class(x.shape[:-1].numel())
+    tokens = x.shape[:-1].numel()
+    rows = size_class(tokens)
     found = find_fused(op, x.device, x.dtype, rows, backend)
     check_memory(block, x.device)
     for layout in {each.layout for each in weights_of(block) if isinstance(each, PackedWeight)}:
         require(layout.format.activations not in MX_FAMILIES, "MX activations are emulated")
         product = "experts" if layout.experts else "linear"
-        chosen = choose(Request(product, x.device, x.dtype, rows, layout), backend).implementation
+        results = size_class(tokens * _most_experts_per_token(block)) if layout.experts else rows
+        request = Request(product, x.device, x.dtype, results, layout)
+        chosen = choose(request, backend).implementation
         require(chosen is found.implementation, f"the {chosen.name!r} backend runs its products")
+        require(chosen.may_fuse(request), "its products are faster alone for so many tokens")
     return found
+
+
+def _most_experts_per_token(block: Mlp | Moe | Sequence[DecoderLayer]) -> int:
+    mlps = [block] if isinstance(block, Mlp | Moe) else [layer.mlp for layer in block]
+    return max(mlp.router.top_k for mlp in mlps if isinstance(mlp, Moe))
 
 
 def _takes_a_step_elsewhere(found: Found, backend: str) -> bool:

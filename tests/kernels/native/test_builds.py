@@ -145,7 +145,7 @@ def test_clang_compiles_the_parallel_regions(tmp_path):
 @needs(ARM_COMPILER, ARM_EMULATOR)
 @pytest.mark.parametrize("isa", builds.BUILDS["aarch64"])
 def test_neon_under_an_emulator(isa, tmp_path):
-    """The builds differ only in integer_dots.h's product of bytes, so one of them has all the codecs."""
+    """The builds differ only in their product of bytes, so one of them has all the codecs."""
     flags = [*builds.BUILDS["aarch64"][isa].flags, "-static"]
     flags += TWO_CODECS if isa == "baseline" else []
     assert exercise(tmp_path, flags, ARM_COMPILER, [ARM_EMULATOR]) == 4

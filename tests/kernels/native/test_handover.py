@@ -5,16 +5,19 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_quant_kernels import Format, Layout, Request, choose, native
+from hf_quant_kernels.blocks import Mlp, Moe, Projection, Router
 from hf_quant_kernels.native import handover
-from hf_quant_kernels.native.handover import Handover
+from hf_quant_kernels.native.handover import Handover, on_this_machine
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.ops.block_checks import NotFusable
-from hf_quant_kernels.ops.blocks import find_fused
+from hf_quant_kernels.ops.blocks import FusedFeedForward
 from hf_quant_kernels.ops.experts_block import experts_block
+from hf_quant_kernels.samples import random_weight
 from hf_quant_kernels.selfcheck import sample_arguments
 from support.backends import DTYPES, compact, relative_error, tolerance
+from support.random_blocks import BUILDS
 
-CPU, KEPT, PANEL_ROWS, COLUMNS = torch.device("cpu"), 32, 20, 200
+CPU, KEPT, PANEL_ROWS, COLUMNS = torch.device("cpu"), 64, 20, 200
 FLOAT32, BFLOAT16, FLOAT16 = DTYPES
 ZEN_3 = {"amd": True, "avx2": True}
 ZEN_4 = {**ZEN_3, "avx512_f": True, "avx512_bf16": True}
@@ -45,6 +48,12 @@ def test_only_a_build_that_lacks_the_processors_instructions_hands_over(isa, has
     assert [rule and rule.dtype for rule in rules] == [*products, products[0]]
     for rule in filter(None, rules):
         assert choose.size_class(rule.most_kept_tokens) == rule.most_kept_tokens
+        assert rule.most_kept_tokens >= handover.ALWAYS_KEPT_TOKENS
+
+
+@pytest.mark.skipif("avx2" not in BUILDS, reason="needs a processor with AVX2")
+def test_the_rule_sees_this_processors_features():
+    assert on_this_machine("baseline", FLOAT32).dtype is FLOAT32
 
 
 @pytest.fixture
@@ -91,8 +100,8 @@ def test_many_tokens_go_to_pytorch_a_panel_at_a_time(fmt, dtype, product, hand_o
     layout = Layout(fmt, 50, COLUMNS)
     for op in ("linear", "head"):
         assert run(op, layout, sample_arguments(op, layout, dtype, KEPT), KEPT) == []
-        sizes = run(op, layout, sample_arguments(op, layout, dtype, 33), 33)
-        assert sizes == [(33, PANEL_ROWS), (33, PANEL_ROWS), (33, 10)]
+        sizes = run(op, layout, sample_arguments(op, layout, dtype, 65), 65)
+        assert sizes == [(65, PANEL_ROWS), (65, PANEL_ROWS), (65, 10)]
 
 
 def test_int8_activations_stay_in_the_library(hand_over):
@@ -105,9 +114,9 @@ def test_only_the_experts_with_many_tokens_go_to_pytorch(hand_over):
     hand_over(FLOAT32)
     layout = Layout(compact(), PANEL_ROWS, COLUMNS, 3)
     _, weight, _, bias = sample_arguments("experts", layout, FLOAT32, 4)
-    ids = torch.tensor([2] * 90 + [0] * KEPT + [-1, 3])[torch.randperm(124)]
-    arguments = torch.randn(62, COLUMNS), weight, ids, bias
-    assert run("experts", layout, arguments, len(ids)) == [(90, PANEL_ROWS)]
+    ids = torch.tensor([2] * 130 + [0] * KEPT + [-1, 3])[torch.randperm(196)]
+    arguments = torch.randn(98, COLUMNS), weight, ids, bias
+    assert run("experts", layout, arguments, len(ids)) == [(130, PANEL_ROWS)]
 
 
 def test_an_experts_block_runs_as_its_products(hand_over, monkeypatch):
@@ -118,13 +127,43 @@ def test_an_experts_block_runs_as_its_products(hand_over, monkeypatch):
     assert relative_error(experts_block(*arguments, "native"), expected) < tolerance(FLOAT32)
 
 
-@pytest.mark.parametrize("op", ["gated_mlp", "moe_block", "decoder_layers"])
-def test_fusion_steps_aside_for_many_tokens_alone(op, hand_over):
+def test_a_stack_of_any_size_hands_over_once_its_experts_have_enough_tokens(hand_over):
     hand_over(FLOAT32)
-    assert find_fused(op, CPU, FLOAT32, KEPT, "auto").implementation.name == "native"
-    with pytest.raises(NotFusable):
-        find_fused(op, CPU, FLOAT32, KEPT + 1, "auto")
-    assert find_fused("attention", CPU, FLOAT32, KEPT + 1, "auto").implementation.name == "native"
+    layout = Layout(compact(), 2, 32, 128)
+    _, weight, _, bias = sample_arguments("experts", layout, FLOAT32, 4)
+    for each, products in ((KEPT, 0), (KEPT + 1, 128)):
+        ids = torch.arange(128).repeat(each)
+        arguments = torch.randn(len(ids), 32), weight, ids, bias
+        assert len(run("experts", layout, arguments, len(ids))) == products
+
+
+def is_fused(block, tokens):
+    try:
+        return bool(FusedFeedForward(block, torch.empty(tokens, COLUMNS), "auto"))
+    except NotFusable as reason:
+        assert "faster alone" in str(reason)
+        return False
+
+
+def test_fusion_steps_aside_only_for_products_that_are_handed_over(hand_over):
+    hand_over(FLOAT32)
+
+    def projections(fmt, experts=None):
+        shapes = (128, COLUMNS), (COLUMNS, 64)
+        layouts = (Layout(fmt, *shape, experts) for shape in shapes)
+        return [Projection(random_weight(each, torch.default_generator)) for each in layouts]
+
+    up, down = projections(compact())
+    assert is_fused(Mlp((up,), down, "silu"), KEPT)
+    assert not is_fused(Mlp((up,), down, "silu"), KEPT + 1)
+    up, down = projections(compact(activations="int8"))
+    assert is_fused(Mlp((up,), down, "silu"), 9999)
+    up, down = projections(compact(), experts=8)
+    moe = Moe(
+        Router(Projection(torch.randn(8, COLUMNS)), top_k=2, normalizes=True),
+        Mlp((up,), down, "silu"),
+    )
+    assert is_fused(moe, 4 * KEPT) and not is_fused(moe, 4 * KEPT + 1)
 
 
 def test_the_decoding_of_panels_is_checked_before_its_first_use(hand_over, monkeypatch):

@@ -1,4 +1,4 @@
-"""Products of a bfloat16 model's integer and small float weights, whose activations are rounded to 16 bits."""
+"""A bfloat16 model's products with integers and small floats, on 16-bit activations."""
 
 import functools
 

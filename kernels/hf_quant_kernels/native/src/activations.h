@@ -23,11 +23,11 @@ inline float round_segment(float* x, int64_t count) {
   }
   // The addition carries into the exponent where the largest would round to 32,640 or more.
   const int32_t exponent = std::max((largest + 0x10100) >> 23, 15);
-  const int32_t step_bits = (exponent - 14) << 23, inverse_bits = (254 << 23) - step_bits;
-  const float step = load<float>(&step_bits), inverse = load<float>(&inverse_bits);
+  const int32_t scale_bits = (exponent - 14) << 23, inverse_bits = (254 << 23) - scale_bits;
+  const float scale = load<float>(&scale_bits), inverse = load<float>(&inverse_bits);
   for (int64_t k = 0; k < count; k += kLanes)
-    store(x + k, round_small(load<Floats>(x + k) * inverse) * step);
-  return step;
+    store(x + k, round_small(load<Floats>(x + k) * inverse) * scale);
+  return scale;
 }
 
 // Rounds `length` activations in place to whole numbers of at most 127, and returns their scale.

@@ -31,7 +31,7 @@ class AmxInt16Kernel {
         by_lane_(kLanes * lane_stride()),
         inputs_(runs_ * length_ / 4),
         input_sums_(runs_ * pieces_),
-        steps_(runs_ * segments_),
+        segment_scales_(runs_ * segments_),
         span_of_piece_(pieces_),
         amx_(int(std::min<int64_t>(piece_ / 4, kSquare))) {
     for (int64_t i = 0; i < pieces_; ++i) span_of_piece_[i] = i * piece_ / reader_.spans.size;
@@ -39,13 +39,13 @@ class AmxInt16Kernel {
 
   void prepare(const Batch& batch) {
     for (int64_t run = 0; run * kRun < batch.count; ++run) {
-      Floats* steps = &steps_[run * segments_];
-      std::fill_n(steps, segments_, Floats{});
+      Floats* segment_scales = &segment_scales_[run * segments_];
+      std::fill_n(segment_scales, segments_, Floats{});
       for (int lane = 0; lane < kRun; ++lane) {
         uint32_t *low = &by_lane_[lane * lane_stride()], *high = low + kRun * lane_stride();
         if (run * kRun + lane < batch.count) {
           p_.read_input(batch, run * kRun + lane, row_.data(), length_);
-          split_row(lane, low, high, steps);
+          split_row(lane, low, high, segment_scales);
         } else {
           std::fill_n(low, length_ / 4, 0), std::fill_n(high, length_ / 4, 0);
         }
@@ -101,12 +101,12 @@ class AmxInt16Kernel {
   }
 
   // Writes one token's two rows of bytes, in the order in which `decode` writes the codes.
-  void split_row(int lane, uint32_t* low, uint32_t* high, Floats* steps) {
-    for (int64_t first = 0; first < length_; first += kSegmentColumns, ++steps) {
+  void split_row(int lane, uint32_t* low, uint32_t* high, Floats* segment_scales) {
+    for (int64_t first = 0; first < length_; first += kSegmentColumns, ++segment_scales) {
       const int64_t end = std::min(first + kSegmentColumns, length_);
-      const float step = round_segment(&row_[first], end - first),
-                  inverse = step == step ? 1 / step : 0;
-      (*steps)[lane] = step, (*steps)[lane + kRun] = 256 * step;
+      const float scale = round_segment(&row_[first], end - first),
+                  inverse = scale == scale ? 1 / scale : 0;
+      (*segment_scales)[lane] = scale, (*segment_scales)[lane + kRun] = 256 * scale;
       alignas(64) float lows[kSegmentColumns], highs[kSegmentColumns];
       for (int64_t k = 0; k < end - first; k += kLanes) {
         const Floats whole = load<Floats>(&row_[first + k]) * inverse;
@@ -152,8 +152,8 @@ class AmxInt16Kernel {
         sums[r] += (to_floats(dots[r]) - zeros[r * spans] * input_sum) * scales[r * spans];
       });
     }
-    const Floats step = steps_[run * segments_ + segment];
-    unroll<kSquare>([&](auto r) HFQ_LAMBDA { totals[r] += sums[r] * step; });
+    const Floats scale = segment_scales_[run * segments_ + segment];
+    unroll<kSquare>([&](auto r) HFQ_LAMBDA { totals[r] += sums[r] * scale; });
   }
 
   const Projection p_;
@@ -163,7 +163,7 @@ class AmxInt16Kernel {
   Buffer<float> row_;
   Buffer<uint32_t> by_lane_;
   Buffer<Words> inputs_;
-  Buffer<Floats> input_sums_, steps_;
+  Buffer<Floats> input_sums_, segment_scales_;
   Buffer<int64_t> span_of_piece_;
   // Two segments are under way at a time.
   Buffer<uint32_t[kSquare][kSegmentWords]> codes_{2};

@@ -20,8 +20,8 @@ struct DirectTile {
   const uint8_t* codes;
   const float* scales;
   int64_t scale_stride, tokens;
-  const Words* inputs;  // block by block, and within a block token by token
-  const float* steps;   // of 16-bit activations: segment by segment, and then token by token
+  const Words* inputs;          // block by block, and within a block token by token
+  const float* segment_scales;  // segment by segment, and then token by token
   Floats (*totals)[kTileRows];
 };
 
@@ -71,7 +71,7 @@ class DirectKernel {
             std::clamp<int64_t>(kRunBytes / (chunks_ * parts_ * sizeof(Words)), 8, kLongestRun)),
         row_(length_),
         sums_(longest_batch * reader_.spans.stride),
-        steps_(longest_batch * segments_),
+        segment_scales_(longest_batch * segments_),
         inputs_(longest_batch * chunks_ * parts_) {
     if (CompactTiles::can_read(*p_.weight.layout, reader_.spans))
       compact_.emplace(p_.weight, reader_.spans);
@@ -85,14 +85,14 @@ class DirectKernel {
       const bool is_int8 = p_.weight.layout->int8_activations;
       token_scales_[token] = is_int8 ? quantize_row(row, length_) : 1;
       const int64_t first = token / run_ * run_, run = std::min(run_, batch.count - first);
-      float* steps = &steps_[first * segments_ + token - first];
-      if (loops_.per_word == 2) find_steps(!is_int8, steps, run);
+      float* segment_scales = &segment_scales_[first * segments_ + token - first];
+      if (loops_.per_word == 2) round_segments(!is_int8, segment_scales, run);
       if (reader_.has_zeros()) {
         sum_spans(reader_.spans, row, &sums_[token * reader_.spans.stride],
                   compact_ ? compact_->sum_factor() : 1);
       }
       to_step_order(row, length_, loops_.steps);
-      pack_row(&inputs_[first * chunks_ * parts_], steps, token - first, run);
+      pack_row(&inputs_[first * chunks_ * parts_], segment_scales, token - first, run);
     }
   }
 
@@ -114,19 +114,19 @@ class DirectKernel {
   }
 
  private:
-  static constexpr int kRunBytes =
-      256 << 10;  // of activations, which should fit the second-level cache
+  // A run's activations should fit the second-level cache.
+  static constexpr int kRunBytes = 256 << 10;
 
-  // Writes each segment's step, `stride` floats apart. Activations that are already whole stay so.
-  void find_steps(bool rounds, float* steps, int64_t stride) {
-    for (int64_t first = 0; first < length_; first += kSegmentColumns, steps += stride) {
+  // Writes each segment's scale, `stride` floats apart. Activations that are already whole stay so.
+  void round_segments(bool rounds, float* segment_scales, int64_t stride) {
+    for (int64_t first = 0; first < length_; first += kSegmentColumns, segment_scales += stride) {
       const int64_t count = std::min<int64_t>(kSegmentColumns, length_ - first);
-      *steps = rounds ? round_segment(&row_[first], count) : 1;
+      *segment_scales = rounds ? round_segment(&row_[first], count) : 1;
     }
   }
 
-  // Writes row_ as the activations of one token of a run. Its steps get the unit of the codes.
-  void pack_row(Words* inputs, float* steps, int64_t token, int64_t run) const {
+  // Writes row_ as the activations of one token of a run. Its scales get the unit of the codes.
+  void pack_row(Words* inputs, float* segment_scales, int64_t token, int64_t run) const {
     const int parts = parts_, chunk_codes = loops_.steps * kLanes;
     const int block = loops_.for_tokens(run) == loops_.for_any_tokens ? loops_.block_chunks : 1;
     const int64_t stretches_end = chunks_ - chunks_ % loops_.stretch_chunks;
@@ -136,8 +136,8 @@ class DirectKernel {
       count = first < stretches_end ? block : 1;
       Words* to = inputs + (first * run + token * count) * parts;
       if (loops_.per_word == 2 && k % kSegmentColumns == 0) {
-        inverse = *steps == *steps ? 1 / *steps : 0;
-        *steps *= units[0], steps += run;
+        inverse = *segment_scales == *segment_scales ? 1 / *segment_scales : 0;
+        *segment_scales *= units[0], segment_scales += run;
       }
       for (int64_t i = 0; i < count; ++i, k += chunk_codes, to += parts) {
         if (loops_.per_word == 2) {
@@ -181,7 +181,7 @@ class DirectKernel {
                     compact_ ? compact_->table_stride() : reader_.spans.count,
                     run,
                     &inputs_[first * chunks_ * parts_],
-                    &steps_[first * segments_],
+                    &segment_scales_[first * segments_],
                     totals};
     for (int64_t row = 0; row < rows;
          row += kTileRows, tile.codes += kTileRows * reader_.stride()) {
@@ -208,7 +208,7 @@ class DirectKernel {
   std::optional<CompactTiles> compact_;  // reads the scales in place of reader_, where it can
   const int64_t chunks_, parts_, length_, segments_, longest_run_;
   int64_t run_ = 0;  // the length of the prepared batch's runs
-  Buffer<float> row_, sums_, steps_;
+  Buffer<float> row_, sums_, segment_scales_;
   Buffer<Words> inputs_;
   float token_scales_[kBatchTokens];
 };

@@ -22,7 +22,7 @@ class Loops {
     DirectLoops loops{C::kSteps,    Dot::kPerWord,     kBlockChunks, kStretch, Dot::kExcess,
                       units.data(), for_few_tokens<1>, {},           {},       for_any_tokens};
     // Sums that stay in registers repay a loop of their own only where decoding costs little.
-    if constexpr (kHasSteps && C::kHigh == 0 && !C::kIsFloat)
+    if constexpr (kHasSegments && C::kHigh == 0 && !C::kIsFloat)
       loops.for_two_tokens = for_few_tokens<2>, loops.for_four_tokens = for_few_tokens<4>;
     return loops;
   }
@@ -31,14 +31,14 @@ class Loops {
   using C = typename Dot::Codec;
   using Sum = typename Dot::Sum;
   static constexpr int kParts = Dot::kParts, kBlockChunks = std::clamp(8 / kParts, 1, 4);
-  static constexpr bool kHasSteps = Dot::kPerWord == 2;
+  static constexpr bool kHasSegments = Dot::kPerWord == 2;
   static constexpr int kSegmentChunks = kSegmentColumns / C::kChunkCodes;
-  static constexpr int kStretch = kHasSteps ? kSegmentChunks : kBlockChunks;
+  static constexpr int kStretch = kHasSegments ? kSegmentChunks : kBlockChunks;
   static_assert(kStretch % kBlockChunks == 0);
 
-  // Only 16-bit activations have steps. For the others, a whole row is one segment.
+  // Only 16-bit activations have segments. The others take a whole row as one.
   static int64_t segment_end(int64_t first, int64_t chunks) {
-    return kHasSteps ? std::min(first + kSegmentChunks, chunks) : chunks;
+    return kHasSegments ? std::min(first + kSegmentChunks, chunks) : chunks;
   }
 
   // Keeps the sums of a segment in registers, where they take up to half of the room.
@@ -50,14 +50,14 @@ class Loops {
     const ScaleSpans spans = tile.reader->spans;
     const int64_t stride = tile.reader->stride();
     const int64_t* span_of_chunk = tile.reader->span_of_chunk();
-    const float* steps = tile.steps;
-    for (int64_t first = 0, end; first < spans.chunks; first = end, steps += Tokens) {
+    const float* segment_scales = tile.segment_scales;
+    for (int64_t first = 0, end; first < spans.chunks; first = end, segment_scales += Tokens) {
       end = segment_end(first, spans.chunks);
       for (int row = 0; row < kTileRows; row += kRows) {
         Floats sums[Tokens][kRows];
         HFQ_UNROLLED(i, Tokens * kRows)
           sums[i / kRows][i % kRows] =
-              kHasSteps ? Floats{} : tile.totals[i / kRows][row + i % kRows];
+              kHasSegments ? Floats{} : tile.totals[i / kRows][row + i % kRows];
         for (int64_t chunk = first; chunk < end; ++chunk) {
           if (row == 0) prefetch_ahead<C::kChunkBytes>(tile.codes, stride, chunk);
           Sum dots[Tokens][kRows];
@@ -72,7 +72,7 @@ class Loops {
         HFQ_UNROLLED(i, Tokens * kRows) {
           Floats& total = tile.totals[i / kRows][row + i % kRows];
           const Floats sum = sums[i / kRows][i % kRows];
-          total = kHasSteps ? total + sum * steps[i / kRows] : sum;
+          total = kHasSegments ? total + sum * segment_scales[i / kRows] : sum;
         }
       }
     }
@@ -107,31 +107,34 @@ class Loops {
   static void for_any_tokens(const DirectTile& shared) {
     const DirectTile tile = shared;
     const ScaleSpans spans = tile.reader->spans;
-    const float* steps = tile.steps;
-    Floats sums[kLongestRun][kTileRows];  // of a segment, before they are multiplied by its steps
+    const float* segment_scales = tile.segment_scales;
+    Floats sums[kLongestRun][kTileRows];  // of a segment, before they are multiplied by its scale
     int64_t chunk = 0;
-    for (; chunk + kStretch <= spans.chunks; chunk += kStretch, steps += kHasSteps * tile.tokens) {
+    for (; chunk + kStretch <= spans.chunks;
+         chunk += kStretch, segment_scales += kHasSegments * tile.tokens) {
       constexpr int kBlocks = kStretch / kBlockChunks;
       unroll<kBlocks>([&](auto i) HFQ_LAMBDA {
-        add_block<kBlockChunks, kHasSteps && i == 0, kHasSteps && i == kBlocks - 1>(
-            tile, spans, chunk + i * kBlockChunks, steps, kHasSteps ? sums : tile.totals);
+        add_block<kBlockChunks, kHasSegments && i == 0, kHasSegments && i == kBlocks - 1>(
+            tile, spans, chunk + i * kBlockChunks, segment_scales,
+            kHasSegments ? sums : tile.totals);
       });
     }
     if (kStretch == 1 || chunk == spans.chunks) return;
-    if (kHasSteps) std::memset(sums, 0, tile.tokens * sizeof sums[0]);
+    if (kHasSegments) std::memset(sums, 0, tile.tokens * sizeof sums[0]);
     for (; chunk < spans.chunks; ++chunk)
-      add_block<1, false, false>(tile, spans, chunk, steps, kHasSteps ? sums : tile.totals);
-    for (int64_t token = 0; kHasSteps && token < tile.tokens; ++token) {
-      HFQ_UNROLLED(r, kTileRows) tile.totals[token][r] += sums[token][r] * steps[token];
+      add_block<1, false, false>(tile, spans, chunk, segment_scales,
+                                 kHasSegments ? sums : tile.totals);
+    for (int64_t token = 0; kHasSegments && token < tile.tokens; ++token) {
+      HFQ_UNROLLED(r, kTileRows) tile.totals[token][r] += sums[token][r] * segment_scales[token];
     }
   }
 
   // Decodes a block of each row once, and adds every token's products with it to `sums`. A
   // segment's first block starts them at zero, and its last one adds them to the totals, times
-  // their steps.
+  // their scales.
   template <int Chunks, bool IsFirst, bool IsLast>
   HFQ_INLINE static void add_block(const DirectTile& tile, const ScaleSpans& spans, int64_t first,
-                                   const float* steps, Floats (*sums)[kTileRows]) {
+                                   const float* segment_scales, Floats (*sums)[kTileRows]) {
     constexpr int kRows = kRegisters == 32 && kParts <= 8 ? 2 : 1;
     const int64_t stride = tile.reader->stride(), tokens = tile.tokens;
     const int64_t* span_of_chunk = tile.reader->span_of_chunk() + first;
@@ -169,7 +172,7 @@ class Loops {
           Floats sum = IsFirst ? Floats{} : sums[token][row + r];
           HFQ_UNROLLED(i, Chunks) sum += Dot::finish(dots[r * Chunks + i]) * scales[r * Chunks + i];
           if (IsLast)
-            tile.totals[token][row + r] += sum * steps[token];
+            tile.totals[token][row + r] += sum * segment_scales[token];
           else
             sums[token][row + r] = sum;
         }

@@ -130,6 +130,6 @@ struct ByteDot {
 
 // The quickest exact dot for int8 activations.
 template <class C>
-using Int8Dot = std::conditional_t < kMultipliesAnyBytes || C::kBits<8, ByteDot<C>, PairDot<C>>;
+using Int8Dot = std::conditional_t<(kMultipliesAnyBytes || C::kBits < 8), ByteDot<C>, PairDot<C>>;
 
 }  // namespace hfq

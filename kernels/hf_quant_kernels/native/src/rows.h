@@ -142,8 +142,8 @@ class RowReader {
     return layout_.scale_type != kFloat16;
   }
 
-  // A load past a row's end gets the next row's numbers. That is harmless, because those lanes are
-  // multiplied by the zeros that pad the activations.
+  // A load past a row's end gets the next row's numbers. Those lanes are multiplied by the
+  // zeros that pad the activations, so only a scale that is not finite changes the result.
   const float* scales(int row) const { return &scales_[row * spans.count]; }
   const float* zeros(int row) const { return &zeros_[row * spans.count]; }
 
