@@ -9,6 +9,7 @@ from .attention import (
     is_torch_sdpa_unpatched,
     uses_attention_interface,
 )
+from .caches import CACHE_NAMES, cache_argument, layer_config, makes_dynamic_cache, takes_argument
 from .dict_versions import dict_versions
 from .keys import (
     KeyMapping,
@@ -62,7 +63,14 @@ from .offload import (
     placement,
     replace_offloaded,
 )
-from .patches import ATTENTION_PATCHES, FORWARD_PATCH, HostError, PatchSet
+from .patches import (
+    ATTENTION_PATCHES,
+    CACHE_PATCHES,
+    FORWARD_PATCH,
+    INPUTS_PATCH,
+    HostError,
+    PatchSet,
+)
 from .saving import (
     PostponedUpload,
     holds_distributed_checkpoint,
@@ -90,12 +98,15 @@ __all__ = [
     "ATTENTION_FUNCTIONS",
     "ATTENTION_PATCHES",
     "ATTENTION_SETTING",
+    "CACHE_NAMES",
+    "CACHE_PATCHES",
     "CALL_OVERRIDES",
     "CONTENT_TABLES",
     "EXPERTS_SETTING",
     "FORWARD_PATCH",
     "GATE_METHOD",
     "HOOK_TABLES",
+    "INPUTS_PATCH",
     "NORM_METHOD",
     "HostError",
     "KeyMapping",
@@ -109,6 +120,7 @@ __all__ = [
     "apply_post_expert_norm",
     "attention_interface",
     "attention_tables",
+    "cache_argument",
     "call_as_plain_tensors",
     "change_class",
     "declared_ties",
@@ -137,7 +149,9 @@ __all__ = [
     "is_watched",
     "is_wrapped_key",
     "key_renamer",
+    "layer_config",
     "local_tensor",
+    "makes_dynamic_cache",
     "mark_config_float",
     "mark_float",
     "mark_initialized",
@@ -170,6 +184,7 @@ __all__ = [
     "submodels",
     "submodule_table",
     "superseded_files",
+    "takes_argument",
     "tensor_table",
     "unsupported_parallelism",
     "user_conversions",

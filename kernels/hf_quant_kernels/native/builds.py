@@ -81,16 +81,18 @@ class Unit(NamedTuple):
 
 # Only a few sources use more than a build's width: those that include extensions.h or that
 # describe the build, and those that include integer_dots.h.
-PER_BUILD_SOURCES = ("attention.cpp", "cpu.cpp", "project_bfloat16.cpp")
-INTEGER_SOURCES = ("grouped_matmul.cpp", "project_integer.cpp")
+PER_BUILD_SOURCES = ("attention_bfloat16.cpp", "cpu.cpp", "project_bfloat16.cpp")
+INTEGER_SOURCES = ("coded_queries.cpp", "grouped_matmul.cpp", "project_integer.cpp")
 _PER_BUILD_FLAGS = ("-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DHFQ_AMX")
 _INTEGER_FLAGS = ("-mavx512vnni",)
 
 
 def units(flags: tuple[str, ...], folder: Path) -> list[Unit]:
     """The units of a build with these flags. Each has only the flags that matter to its sources,
-    so that the builds of one width share most of their units."""
+    so that the AVX-512 builds share most of their units."""
     sources = sorted(folder.glob("*.cpp"))
+    if "-mavx512f" not in flags:  # narrower builds have nothing to share
+        return [Unit(flags, tuple(sources))]
     integer_flags = tuple(flag for flag in flags if flag not in _PER_BUILD_FLAGS)
     width_flags = tuple(flag for flag in integer_flags if flag not in _INTEGER_FLAGS)
     others = {source.name for source in sources} - {*PER_BUILD_SOURCES, *INTEGER_SOURCES}

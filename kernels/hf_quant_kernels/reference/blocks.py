@@ -5,7 +5,7 @@ own, because a kernel for a bfloat16 model may round activations in ways that on
 model may not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -98,18 +98,21 @@ STEPS: dict[str, Kernel] = {
     "gated_mlp": gated_mlp,
     "moe_block": moe_block,
 }
+# With a quantized cache, this one takes the place of "attention".
+_ALL_STEPS: dict[str, Kernel] = {**STEPS, "coded_attention": attention.coded_attention}
 
 
 def decoder_layers(
     x: Tensor,
     layers: Sequence[DecoderLayer],
     positions: Sequence[Positions],
-    spans: Sequence[CacheSpan],
-    step: Callable[[str], Kernel] = STEPS.__getitem__,
+    spans: Iterable[CacheSpan],
+    step: Callable[[str], Kernel] = _ALL_STEPS.__getitem__,
 ) -> Tensor:
     """Run x [batch, tokens, width] through the layers, which add keys and values to `spans`.
 
-    `step` gives the kernel for each of `STEPS`, so that other backends can run those.
+    If `spans` is an iterator, each is taken only when the layer before has run, and it is run to
+    its end. `step` gives the kernel for each of `STEPS`, so that other backends can run those.
     """
     hidden, dtype = x.flatten(0, 1).float(), x.dtype
     for layer, (cos, sin, mask, is_causal), span in zip(layers, positions, spans, strict=True):
@@ -117,7 +120,11 @@ def decoder_layers(
         branch = step("pre_norm")(hidden, before) if before else hidden
         qkv = step("projections")(branch, layer.qkv, dtype).unflatten(0, x.shape[:2])
         query = step("rotary_append")(qkv, layer.heads, cos, sin, span.keys, span.values)
-        branch = step("attention")(query, span.keys, span.values, mask, is_causal, layer.scoring)
+        seen = span.keys, span.values, mask, is_causal, layer.scoring
+        if span.coded is None:
+            branch = step("attention")(query, *seen)
+        else:
+            branch = step("coded_attention")(query, span.coded, *seen)
         branch = step("projections")(branch.reshape(len(hidden), -1), [layer.output], dtype)
         hidden = step("post_norm")(hidden, branch, after, layer.residual_scale)
 
