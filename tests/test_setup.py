@@ -99,9 +99,13 @@ def test_an_install_does_without_what_fails_and_compiles_nothing_twice(
     assert calls.count("src/library.cpp") == 2
 
 
-def test_builds_of_one_width_share_the_sources_that_they_compile_alike(project):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for AVX-512")
+def test_the_avx512_builds_share_the_sources_that_they_compile_alike(project):
     with (project / NATIVE / "builds.py").open("a") as builds:
-        builds.write('_PER_BUILD_FLAGS = ("-DNEW",)')
+        builds.write(
+            'builds_for_this_machine = lambda: {"new": Build(("-mavx512f", "-DHFQ_AMX")), '
+            '"baseline": Build(("-mavx512f",))}'
+        )
     (project / NATIVE / "src/cpu.cpp").write_text("")
     _, calls = build(project)
     assert libraries_in_wheel(project) == {"_new.so": True, "_baseline.so": True}

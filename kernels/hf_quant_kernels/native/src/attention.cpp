@@ -16,16 +16,11 @@ void attend_few(Call& call, const Attention& a, const Visibility& visibility) {
   const int64_t runs = coded_runs(a.cache.coded), parts = runs + blocks;
   float* partials = call.partial_attention.take(groups * parts * stride);
   Tasks tasks;
-  tasks.add(groups * runs, [&] {
-    return [&, kernel = CodedQueriesKernel(a, visibility)](int64_t task) mutable {
-      const int64_t group = task / runs, run = task % runs;
-      kernel.compute(group, run, partials + (group * parts + run) * stride);
-    };
-  });
+  add_coded_runs(tasks, a, visibility, partials, parts * stride, stride);
   with_float_type(Type(a.cache.keys.type), [&](auto type) {
     tasks.add(groups * blocks, [&] {
-      return [&, kernel = FewQueriesKernel<decltype(type)::value>(a, visibility)](
-                 int64_t task) mutable {
+      return [&, kernel =
+                     FewQueriesKernel<decltype(type)::value>(a, visibility)](int64_t task) mutable {
         const int64_t group = task / blocks, block = task % blocks;
         kernel.compute(group, block, partials + (group * parts + runs + block) * stride);
       };
@@ -42,33 +37,14 @@ void attend_few(Call& call, const Attention& a, const Visibility& visibility) {
   });
 }
 
-template <class Multiplier>
-void attend_many(Call& call, const Attention& a, const Visibility& visibility) {
-  using Kernel = ManyQueriesKernel<Multiplier>;
-  constexpr int64_t kTile = Kernel::kTileQueries;
-  const int64_t queries = a.tokens * (a.heads.query_heads / a.heads.key_heads);
-  const int64_t tiles = ceil_div(queries, kTile);
-  run_tasks(a.batch * a.heads.key_heads * tiles, call.threads, [&] {
-    return [&, kernel = Kernel(a, visibility)](int64_t task) mutable {
-      // Late tokens see more keys. Taking early and late tiles in turn makes runs of tasks even.
-      const int64_t turn = task % tiles, tile = turn % 2 ? turn / 2 : tiles - 1 - turn / 2;
-      kernel.compute(QueryGroup(a, task / tiles), tile * kTile,
-                     std::min(kTile, queries - tile * kTile));
-    };
-  });
-}
-
 }  // namespace
 
 void attend(Call& call, const Attention& a) {
   const Visibility visibility(a, call.threads);
   if (a.tokens <= kMostFewTokens) return attend_few(call, a, visibility);
-  if constexpr (kHasBfloat16) {
-    using Bfloat16 = std::conditional_t<kHasAmx, AmxMultiplier, VectorMultiplier<Bfloat16Operands>>;
-    if (a.precision == kBfloat16 && a.cache.keys.type == kBfloat16 &&
-        a.cache.values.type == kBfloat16)
-      return attend_many<Bfloat16>(call, a, visibility);
-  }
+  const bool is_bfloat16 = a.precision == kBfloat16 && a.cache.keys.type == kBfloat16 &&
+                           a.cache.values.type == kBfloat16;
+  if (is_bfloat16 && attend_many_in_bfloat16(call, a, visibility)) return;
   attend_many<VectorMultiplier<Float32Operands>>(call, a, visibility);
 }
 

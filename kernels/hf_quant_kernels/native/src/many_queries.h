@@ -217,4 +217,23 @@ class ManyQueriesKernel {
   Multiplier multiplier_;
 };
 
+template <class Multiplier>
+void attend_many(Call& call, const Attention& a, const Visibility& visibility) {
+  using Kernel = ManyQueriesKernel<Multiplier>;
+  constexpr int64_t kTile = Kernel::kTileQueries;
+  const int64_t queries = a.tokens * (a.heads.query_heads / a.heads.key_heads);
+  const int64_t tiles = ceil_div(queries, kTile);
+  run_tasks(a.batch * a.heads.key_heads * tiles, call.threads, [&] {
+    return [&, kernel = Kernel(a, visibility)](int64_t task) mutable {
+      // Late tokens see more keys. Taking early and late tiles in turn makes runs of tasks even.
+      const int64_t turn = task % tiles, tile = turn % 2 ? turn / 2 : tiles - 1 - turn / 2;
+      kernel.compute(QueryGroup(a, task / tiles), tile * kTile,
+                     std::min(kTile, queries - tile * kTile));
+    };
+  });
+}
+
+// Like `attend_many`, on bfloat16 instructions or AMX. False if the build has neither.
+bool attend_many_in_bfloat16(Call& call, const Attention& a, const Visibility& visibility);
+
 }  // namespace hfq

@@ -1,4 +1,5 @@
-// The matrix products inside many_queries.h, on vector registers or on Intel's matrix unit.
+// The matrix products inside many_queries.h, on vector registers. Those on Intel's matrix unit are
+// in attention_bfloat16.cpp.
 //
 // A `Line` holds one number for each of a pass's queries. `multiply` sets sums[r] to the sum over k
 // of rows[r * row_stride + k] * lines[k], for `count` rows. If `kept` is not null, it adds the
@@ -6,7 +7,7 @@
 // `count` rounded up to kRows.
 #pragma once
 
-#include "amx.h"
+#include "operands.h"
 
 namespace hfq {
 
@@ -41,27 +42,6 @@ struct VectorMultiplier {
   HFQ_INLINE static void for_sums(F&& f) {
     unroll<kRows * kVectors>([&](auto i) HFQ_LAMBDA { f(i / kVectors, i % kVectors); });
   }
-};
-
-class AmxMultiplier {
- public:
-  static constexpr int kPerWord = 2, kWords = kSquare, kRows = kAmxRows, kVectors = 2;
-  using Line = Floats[kVectors];
-
-  void multiply(const uint32_t* rows, int64_t row_stride, int64_t count, const Line* lines,
-                int64_t words, Line* sums, const Line* kept) {
-    for (int64_t row = 0; kept && row < count; ++row)
-      unroll<kVectors>([&](auto v) HFQ_LAMBDA { sums[row][v] *= (*kept)[v]; });
-    const Words* lanes = reinterpret_cast<const Words*>(lines);
-    for (int64_t row = 0; row < count; row += kRows) {
-      amx_.multiply<kVectors>(
-          {rows + row * row_stride, row_stride, lanes, 1, kVectors, sums[row], kVectors}, words,
-          kept, [] {});
-    }
-  }
-
- private:
-  Amx amx_;
 };
 
 }  // namespace hfq

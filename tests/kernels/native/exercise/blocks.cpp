@@ -92,8 +92,13 @@ class Case {
 
   Heads heads(int64_t size) {
     const int64_t keys = pick(1, 2), queries = keys * pick(1, 3);
-    return {queries, keys, size, pick(0, 3) > 0, norm_or_none(size * any_of({int64_t(1), queries})),
-            norm_or_none(size * any_of({int64_t(1), keys})), any_of<double>({0.75, INFINITY})};
+    return {queries,
+            keys,
+            size,
+            pick(0, 3) > 0,
+            norm_or_none(size * any_of({int64_t(1), queries})),
+            norm_or_none(size * any_of({int64_t(1), keys})),
+            any_of<double>({0.75, INFINITY})};
   }
 
   Scoring scoring(const Heads& heads) {
@@ -122,8 +127,13 @@ class Case {
         scalar::set(grids, rows + row, pick(-8, 0) / 8.);
       }
     }
-    return {reinterpret_cast<const uint32_t*>(memory.data()), heads.key_heads * blocks * words,
-            blocks * words, words, bits, pick(0, 1) * pick(0, 64 * blocks), 64 * blocks};
+    return {reinterpret_cast<const uint32_t*>(memory.data()),
+            heads.key_heads * blocks * words,
+            blocks * words,
+            words,
+            bits,
+            pick(0, 1) * pick(0, 64 * blocks),
+            64 * blocks};
   }
 
   Positions positions(const Heads& heads, int64_t length) {
@@ -139,7 +149,9 @@ class Case {
     // With int8 activations, a hidden value at a rounding boundary may take the next code.
     const bool is_coarse = stored == kBfloat16 || format_.int8_activations;
     expect(what, status, {wide.begin(), wide.end()}, exact,
-           is_coarse ? 0x1p-6 : stored == kFloat16 ? 0x1p-10 : 2e-5);
+           is_coarse            ? 0x1p-6
+           : stored == kFloat16 ? 0x1p-10
+                                : 2e-5);
   }
 
  private:
@@ -147,7 +159,8 @@ class Case {
 
   // Each row shows one range of keys, which may be empty and may have holes.
   Strided mask(int64_t heads, int64_t length) {
-    const int64_t sizes[] = {pick(0, 1) ? batch : 1, pick(0, 1) ? heads : 1, pick(0, 1) ? tokens : 1};
+    const int64_t sizes[] = {pick(0, 1) ? batch : 1, pick(0, 1) ? heads : 1,
+                             pick(0, 1) ? tokens : 1};
     const bool is_boolean = pick(0, 1), is_plain = pick(0, 1);
     const Strided made =
         strided(is_boolean ? kInt8 : any_type(), sizes[0], sizes[1], sizes[2], length);
@@ -238,7 +251,7 @@ void check_rotary_append() {
   });
   const Status status = hfq_rotary_append(&rows, &heads, &where, &cache);
   c.expect_close("queries", status, rows.out, exact, kFloat32);
-  for (Strided LayerCache::*part : {&LayerCache::keys, &LayerCache::values}) {
+  for (Strided LayerCache::* part : {&LayerCache::keys, &LayerCache::values}) {
     auto last = [&](const LayerCache& each) {
       return scalar::at(each.*part, c.batch - 1, heads.key_heads - 1, length - 1);
     };
@@ -253,8 +266,10 @@ void check_attention(int64_t tokens, int64_t largest_size, bool has_codes = fals
   const Heads heads = c.heads(any_size());
   const int64_t value_size = any_size();
   const int64_t length = std::max(tokens, any_of<int64_t>({1, 63, 64, 65, 127, 128, 129, 259}));
-  const Rows rows = c.rows(pick(0, 1) ? c.type : kFloat32, value_size, heads.query_heads * value_size);
-  const Strided query = c.strided(Type(rows.x.type), c.batch, heads.query_heads, tokens, heads.size);
+  const Rows rows =
+      c.rows(pick(0, 1) ? c.type : kFloat32, value_size, heads.query_heads * value_size);
+  const Strided query =
+      c.strided(Type(rows.x.type), c.batch, heads.query_heads, tokens, heads.size);
   const Scoring scoring = c.scoring(heads);
   LayerCache cache = c.cache(heads, value_size, length);
   if (has_codes) cache.coded = c.coded(heads, value_size);
@@ -263,7 +278,8 @@ void check_attention(int64_t tokens, int64_t largest_size, bool has_codes = fals
     const scalar::Token token = scalar::token_of(rows, row);
     Row joined;
     for (int64_t head = 0; head < heads.query_heads; ++head)
-      append(joined, scalar::get_row(scalar::at(query, token.batch, head, token.index), 0, heads.size));
+      append(joined,
+             scalar::get_row(scalar::at(query, token.batch, head, token.index), 0, heads.size));
     return scalar::attention(joined, heads, scoring, where, cache, token, value_size);
   });
   const Status status = hfq_attention(&rows, &query, &heads, &scoring, &where, &cache);

@@ -32,7 +32,8 @@ inline Row get_row(Values values, int64_t first, int64_t count) {
 }
 
 inline Values at(const Strided& t, int64_t batch, int64_t head, int64_t position) {
-  const int64_t index = batch * t.batch_stride + head * t.head_stride + position * t.position_stride;
+  const int64_t index =
+      batch * t.batch_stride + head * t.head_stride + position * t.position_stride;
   return {static_cast<char*>(t.data) + index * hfq::size_of(Type(t.type)), t.type};
 }
 
@@ -155,13 +156,14 @@ inline Row rotary_append(Row qkv, const Heads& heads, const Positions& where,
 }
 
 // A key or a value of a cache, whether it is held as codes or as floats.
-inline Row cached(const LayerCache& cache, bool is_key, int64_t batch, int64_t head, int64_t position,
-                  int64_t key_size, int64_t value_size) {
+inline Row cached(const LayerCache& cache, bool is_key, int64_t batch, int64_t head,
+                  int64_t position, int64_t key_size, int64_t value_size) {
   const CodedSpan& span = cache.coded;
   const int64_t size = is_key ? key_size : value_size, type = cache.keys.type;
   position += span.first;
   if (position >= span.end)
-    return get_row(at(is_key ? cache.keys : cache.values, batch, head, position - span.end), 0, size);
+    return get_row(at(is_key ? cache.keys : cache.values, batch, head, position - span.end), 0,
+                   size);
   const int64_t grid_bits = 16 * hfq::size_of(Type(type)), per_word = 32 / span.bits;
   const uint32_t* matrix = span.blocks + batch * span.batch_stride + head * span.head_stride +
                            position / 64 * span.block_stride;
