@@ -148,12 +148,11 @@ class AmxInt16Kernel {
                   *zeros = reader_.zeros(0) + span_of_piece_[piece];
       const Floats input_sum = input_sums_[run * pieces_ + piece];
       const Ints* dots = dots_[segment % 2][piece - first];
-      unroll<kSquare>([&](auto r) HFQ_LAMBDA {
+      HFQ_UNROLLED(r, kSquare)
         sums[r] += (to_floats(dots[r]) - zeros[r * spans] * input_sum) * scales[r * spans];
-      });
     }
     const Floats scale = segment_scales_[run * segments_ + segment];
-    unroll<kSquare>([&](auto r) HFQ_LAMBDA { totals[r] += sums[r] * scale; });
+    HFQ_UNROLLED(r, kSquare) totals[r] += sums[r] * scale;
   }
 
   const Projection p_;

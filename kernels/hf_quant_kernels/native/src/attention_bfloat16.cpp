@@ -14,7 +14,7 @@ class AmxMultiplier {
   void multiply(const uint32_t* rows, int64_t row_stride, int64_t count, const Line* lines,
                 int64_t words, Line* sums, const Line* kept) {
     for (int64_t row = 0; kept && row < count; ++row)
-      unroll<kVectors>([&](auto v) HFQ_LAMBDA { sums[row][v] *= (*kept)[v]; });
+      HFQ_UNROLLED(v, kVectors) sums[row][v] *= (*kept)[v];
     const Words* lanes = reinterpret_cast<const Words*>(lines);
     for (int64_t row = 0; row < count; row += kRows) {
       amx_.multiply<kVectors>(

@@ -114,18 +114,17 @@ class CodeProduct {
     const auto add_row = [&](int field, auto codes_of) HFQ_LAMBDA {
       const uint32_t* row = reloaded(words);
       Words x[Queries];
-      unroll<Queries>([&](auto q) HFQ_LAMBDA {
+      HFQ_UNROLLED(q, Queries)
         x[q] = in_register(Words{} + load<uint32_t>(factors + q * length + field));
-      });
-      unroll<Vectors>([&](auto v) HFQ_LAMBDA {
+      HFQ_UNROLLED(v, Vectors) {
         const Words codes = codes_of(load_some<Words>(row + v * kLanes, lanes));
-        unroll<Queries>([&](auto q) HFQ_LAMBDA {
+        HFQ_UNROLLED(q, Queries) {
           if constexpr (Pairs)
             sums[q][v] = Dot::add(sums[q][v], codes, x[q]);
           else
             sums[q][v] += to_floats(codes) * (Floats)x[q];
-        });
-      });
+        }
+      }
     };
     for (; factors < end; words += m.columns, factors += fields) {
       unroll<ceil_div(Vectors * kLanes, 16)>(
@@ -146,13 +145,13 @@ class CodeProduct {
         add_row(fields - 1, [&](Words w) HFQ_LAMBDA { return w >> (32 - bits_); });
       }
     }
-    unroll<Queries * Vectors>([&](auto i) HFQ_LAMBDA {
-      constexpr int q = i.value / Vectors, v = i.value % Vectors;
+    HFQ_UNROLLED(i, Queries * Vectors) {
+      const int q = i / Vectors, v = i % Vectors;
       float* target = out + (first_query + q) * out_stride + column + v * kLanes;
       const Floats sum =
           Pairs ? to_floats(sums[q][v]) * units_[first_query + q] : (Floats)sums[q][v];
       store(target, load<Floats>(target) + (sum + offsets_[first_query + q]));
-    });
+    }
   }
 
   const int bits_;

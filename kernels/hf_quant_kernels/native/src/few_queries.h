@@ -68,47 +68,50 @@ class FewQueriesKernel {
     const QueryGroup group(a_, group_index);
     if (std::exchange(prepared_, group_index) != group_index)
       read_scaled_queries(a_, group, queries_, inputs_.data(), length_);
-    for (int64_t query = 0; query < queries_; query += kQueries) {
-      with_count<kQueries>(queries_ - query, [&](auto count) {
-        attend<count.value>(group, query, block, partials + query * partial_size(a_));
-      });
-    }
+    for (int64_t query = 0; query < queries_; query += kQueries)
+      attend(group, query, std::min<int64_t>(kQueries, queries_ - query), block,
+             partials + query * partial_size(a_));
   }
 
  private:
   static constexpr int kQueries = kRegisters == 32 ? 6 : 3;  // by four keys, all the registers
   using Scores = float[kBlockKeys + kLanes];
 
-  template <int Queries>
-  void attend(const QueryGroup& group, int64_t query, int64_t block, float* partials) const {
-    const Visible reach = group.reach(visibility_, query, Queries);
+  void attend(const QueryGroup& group, int64_t query, int64_t queries, int64_t block,
+              float* partials) const {
+    const Visible reach = group.reach(visibility_, query, queries);
     const int64_t coded = coded_length(a_.cache), stride = partial_size(a_);
     const int64_t first = std::max(reach.first - coded, block * kBlockKeys);
     const int64_t end = std::min(reach.end - coded, (block + 1) * kBlockKeys);
     if (first >= end) {
-      std::fill_n(partials, Queries * stride, 0.f);
-      for (int q = 0; q < Queries; ++q) partials[q * stride] = -INFINITY;
+      std::fill_n(partials, queries * stride, 0.f);
+      for (int q = 0; q < queries; ++q) partials[q * stride] = -INFINITY;
       return;
     }
     const int64_t count = end - first;
     const Values keys = at(a_.cache.keys, group.batch, group.key_head, first);
     const Values values = at(a_.cache.values, group.batch, group.key_head, first);
-    alignas(64) Scores scores[Queries];
-    score<Queries>(&inputs_[query * length_], keys, values, count, scores);
-    for (int q = 0; q < Queries; ++q)
+    alignas(64) Scores scores[kQueries];
+    with_count<kQueries>(queries, [&](auto each) HFQ_LAMBDA {
+      score<each.value>(&inputs_[query * length_], keys, values, count, scores);
+    });
+    for (int q = 0; q < queries; ++q)
       weigh_scores(a_, visibility_, group, query + q, coded + first, count, scores[q],
                    partials + q * stride);
-    int64_t i = 0;
-    for (; i + 4 * kLanes <= a_.value_size; i += 4 * kLanes)
-      weigh<Queries, 4>(scores, keys, values, count, i, kLanes, partials);
-    for (; i < a_.value_size; i += kLanes)
-      weigh<Queries, 1>(scores, keys, values, count, i, a_.value_size - i, partials);
+    with_count<kQueries>(queries, [&](auto each) HFQ_LAMBDA {
+      int64_t i = 0;
+      for (; i + 4 * kLanes <= a_.value_size; i += 4 * kLanes)
+        weigh<each.value, 4>(scores, keys, values, count, i, kLanes, partials);
+      for (; i < a_.value_size; i += kLanes)
+        weigh<each.value, 1>(scores, keys, values, count, i, a_.value_size - i, partials);
+    });
   }
 
   // This pass fetches the block's values, and the next fetches the next block's keys. Memory is
   // then never idle.
   template <int Queries>
-  void score(const float* inputs, Values keys, Values values, int64_t count, Scores* scores) const {
+  __attribute__((noinline)) void score(const float* inputs, Values keys, Values values,
+                                       int64_t count, Scores* scores) const {
     const int64_t size = a_.heads.size, length = length_;
     const int64_t key_stride = a_.cache.keys.position_stride * size_of(Stored);
     const int64_t value_stride = a_.cache.values.position_stride * size_of(Stored);
@@ -122,26 +125,25 @@ class FewQueriesKernel {
       Floats sums[Queries][4] = {};
       auto add = [&](int64_t i, int64_t left) HFQ_LAMBDA {
         Floats x[Queries];
-        unroll<Queries>(
-            [&](auto q) HFQ_LAMBDA { x[q] = in_register(load<Floats>(inputs + q * length + i)); });
-        unroll<4>([&](auto r) HFQ_LAMBDA {
+        HFQ_UNROLLED(q, Queries) x[q] = in_register(load<Floats>(inputs + q * length + i));
+        HFQ_UNROLLED(r, 4) {
           const Floats k = in_register(read(rows[r], Stored, i, left));
-          unroll<Queries>([&](auto q) HFQ_LAMBDA { sums[q][r] += k * x[q]; });
-        });
+          HFQ_UNROLLED(q, Queries) sums[q][r] += k * x[q];
+        }
       };
       int64_t i = 0;
       for (; i + kLanes <= size; i += kLanes) add(i, kLanes);
       if (i < size) add(i, size - i);
-      unroll<Queries>([&](auto q) HFQ_LAMBDA {
+      HFQ_UNROLLED(q, Queries)
         store_four(scores[q] + key, sum_lanes(sums[q][0], sums[q][1], sums[q][2], sums[q][3]));
-      });
     }
   }
 
   // Sums Vectors vectors of the weighted values, from column `column`, of `lanes` lanes each.
   template <int Queries, int Vectors>
-  void weigh(const Scores* weights, Values keys, Values values, int64_t count, int64_t column,
-             int64_t lanes, float* partials) const {
+  __attribute__((noinline)) void weigh(const Scores* weights, Values keys, Values values,
+                                       int64_t count, int64_t column, int64_t lanes,
+                                       float* partials) const {
     const int64_t key_stride = a_.cache.keys.position_stride * size_of(Stored);
     const int64_t value_stride = a_.cache.values.position_stride * size_of(Stored);
     const char* row = static_cast<const char*>(from(values, column).data);
@@ -151,16 +153,16 @@ class FewQueriesKernel {
       unroll<ceil_div(Vectors * kLanes * size_of(Stored), 64)>(
           [&](auto line) HFQ_LAMBDA { prefetch(keys.data, next_key + 64 * line); });
       Floats w[Queries];
-      unroll<Queries>([&](auto q) HFQ_LAMBDA { w[q] = in_register(splat(weights[q][key])); });
-      unroll<Vectors>([&](auto v) HFQ_LAMBDA {
+      HFQ_UNROLLED(q, Queries) w[q] = in_register(splat(weights[q][key]));
+      HFQ_UNROLLED(v, Vectors) {
         const Floats x = in_register(read(row, Stored, v * kLanes, Vectors > 1 ? kLanes : lanes));
-        unroll<Queries>([&](auto q) HFQ_LAMBDA { sums[q][v] += x * w[q]; });
-      });
+        HFQ_UNROLLED(q, Queries) sums[q][v] += x * w[q];
+      }
     }
-    unroll<Queries * Vectors>([&](auto i) HFQ_LAMBDA {
-      constexpr int q = i.value / Vectors, v = i.value % Vectors;
+    HFQ_UNROLLED(i, Queries * Vectors) {
+      const int q = i / Vectors, v = i % Vectors;
       store(partials + q * partial_size(a_) + kPartialHeader + column + v * kLanes, sums[q][v]);
-    });
+    }
   }
 
   const Attention& a_;

@@ -66,18 +66,18 @@ class GroupedKernel {
   static void transpose_square(const uint8_t* from, int64_t from_stride, uint8_t* to,
                                int64_t to_stride) {
     Sixteen v[16], next[16];
-    unroll<16>([&](auto i) HFQ_LAMBDA {
+    HFQ_UNROLLED(i, 16) {
       v[i] = load<Sixteen>(from + i * from_stride);
       prefetch(from, (i + 16) * from_stride);
-    });
-    unroll<4>([&](auto) HFQ_LAMBDA {
-      unroll<8>([&](auto i) HFQ_LAMBDA {
+    }
+    HFQ_UNROLLED(round, 4) {
+      HFQ_UNROLLED(i, 8) {
         next[2 * i] = shuffle<Zip<0>>(v[i], v[i + 8]);
         next[2 * i + 1] = shuffle<Zip<8>>(v[i], v[i + 8]);
-      });
-      unroll<16>([&](auto i) HFQ_LAMBDA { v[i] = next[i]; });
-    });
-    unroll<16>([&](auto i) HFQ_LAMBDA { store(to + i * to_stride, v[i]); });
+      }
+      HFQ_UNROLLED(i, 16) v[i] = next[i];
+    }
+    HFQ_UNROLLED(i, 16) store(to + i * to_stride, v[i]);
   }
 
   void finish(const int32_t* sums, int64_t token, int64_t expert, int64_t first_row,

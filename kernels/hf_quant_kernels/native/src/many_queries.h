@@ -152,9 +152,7 @@ class ManyQueriesKernel {
               Line* scores) const {
     const auto change = [&](auto f) HFQ_LAMBDA {
       for (int64_t key = 0; key < keys; ++key)
-        unroll<kVectors>([&](auto v) HFQ_LAMBDA {
-          scores[key][v] = f(scores[key][v], int32_t(first + key), v);
-        });
+        HFQ_UNROLLED(v, kVectors) scores[key][v] = f(scores[key][v], int32_t(first + key), v);
     };
     const float scale = float(a_.scoring.scale), cap = float(a_.scoring.soft_cap);
     change([&](Floats x, int32_t, int) HFQ_LAMBDA { return x * scale; });

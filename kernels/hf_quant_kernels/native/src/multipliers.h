@@ -26,12 +26,11 @@ struct VectorMultiplier {
                    HFQ_LAMBDA { each[r][v] = kept ? sums[r][v] * (*kept)[v] : Floats{}; });
       for (int64_t k = 0; k < words; ++k) {
         Words line[kVectors];
-        unroll<kVectors>([&](auto v) HFQ_LAMBDA { line[v] = in_register((Words)lines[k][v]); });
-        unroll<kRows>([&](auto r) HFQ_LAMBDA {
+        HFQ_UNROLLED(v, kVectors) line[v] = in_register((Words)lines[k][v]);
+        HFQ_UNROLLED(r, kRows) {
           const Words word = in_register(Words{} + rows[r * row_stride + k]);
-          unroll<kVectors>(
-              [&](auto v) HFQ_LAMBDA { each[r][v] = Operands::add(each[r][v], word, line[v]); });
-        });
+          HFQ_UNROLLED(v, kVectors) each[r][v] = Operands::add(each[r][v], word, line[v]);
+        }
       }
       for_sums([&](int r, int v) HFQ_LAMBDA { sums[r][v] = each[r][v]; });
     }
@@ -40,7 +39,7 @@ struct VectorMultiplier {
  private:
   template <class F>
   HFQ_INLINE static void for_sums(F&& f) {
-    unroll<kRows * kVectors>([&](auto i) HFQ_LAMBDA { f(i / kVectors, i % kVectors); });
+    HFQ_UNROLLED(i, kRows * kVectors) f(i / kVectors, i % kVectors);
   }
 };
 

@@ -84,20 +84,28 @@ HFQ_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - Level);
 }
 
-// Loads the first `count` lanes. The rest are zero.
+// These two serve the end of a row. They are not inlined, as that would slow the build a good deal.
 template <class V>
-HFQ_INLINE V load_some(const void* from, int64_t count) {
-  if (__builtin_expect(count >= kLanes, 1)) return load<V>(from);
+__attribute__((noinline)) V load_part(const void* from, int64_t count) {
   V v{};
   std::memcpy(&v, from, count * sizeof v[0]);
   return v;
 }
 
 template <class V>
+__attribute__((noinline)) void store_part(void* to, V v, int64_t count) {
+  std::memcpy(to, &v, count * sizeof v[0]);
+}
+
+// Loads the first `count` lanes. The rest are zero.
+template <class V>
+HFQ_INLINE V load_some(const void* from, int64_t count) {
+  return __builtin_expect(count >= kLanes, 1) ? load<V>(from) : load_part<V>(from, count);
+}
+
+template <class V>
 HFQ_INLINE void store_some(void* to, V v, int64_t count) {
-  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
-  V copy = v;  // taking the address of `v` would keep it out of a register on the fast path
-  std::memcpy(to, &copy, count * sizeof v[0]);
+  __builtin_expect(count >= kLanes, 1) ? store(to, v) : store_part(to, v, count);
 }
 
 // Keeps the compiler from loading `v` again for each of its uses, which starves a tight loop.

@@ -75,7 +75,7 @@ class WideInputs {
 // Calls f(row, vector) for each sum that the registers hold.
 template <int Vectors, class F>
 HFQ_INLINE void for_sums(F&& f) {
-  unroll<kWideRows * Vectors>([&](auto i) HFQ_LAMBDA { f(i / Vectors, i % Vectors); });
+  HFQ_UNROLLED(i, kWideRows * Vectors) f(i / Vectors, i % Vectors);
 }
 
 // Adds the products of words first .. end - 1, which the panel holds, for the tokens from `vector`
@@ -89,12 +89,11 @@ HFQ_INLINE void add_products(const Panel panel, const WideInputs& tokens, int64_
     prefetch(panel.next.codes,
              word % kWideRows * panel.next.stride + word * panel.next.bits_per_word / 8);
     Words inputs[Vectors];
-    unroll<Vectors>([&](auto v) HFQ_LAMBDA { inputs[v] = in_register(x[v * x_stride + word]); });
-    unroll<kWideRows>([&](auto r) HFQ_LAMBDA {
+    HFQ_UNROLLED(v, Vectors) inputs[v] = in_register(x[v * x_stride + word]);
+    HFQ_UNROLLED(r, kWideRows) {
       const Words weights = in_register(Words{} + panel.rows[r][word]);
-      unroll<Vectors>(
-          [&](auto v) HFQ_LAMBDA { sums[r][v] = Operands::add(sums[r][v], weights, inputs[v]); });
-    });
+      HFQ_UNROLLED(v, Vectors) sums[r][v] = Operands::add(sums[r][v], weights, inputs[v]);
+    }
   }
 }
 

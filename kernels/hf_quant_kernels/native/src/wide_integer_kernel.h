@@ -30,15 +30,14 @@ __attribute__((noinline)) inline void add_scaled_panel(const Panel& panel,
                                  std::min(end, (span + 1) * span_words), sums);
       Floats x_sums[count.value] = {};
       if (word == span * span_words) {  // a span that crosses panels counts its zero once
-        unroll<count.value>(
-            [&](auto v) HFQ_LAMBDA { x_sums[v] = (Floats)*span_sums.at(vector + v, span); });
+        HFQ_UNROLLED(v, count.value) x_sums[v] = (Floats)*span_sums.at(vector + v, span);
       }
-      unroll<kWideRows>([&](auto r) HFQ_LAMBDA {
+      HFQ_UNROLLED(r, kWideRows) {
         const Floats scale = splat(scales[r][span]), zero = splat(zeros[r][span]);
         unroll<decltype(count)::value>([&](auto v) HFQ_LAMBDA {
           out[r][vector + v] += (to_floats(sums[r][v]) - zero * x_sums[v]) * scale;
         });
-      });
+      }
     }
   });
 }
