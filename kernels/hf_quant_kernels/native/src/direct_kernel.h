@@ -73,7 +73,8 @@ class DirectKernel {
         sums_(longest_batch * reader_.spans.stride),
         segment_scales_(longest_batch * segments_),
         inputs_(longest_batch * chunks_ * parts_) {
-    if (CompactTiles::can_read(*p_.weight.layout, reader_.spans))
+    // Only reader_ corrects for a dot's excess.
+    if (!loops_.excess && CompactTiles::can_read(*p_.weight.layout, reader_.spans))
       compact_.emplace(p_.weight, reader_.spans);
   }
 
