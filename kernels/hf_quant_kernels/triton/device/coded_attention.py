@@ -52,7 +52,7 @@ def _times_codes(
     BITS: tl.constexpr,
     IN_FLOAT32: tl.constexpr,
 ) -> tl.tensor:
-    """`x @ matrix[first_row:, first_column:] + sums`, for the matrix that is stored from word `start` on."""
+    """`x @ matrix[first_row:, first_column:] + sums`. The matrix is stored from word `start`."""
     FIELDS: tl.constexpr = 32 // BITS
     GRIDS_IN_WORD: tl.constexpr = 32 // grids.dtype.element_ty.primitive_bitwidth
     grids += start * GRIDS_IN_WORD
