@@ -270,17 +270,24 @@ def compact_values(
 
 
 @triton.jit
+def byte_word(low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
+    """Four codes, one in each byte: those at bit AT of the bytes of `low`. `high` is lined up."""
+    if CODE.low == 8:
+        word = low if CODE.twos_complement else low ^ SIGNS
+    else:
+        word = _move(low, AT, 0, CODE.low, 0x1010101)
+    if CODE.high > 0:
+        word |= _move(high, AT, CODE.low, CODE.high, 0x1010101)
+    return word
+
+
+@triton.jit
 def byte_values(low: tl.tensor, high: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """`value(code) + CODE.byte_offset` as int8: [rows, columns]."""
     high = line_up(low, high, CODE)
     parts: tl.tuple = ()
     for at in tl.static_range(0, 8, tl.constexpr(CODE.low)):
-        if CODE.low == 8:
-            word = low if CODE.twos_complement else low ^ SIGNS
-        else:
-            word = _move(low, at, 0, CODE.low, 0x1010101)
-        if CODE.high > 0:
-            word |= _move(high, at, CODE.low, CODE.high, 0x1010101)
+        word = byte_word(low, high, at, CODE)
         even = tl.join(word.to(tl.int8), (word >> 16).to(tl.int8))
         odd = tl.join((word >> 8).to(tl.int8), (word >> 24).to(tl.int8))
         parts += (tl.join(even, odd),)

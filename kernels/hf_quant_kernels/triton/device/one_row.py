@@ -1,12 +1,13 @@
-"""One row of input against a weight, in float32, in a single launch."""
+"""One row of input against a weight, in a single launch."""
 
 import triton
 import triton.language as tl
 
 from .decode import cut, half_values, load_words
 from .grids import group_of, load_grid, load_halves, load_row_scale
-from .numbers import widen
+from .numbers import INTERPRETED, widen
 from .outputs import store_products, weight_rows
+from .short_dots import code_words, short_dot
 
 
 @triton.jit
@@ -29,6 +30,68 @@ def _load_inputs(
         inputs *= load_halves(column_scale, expert * columns + column, column < columns)
     inputs = tl.permute(tl.reshape(inputs, (SPAN // PIECE, THREADS, PIECE)), (1, 0, 2))
     return tl.reshape(inputs, (THREADS, SPAN))
+
+
+@triton.jit
+def _float_dot(
+    values: tl.tuple,
+    inputs: tl.tuple,
+    zero: tl.tensor,
+    FIRST: tl.constexpr,
+    RUN: tl.constexpr,
+    CODE: tl.constexpr,
+) -> tl.tensor:
+    """`short_dot` in float32, for any format."""
+    # This is a chain of fused multiply-adds. `tl.sum` would take 50% more instructions.
+    sums = tl.full(zero.shape, 0.0, tl.float32)
+    input_sum = tl.full((1, zero.shape[1]), 0.0, tl.float32)
+    for k in tl.static_range(FIRST, FIRST + RUN):
+        term = tl.reshape(inputs[k], input_sum.shape)
+        sums += tl.reshape(values[k], zero.shape).to(tl.float32) * term
+        input_sum += term
+    if CODE.has_zeros:
+        sums -= zero * (input_sum * (1.0 / CODE.gain))
+    return sums
+
+
+@triton.jit
+def add_step(
+    total: tl.tensor,
+    inputs: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    grid_row: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    groups: tl.tensor,
+    CODE: tl.constexpr,
+    MAY_ROUND: tl.constexpr,
+) -> tl.tensor:
+    """Add one step's products to `total` [rows, threads], which lacks CODE.gain and a compact row's
+    scale. `inputs` is float32 [threads, columns of each], from column `start` on. `grid_row` has
+    the row of each entry of `total`. MAY_ROUND says that 16 bits are enough for the inputs."""
+    THREADS: tl.constexpr = inputs.shape[0]
+    SPAN: tl.constexpr = inputs.shape[1]
+    RUN: tl.constexpr = min(CODE.run, SPAN)
+    HAS_DOTS: tl.constexpr = INTERPRETED or tl.target_info.is_cuda()
+    IS_SHORT: tl.constexpr = (MAY_ROUND and HAS_DOTS) and (CODE.low == 4 and not CODE.is_float)
+    if IS_SHORT:
+        codes = code_words(low, high, THREADS, CODE)
+    else:
+        codes = cut(tl.reshape(half_values(low, high, CODE), (grid_row.shape[0], SPAN)), SPAN)
+    terms = cut(inputs, SPAN)
+    first = start + tl.arange(0, grid_row.shape[0]) % THREADS * SPAN
+    for run in tl.static_range(0, SPAN, RUN):
+        group = group_of(first + run, columns, CODE)
+        scale, zero = load_grid(scales, zeros, grid_row, group, groups, None, CODE)
+        if IS_SHORT:
+            sums = short_dot(codes, terms, tl.reshape(zero, total.shape), run, RUN, CODE)
+        else:
+            sums = _float_dot(codes, terms, tl.reshape(zero, total.shape), run, RUN, CODE)
+        total += sums * tl.reshape(scale, total.shape)
+    return total
 
 
 @triton.jit(
@@ -58,43 +121,46 @@ def one_row(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Result row s takes `tiles` programs, and reads x[s // repeat] and expert ids[s]."""
-    SPAN: tl.constexpr = 32 * CODE.alignment // CODE.low  # the columns in one thread's load
-    THREADS: tl.constexpr = COLUMNS // SPAN
-    RUN: tl.constexpr = min(CODE.run, SPAN)
+    THREADS: tl.constexpr = COLUMNS * CODE.low // (32 * CODE.alignment)
     tile, assignment = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
     expert = tl.full((), 0, tl.int64) if ids is None else tl.load(ids + assignment)
     is_routed = (expert >= 0) & (expert < experts)
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
-    total = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
+    SHORT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
+    result = tl.full((OUTPUTS,), 0.0, tl.float32)
     if is_routed:
         row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
         x += assignment // repeat * columns
         # Scales are loaded as a flat vector, so that the compiler gives them the weights' layout.
         i = tl.arange(0, OUTPUTS * THREADS)
         grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE)
+        total = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
         for step in range(steps):
-            low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
-            values = cut(tl.reshape(half_values(low, high, CODE), (OUTPUTS * THREADS, SPAN)), SPAN)
             start = step * COLUMNS
-            inputs = cut(_load_inputs(x, column_scale, expert, start, columns, THREADS, SPAN), SPAN)
-            for run in tl.static_range(0, SPAN, RUN):
-                group = group_of(start + i % THREADS * SPAN + run, columns, CODE)
-                scale, zero = load_grid(scales, zeros, grid_row, group, groups, None, CODE)
-                # This is a chain of fused multiply-adds. `tl.sum` would take 50% more instructions.
-                sums = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
-                input_sum = tl.full((1, THREADS), 0.0, tl.float32)
-                for k in tl.static_range(run, run + RUN):
-                    term = tl.reshape(inputs[k], (1, THREADS))
-                    sums += tl.reshape(values[k], (OUTPUTS, THREADS)).to(tl.float32) * term
-                    input_sum += term
-                if CODE.has_zeros:
-                    sums -= tl.reshape(zero, (OUTPUTS, THREADS)) * (input_sum * (1.0 / CODE.gain))
-                total += sums * tl.reshape(scale, (OUTPUTS, THREADS))
+            inputs = _load_inputs(
+                x, column_scale, expert, start, columns, THREADS, COLUMNS // THREADS
+            )
+            low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
+            total = add_step(
+                total,
+                inputs,
+                low,
+                high,
+                scales,
+                zeros,
+                grid_row,
+                start,
+                columns,
+                groups,
+                CODE,
+                SHORT,
+            )
+        result = tl.sum(total, 1)
         if CODE.is_compact:
-            total *= tl.reshape(load_row_scale(scales, grid_row, groups), (OUTPUTS, THREADS))
+            result *= load_row_scale(scales, row, groups)
     one = tl.arange(0, 1)
     has_bias = tl.where(is_routed, has_bias, 0)
-    result = tl.sum(total, 1)[None, :] * CODE.gain
+    products = result[None, :] * CODE.gain
     store_products(
-        result, out, bias, has_bias, expert, assignment + one, one == 0, tile, outputs, GATE
+        products, out, bias, has_bias, expert, assignment + one, one == 0, tile, outputs, GATE
     )
