@@ -19,6 +19,7 @@ from .blocks import (
     Projection,
     Router,
     Scoring,
+    StaticSpan,
 )
 from .formats import Format, Layout
 from .formats.cache_codes import CODE_BLOCK, BlockLayout, CodedSpan
@@ -185,3 +186,11 @@ def decoder_layers(make: Sampler, fmt: Format = INT4) -> Arguments:
     mask = make.normal(1, 1, 1, span.end - span.first) > -1
     positions = Positions(*_angles(make), mask, is_causal=True)
     return make.normal(1, make.rows, WIDTH) / 2, [layer], [positions], [span]
+
+
+def static_layers(make: Sampler, fmt: Format = INT4) -> Arguments:
+    x, layers, (positions,), (span,) = decoder_layers(make, fmt)
+    keys, values = span.buffer[:2]
+    mask = make.normal(1, 1, make.rows, keys.shape[2]) > -1
+    span = StaticSpan(keys, values, torch.tensor(CACHED // 2, device="cpu"))
+    return x, layers, [positions._replace(mask=mask, is_causal=False)], [span]

@@ -193,3 +193,15 @@ class CacheSpan(NamedTuple):
     @property
     def values(self) -> Tensor:
         return self.buffer.values[:, :, self.first : self.end]
+
+
+class StaticSpan(NamedTuple):
+    """A cache of fixed size: two contiguous tensors of [batch, heads, capacity, size].
+
+    A call's tokens are written from `position` on, which is an int64 scalar on the same device. The
+    mask covers the whole capacity, and it alone says which keys a token sees.
+    """
+
+    keys: Tensor
+    values: Tensor
+    position: Tensor

@@ -38,6 +38,19 @@ class BackendError(RuntimeError):
     """The backend that was asked for by name cannot run."""
 
 
+class NotFusable(Exception):
+    """A block or a call cannot be fused. The message says why, in words that a user can read."""
+
+
+class FailedCheck(NotFusable):
+    """A captured kernel failed its first-use check. Capturing its block again is then refused."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NotFusable(reason)
+
+
 class Fault(str):
     """A reason to refuse that should not arise, such as a failed build. "auto" warns of it once."""
 
@@ -84,6 +97,9 @@ class Implementation(ABC):
         Unlike a kernel, the result may keep the block's tensors and their addresses. The caller
         drops it as soon as one of those tensors is replaced or moved, but not when one is edited
         in place, so it must keep no copy of their values.
+
+        This may raise NotFusable for a block that the backend cannot run. So may the result, for a
+        call, but only before it has written anything.
         """
         kernel = self.kernel(request)
         return lambda x, *rest: kernel(x, block, *rest)

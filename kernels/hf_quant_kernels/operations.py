@@ -118,5 +118,8 @@ _ROWS = (
     _fused("gated_mlp", blocks.gated_mlp, *({"gate": gate} for gate in GATES if gate != "silu")),
     _fused("moe_block", blocks.moe_block, {"uses_sigmoid": True, "gate": ClampedGate(1.702, 1.0)}),
     _fused("decoder_layers", blocks.decoder_layers),
+    # The same with a `StaticSpan` for each layer. The host never reads their positions, so a call
+    # is valid in a CUDA graph.
+    _fused("static_layers", blocks.decoder_layers),
 )
 OPERATIONS = {operation.name: operation for operation in _ROWS}

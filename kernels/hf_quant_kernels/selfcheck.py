@@ -3,7 +3,8 @@
 Compilers, drivers and processors differ, and a kernel that one of them gets wrong raises nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from .formats import Layout
 from .implementation import Fault, Kernel, Request
 from .operations import OPERATIONS
 from .samples import Arguments, Sampler
+
+
+@dataclass(frozen=True)
+class TensorKind:
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 def sample_arguments(
@@ -31,6 +38,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(map_tensors(change, each) for each in value)
     return value
+
+
+def outline(value: Any) -> Any:
+    """`value` with each tensor's shape and dtype in its place. Named tuples stay hashable."""
+    return map_tensors(lambda tensor: TensorKind(tensor.shape, tensor.dtype), value)
 
 
 def to_device(argument: Any, device: torch.device) -> Any:
@@ -69,9 +81,14 @@ def disagreement(request: Request, kernel: Kernel, arguments: Arguments) -> Faul
                 # Only changed entries count: one wrong row would vanish in the norm of a cache.
                 changed = (got != before) | (correct != before)
                 pairs.append((got[changed], correct[changed]))
-        for got, correct in pairs:
-            if not (size := _relative_error(got, correct)) <= _tolerance(request.dtype):
-                return Fault(f"its {op} kernel differs from the reference by {size:.2g}")
+        return difference(op, pairs, request.dtype)
+
+
+def difference(op: str, pairs: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Fault | None:
+    """How a kernel's results differ from the correct ones, if by more than rounding in `dtype`."""
+    for got, correct in pairs:
+        if not (size := _relative_error(got, correct)) <= _tolerance(dtype):
+            return Fault(f"its {op} kernel differs from the reference by {size:.2g}")
     return None
 
 

@@ -9,17 +9,9 @@ from torch import Tensor, nn
 from ..blocks import ClampedGate, DecoderLayer, Mlp, Moe, Norm, Projection, Router
 from ..formats import PackedWeight
 from ..gates import GATES
+from ..implementation import NotFusable, require
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class NotFusable(Exception):
-    """A block or a call cannot be fused. The message says why, in words that a user can read."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise NotFusable(reason)
 
 
 def weights_of(block: Any) -> Iterator[PackedWeight | Tensor]:

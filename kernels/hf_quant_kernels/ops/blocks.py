@@ -100,7 +100,8 @@ class FusedLayers:
         self._width, self._dtype, self._device = example.shape[-1], example.dtype, example.device
         self._kinds: dict[int, list[BufferKind]] = {}
         self._smallest_head = min(layer.heads.size for layer in layers)
-        if any(isinstance(layer.mlp, Moe) for layer in layers):
+        has_experts = any(isinstance(layer.mlp, Moe) for layer in layers)
+        if has_experts and "moe_block" in (found.implementation.operations or ()):
             # Finding this kernel compares it with the reference. The layers' sample has no experts.
             find_fused("moe_block", self._device, self._dtype, found.request.rows, backend)
         self._found, self._asked_backend = found, backend

@@ -10,7 +10,18 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..blocks import CacheSpan, ClampedGate, DecoderLayer, Mlp, Moe, Positions, Projection, Router
+from ..blocks import (
+    CacheSpan,
+    ClampedGate,
+    DecoderLayer,
+    Heads,
+    Mlp,
+    Moe,
+    Positions,
+    Projection,
+    Router,
+    StaticSpan,
+)
 from ..formats import PackedWeight
 from ..gates import GATES
 from ..implementation import Kernel
@@ -102,11 +113,21 @@ STEPS: dict[str, Kernel] = {
 _ALL_STEPS: dict[str, Kernel] = {**STEPS, "coded_attention": attention.coded_attention}
 
 
+def _append_at_position(
+    qkv: Tensor, heads: Heads, cos: Tensor, sin: Tensor, span: StaticSpan
+) -> Tensor:
+    slots = span.position + torch.arange(qkv.shape[1], device=qkv.device)
+    keys, values = span.keys[:, :, slots], span.values[:, :, slots]
+    query = attention.rotary_append(qkv, heads, cos, sin, keys, values)
+    span.keys[:, :, slots], span.values[:, :, slots] = keys, values
+    return query
+
+
 def decoder_layers(
     x: Tensor,
     layers: Sequence[DecoderLayer],
     positions: Sequence[Positions],
-    spans: Iterable[CacheSpan],
+    spans: Iterable[CacheSpan] | Iterable[StaticSpan],
     step: Callable[[str], Kernel] = _ALL_STEPS.__getitem__,
 ) -> Tensor:
     """Run x [batch, tokens, width] through the layers, which add keys and values to `spans`.
@@ -119,9 +140,12 @@ def decoder_layers(
         before, after = layer.before_attention, layer.after_attention
         branch = step("pre_norm")(hidden, before) if before else hidden
         qkv = step("projections")(branch, layer.qkv, dtype).unflatten(0, x.shape[:2])
-        query = step("rotary_append")(qkv, layer.heads, cos, sin, span.keys, span.values)
+        if isinstance(span, StaticSpan):
+            query = _append_at_position(qkv, layer.heads, cos, sin, span)
+        else:
+            query = step("rotary_append")(qkv, layer.heads, cos, sin, span.keys, span.values)
         seen = span.keys, span.values, mask, is_causal, layer.scoring
-        if span.coded is None:
+        if isinstance(span, StaticSpan) or span.coded is None:
             branch = step("attention")(query, *seen)
         else:
             branch = step("coded_attention")(query, span.coded, *seen)

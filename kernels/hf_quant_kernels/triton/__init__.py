@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..blocks import FEW_ROWS
 from ..implementation import Fault, Implementation, Kernel, Request
 from .gradient_codec_variants import READ_GROUP_SETTINGS
 from .tiles import card_of
@@ -20,8 +22,10 @@ PACKED_OPS = (
     "embedding",
     "dequantize",
 )
+LAYER_OPS = ("decoder_layers", "static_layers")
 OPS = (
     *PACKED_OPS,
+    *LAYER_OPS,
     "quant_gmm",
     "mx_quant_dequant",
     "mx_dequant",
@@ -39,13 +43,16 @@ class TritonImplementation(Implementation):
 
     def refusal(self, request: Request) -> str | None:
         reason = _unsupported(request) or why_unavailable(request.device, request.named)
-        if reason is not None:
+        # Fused layers are checked on their own weights, when they first run.
+        if reason is not None or request.op in LAYER_OPS:
             return reason
         from . import guard, tuning
 
         return guard.fault(request, tuning.best_plan(request), usual_settings(request))
 
     def kernel(self, request: Request) -> Kernel:
+        if request.op in LAYER_OPS:
+            return lambda x, layers, *rest: self.capture(request, layers)(x, *rest)
         from . import guard, tuning
 
         variant = functools.partial(guard.guarded, request, tuning.best_plan(request))
@@ -60,6 +67,11 @@ class TritonImplementation(Implementation):
 
         return repeats.bind(request, tuning.best_plan(request), *example)
 
+    def capture(self, request: Request, block: Any) -> Kernel:
+        from .layers import CapturedLayers
+
+        return CapturedLayers(request, block, self.kernel(replace(request, op="coded_attention")))
+
 
 def _unsupported(request: Request) -> str | None:
     op, layout = request.op, request.layout
@@ -69,6 +81,8 @@ def _unsupported(request: Request) -> str | None:
         return f"it has no {request.dtype} kernel"
     if op == "experts_block" and layout is not None and layout.format.activations:
         return "it has no fused experts block for quantized activations"
+    if op in LAYER_OPS and request.rows > FEW_ROWS:
+        return f"it fuses layers for at most {FEW_ROWS} tokens"
     return None
 
 

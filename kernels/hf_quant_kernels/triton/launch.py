@@ -7,6 +7,7 @@ Triton's dispatch, which is slower and always right.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -24,6 +25,11 @@ LOOP_BOUNDS = ("steps", "count", "rounds")
 STREAM = object()  # marks where the current stream goes among a direct call's arguments
 
 Grid = tuple[int, int]
+
+
+class Variable:
+    """Stands for an integer argument of a recorded launch, whose value each replay gives. That must
+    fit in 31 bits, and the kernel must list the argument in `do_not_specialize`."""
 
 
 class Launch(NamedTuple):
@@ -123,6 +129,9 @@ class Launcher:
 
     def compile(self, grid: Grid, arguments: tuple[Any, ...]) -> Any:
         """The compiled kernel that Triton picks for these arguments. Nothing runs."""
+        for parameter, each in zip(self.function.params, arguments, strict=False):
+            assert parameter.do_not_specialize or not isinstance(each, Variable), parameter.name
+        arguments = tuple(0 if isinstance(each, Variable) else each for each in arguments)
         return self.function.warmup(*arguments, *self._values, grid=grid, **self.options)
 
     def direct_call(
@@ -146,3 +155,7 @@ class Launcher:
         ]
         with numpy.errstate(all="ignore"):  # a GPU does not warn of overflow either
             self.function[grid](*bound, **self.constants)
+
+
+# For code that names its kernel at each call. A launcher keeps what Triton has compiled for it.
+shared_launcher = functools.cache(Launcher)

@@ -21,7 +21,7 @@ from .gradient_codec import build_groups
 from .gradient_codec_variants import CodecSettings
 from .launch import Launcher, ceil_div
 from .products import FewRows, PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
-from .tiles import TilePlan, card_of, plan_for
+from .tiles import Card, TilePlan, card_of, plan_for
 from .variants import BlockSettings, FitSettings, GroupedSettings, MxSettings, Settings
 
 SLAB_WEIGHTS = 1 << 27  # decode-then-dense holds no more than this many floats at once
@@ -42,7 +42,7 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
         return (_mx_dequant if op == "mx_dequant" else _mx_quant_dequant)(device, settings)
     assert layout is not None
     if isinstance(settings, BlockSettings):
-        return _experts_block(request, layout, plan, settings)
+        return _experts_block(request, plan, settings)
     if op in ("dequantize", "embedding"):
         expand = _expander(device, layout)
         return expand if op == "embedding" else functools.partial(expand, None)
@@ -59,27 +59,37 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
     return lambda x, weight, bias: product(x, weight, None, bias, x.dtype)
 
 
-def _experts_block(
-    request: Request, layout: Layout, plan: TilePlan, settings: BlockSettings
-) -> Kernel:
-    """Results stay in float32 between the stages, as float16 could overflow before the routing
-    weights have scaled them down."""
-    device, dtype, down_layout = request.device, request.dtype, Layout.from_key(settings.down)
-    down_plan = plan_for(replace(request, op="experts", layout=down_layout), card_of(device))
-    project_up = make_product(device, layout, dtype, plan, settings.gate)
-    project_down = make_product(device, down_layout, dtype, down_plan)
-    add = PartAdder(device)
+def expert_parts(request: Request, plan: TilePlan, settings: BlockSettings, card: Card) -> Kernel:
+    """`(x, up, down, ids [T, k]) -> [T, k, width]`: an experts block before its weighted sum.
 
-    def run(
-        x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor, gate: str
-    ) -> Tensor:
+    Results stay in float32 between the stages, as float16 could overflow before the routing
+    weights have scaled them down.
+    """
+    device, dtype, down_layout = request.device, request.dtype, Layout.from_key(settings.down)
+    assert request.layout is not None
+    down_plan = plan_for(replace(request, op="experts", layout=down_layout), card)
+    project_up = make_product(device, request.layout, dtype, plan, settings.gate)
+    project_down = make_product(device, down_layout, dtype, down_plan)
+
+    def run(x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor) -> Tensor:
         flat = ids.view(-1)
         routed: Routed | None = project_up.route(flat, len(flat), up.layout.shape[0])
         hidden = project_up(x, up, flat, None, torch.float32, routed)
         if (down_plan.route, down_plan.rows) != (plan.route, plan.rows):
             routed = None
-        parts = project_down(hidden, down, flat, None, torch.float32, routed)
-        return add(parts.view(*ids.shape, -1), x.dtype, routing, flat, up.layout.shape[0])
+        return project_down(hidden, down, flat, None, torch.float32, routed).view(*ids.shape, -1)
+
+    return run
+
+
+def _experts_block(request: Request, plan: TilePlan, settings: BlockSettings) -> Kernel:
+    parts = expert_parts(request, plan, settings, card_of(request.device))
+    add = PartAdder(request.device)
+
+    def run(
+        x: Tensor, up: PackedWeight, down: PackedWeight, ids: Tensor, routing: Tensor, gate: str
+    ) -> Tensor:
+        return add(parts(x, up, down, ids), x.dtype, routing, ids.view(-1), up.layout.shape[0])
 
     return run
 

@@ -1,7 +1,7 @@
 """Records the launches of one kernel call, and makes them again for tensors at other addresses."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,63 @@ ALIGNMENT = 16  # recorded kernels are compiled for addresses that are multiples
 SCRATCH_ALIGNMENT = 256
 
 
-class Replay:
+class Script:
+    """Recorded launches, which can be made again with other addresses and `launch.Variable`s.
+
+    `given` lists the tensors and variables that a caller supplies. Every other tensor of the
+    launches gets a place in one block of scratch memory.
+    """
+
+    def __init__(
+        self, launches: Sequence[launch.Launch], given: Sequence[Tensor | launch.Variable]
+    ) -> None:
+        calls = [launcher.direct_call(grid, arguments) for launcher, grid, arguments in launches]
+        known = [each.untyped_storage() if isinstance(each, Tensor) else each for each in given]
+        used = (tensor.untyped_storage() for tensor in results([each for _, each in calls]))
+        scratch = list(dict.fromkeys(storage for storage in used if storage not in known))
+
+        self._offsets, self.scratch_bytes = [], 0
+        for storage in scratch:
+            self._offsets.append(self.scratch_bytes)
+            self.scratch_bytes += aligned(storage.nbytes())
+
+        # A call lists its addresses, its stream and the constants. Each launch picks from the list.
+        variables = [*known, *scratch, launch.STREAM]
+        self._constants: list[Any] = []
+
+        def position(argument: Any) -> int:
+            if isinstance(argument, Tensor):
+                assert argument.storage_offset() == 0
+                return variables.index(argument.untyped_storage())
+            if argument is launch.STREAM or isinstance(argument, launch.Variable):
+                return variables.index(argument)
+            self._constants.append(argument)
+            return len(variables) + len(self._constants) - 1
+
+        self._launches: list[tuple[Callable[..., None], Callable[..., Any]]] = [
+            (run, operator.itemgetter(*map(position, arguments))) for run, arguments in calls
+        ]
+
+    def rest(self, scratch: int, stream: int) -> list[Any]:
+        """What follows the given values in a call, for scratch memory at this address."""
+        return [*[scratch + offset for offset in self._offsets], stream, *self._constants]
+
+    def run(self, values: list[Any]) -> None:
+        """Launch on the current device. `values` has those of `given`, and then `rest`."""
+        for run, pick in self._launches:
+            run(*pick(values))
+
+
+def aligned(size: int) -> int:
+    return launch.ceil_div(size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+
+def on_meta(example: Any) -> Any:
+    """`example` with a new, contiguous meta tensor in place of each of its own."""
+    return map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), example)
+
+
+class Replay(Script):
     """A kernel's work for arguments of fixed shapes and dtypes.
 
     The kernel is called once, on meta tensors. It must do nothing but allocate and launch, as
@@ -27,38 +83,10 @@ class Replay:
     def __init__(
         self, kernel: Kernel, example: tuple[Any, ...], shape: tuple[int, ...], device: torch.device
     ) -> None:
-        stand_ins = map_tensors(
-            lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), example
-        )
+        stand_ins = on_meta(example)
         with launch.recording() as launches:
             out = kernel(*stand_ins)
-        calls = [launcher.direct_call(grid, arguments) for launcher, grid, arguments in launches]
-        given = [tensor.untyped_storage() for tensor in results((stand_ins, out))]
-        used = (tensor.untyped_storage() for tensor in results([each for _, each in calls]))
-        scratch = list(dict.fromkeys(storage for storage in used if storage not in given))
-
-        self._offsets, self._scratch_bytes = [], 0
-        for storage in scratch:
-            self._offsets.append(self._scratch_bytes)
-            blocks = launch.ceil_div(storage.nbytes(), SCRATCH_ALIGNMENT)
-            self._scratch_bytes += blocks * SCRATCH_ALIGNMENT
-
-        # A call lists its addresses, its stream and the constants. Each launch picks from the list.
-        variables = [*given, *scratch, launch.STREAM]
-        self._constants: list[Any] = []
-
-        def position(argument: Any) -> int:
-            if isinstance(argument, Tensor):
-                assert argument.storage_offset() == 0
-                return variables.index(argument.untyped_storage())
-            if argument is launch.STREAM:
-                return len(variables) - 1
-            self._constants.append(argument)
-            return len(variables) + len(self._constants) - 1
-
-        self._launches: list[tuple[Callable[..., None], Callable[..., Any]]] = [
-            (run, operator.itemgetter(*map(position, arguments))) for run, arguments in calls
-        ]
+        super().__init__(launches, results((stand_ins, out)))
         self._shape, self._device, self._stream = shape, device, launch.stream_reader()
 
     def __call__(self, x: Tensor, addresses: list[Any]) -> Tensor:
@@ -70,7 +98,7 @@ class Replay:
         out = x.new_empty(self._shape)
         addresses.append(out.data_ptr())
         if self._offsets:
-            scratch = x.new_empty(self._scratch_bytes, dtype=torch.uint8)
+            scratch = x.new_empty(self.scratch_bytes, dtype=torch.uint8)
             start = scratch.data_ptr()
             addresses += [start + offset for offset in self._offsets]
         addresses.append(self._stream(self._device.index))

@@ -81,7 +81,7 @@ def _times_floats(
 
 
 @triton.jit
-def _weigh(
+def weigh(
     products: tl.tensor,
     is_seen: tl.tensor,
     mask: tl.tensor,
@@ -188,7 +188,7 @@ def attend_to_part(
                 products = _times_codes(
                     x, words, grids, start, channel, 0, products, KEY_SIZE, BLOCK, BITS, IN_FLOAT32
                 )
-            weights, kept, largest = _weigh(
+            weights, kept, largest = weigh(
                 products,
                 is_seen,
                 mask,
@@ -229,7 +229,7 @@ def attend_to_part(
                     tile = tl.load(keys + line[None, :] * KEY_SIZE + column, inside, other=0.0)
                     products = _times_floats(x, tile, products, IN_FLOAT32)
                 is_seen = is_query[:, None] & (position[None, :] < seen_floats)
-                weights, kept, largest = _weigh(
+                weights, kept, largest = weigh(
                     products,
                     is_seen,
                     mask,

@@ -65,16 +65,16 @@ def _unit_product(
     return sums
 
 
-@triton.jit(do_not_specialize=["has_bias", "rows", "words", "groups", "steps"])
-def few_rows(
+@triton.jit
+def few_rows_sums(
     x: tl.tensor,
     qweight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     column_scale: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
-    has_bias: tl.tensor,
+    expert: tl.tensor,
+    tile: tl.tensor,
+    row: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     columns: tl.tensor,
@@ -88,15 +88,16 @@ def few_rows(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
-) -> None:
-    """The grid is (tiles of the weight's rows, tiles of the input's rows). Each step takes COLUMNS
-    columns, and each of the SLICES warps multiplies one slice of them."""
+) -> tl.tensor:
+    """The float32 products [ROWS, OUTPUTS] of the int64 `row`s of x with one tile of the weight.
+    `expert` skips that many times `outputs` rows of the weight, which has one column scale.
+
+    Each step takes COLUMNS columns, and each of the SLICES warps multiplies one slice of them.
+    """
     WIDTH: tl.constexpr = COLUMNS // SLICES
     UNITS: tl.constexpr = WIDTH // FEED.unit
     RUNS: tl.constexpr = FEED.unit // FEED.run
     STEP_RUNS: tl.constexpr = COLUMNS // FEED.run
-    tile, expert = tl.program_id(0), tl.full((), 0, tl.int64)
-    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     weight_row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, "")
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
     # Codes are loaded with their slices already stacked. Whole rows would start in the same banks
@@ -154,5 +155,57 @@ def few_rows(
     result = tl.trans(tl.sum(total, 0))
     if CODE.is_compact:
         result *= load_row_scale(scales, weight_row, groups)[None, :]
-    result *= CODE.gain
+    return result * CODE.gain
+
+
+@triton.jit(do_not_specialize=["has_bias", "rows", "words", "groups", "steps"])
+def few_rows(
+    x: tl.tensor,
+    qweight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    column_scale: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    has_bias: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
+    steps: tl.tensor,
+    CODE: tl.constexpr,
+    FEED: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The grid is (tiles of the weight's rows, tiles of the input's rows)."""
+    tile, expert = tl.program_id(0), tl.full((), 0, tl.int64)
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    result = few_rows_sums(
+        x,
+        qweight,
+        scales,
+        zeros,
+        column_scale,
+        expert,
+        tile,
+        row,
+        rows,
+        outputs,
+        columns,
+        words,
+        groups,
+        steps,
+        CODE,
+        FEED,
+        ROWS,
+        OUTPUTS,
+        COLUMNS,
+        SLICES,
+        STAGES,
+    )
     store_products(result, out, bias, has_bias, expert, row, row < rows, tile, outputs, "")

@@ -94,6 +94,51 @@ def add_step(
     return total
 
 
+@triton.jit
+def one_row_sums(
+    x: tl.tensor,
+    qweight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    column_scale: tl.tensor,
+    expert: tl.tensor,
+    scale_row: tl.tensor,
+    tile: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
+    steps: tl.tensor,
+    CODE: tl.constexpr,
+    GATE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The float32 products [OUTPUTS] of the row at `x` with one tile of an expert's rows. The
+    column scale is number `scale_row` of the stack's."""
+    THREADS: tl.constexpr = COLUMNS * CODE.low // (32 * CODE.alignment)
+    SHORT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
+    words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
+    row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
+    # Scales are loaded as a flat vector, so that the compiler gives them the weights' layout.
+    i = tl.arange(0, OUTPUTS * THREADS)
+    grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE)
+    total = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
+    for step in range(steps):
+        start = step * COLUMNS
+        inputs = _load_inputs(
+            x, column_scale, scale_row, start, columns, THREADS, COLUMNS // THREADS
+        )
+        low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
+        total = add_step(
+            total, inputs, low, high, scales, zeros, grid_row, start, columns, groups, CODE, SHORT
+        )
+    result = tl.sum(total, 1)
+    if CODE.is_compact:
+        result *= load_row_scale(scales, row, groups)
+    return result * CODE.gain
+
+
 @triton.jit(
     do_not_specialize=["has_bias", "experts", "repeat", "tiles", "words", "groups", "steps"]
 )
@@ -121,46 +166,42 @@ def one_row(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Result row s takes `tiles` programs, and reads x[s // repeat] and expert ids[s]."""
-    THREADS: tl.constexpr = COLUMNS * CODE.low // (32 * CODE.alignment)
     tile, assignment = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
     expert = tl.full((), 0, tl.int64) if ids is None else tl.load(ids + assignment)
     is_routed = (expert >= 0) & (expert < experts)
-    words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
-    SHORT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
     result = tl.full((OUTPUTS,), 0.0, tl.float32)
     if is_routed:
-        row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
         x += assignment // repeat * columns
-        # Scales are loaded as a flat vector, so that the compiler gives them the weights' layout.
-        i = tl.arange(0, OUTPUTS * THREADS)
-        grid_row = weight_rows(tile * OUTPUTS + i // THREADS, expert, outputs, GATE)
-        total = tl.full((OUTPUTS, THREADS), 0.0, tl.float32)
-        for step in range(steps):
-            start = step * COLUMNS
-            inputs = _load_inputs(
-                x, column_scale, expert, start, columns, THREADS, COLUMNS // THREADS
-            )
-            low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
-            total = add_step(
-                total,
-                inputs,
-                low,
-                high,
-                scales,
-                zeros,
-                grid_row,
-                start,
-                columns,
-                groups,
-                CODE,
-                SHORT,
-            )
-        result = tl.sum(total, 1)
-        if CODE.is_compact:
-            result *= load_row_scale(scales, row, groups)
+        result = one_row_sums(
+            x,
+            qweight,
+            scales,
+            zeros,
+            column_scale,
+            expert,
+            expert,
+            tile,
+            outputs,
+            columns,
+            words,
+            groups,
+            steps,
+            CODE,
+            GATE,
+            OUTPUTS,
+            COLUMNS,
+        )
     one = tl.arange(0, 1)
     has_bias = tl.where(is_routed, has_bias, 0)
-    products = result[None, :] * CODE.gain
     store_products(
-        products, out, bias, has_bias, expert, assignment + one, one == 0, tile, outputs, GATE
+        result[None, :],
+        out,
+        bias,
+        has_bias,
+        expert,
+        assignment + one,
+        one == 0,
+        tile,
+        outputs,
+        GATE,
     )
