@@ -38,6 +38,12 @@ BUDGETS = {4: 4.5, 6: 7.0}  # instructions per weight, by bits: sm_90, bf16, gro
 # decoded weights through shared memory.
 DEFAULT_BUDGETS = {"one_row": 5.5, "few_rows": 6.0, "many_rows": 5.0}
 
+# The default format's whole kernel, for Llama-3-8B's matrices of 4,096 columns, on sm_90.
+LLAMA_OUTPUTS, LLAMA_COLUMNS = (1024, 4096, 14336), 4096
+WHOLE_BUDGET = 4.7
+# Lower tiles keep every processor busy, and pay more for the input. By (outputs, rows):
+WHOLE_BUDGETS = {(1024, 8): 7.0, (1024, 16): 9.2, (4096, 16): 6.1}
+
 
 class Case(NamedTuple):
     op: str
@@ -54,7 +60,9 @@ class Case(NamedTuple):
         if self.codec:
             return describe(self.op, self.dtype, self.codec)
         dtype = str(self.dtype).removeprefix("torch.")
-        kind = " ragged" if self.shape[1] % 16 else " tall" if self.shape[0] > DENSE[0] else ""
+        kind = " ragged" if self.shape[1] % 16 else ""
+        if self.shape[1] == LLAMA_COLUMNS:
+            kind = f" {self.shape[0]}x{LLAMA_COLUMNS}"
         return f"{self.op} {self.format or '-'} {dtype}{kind} rows={self.rows}"
 
 
@@ -72,7 +80,10 @@ def all_cases() -> list[Case]:
     cases += [Case("linear", fmt, rows) for fmt in wide for rows in (32, 64)]
     cases += [Case("linear", w8a8, rows) for rows in (1, 64, 4096)]
     tall = (14336, 4096, None)  # Llama-3-8B's largest matrix, which gets taller tiles
-    cases += [Case("linear", fmt, rows, shape=tall) for fmt in weight_only for rows in (8, 16)]
+    others = [fmt for fmt in weight_only if fmt != compact()]
+    cases += [Case("linear", fmt, rows, shape=tall) for fmt in others for rows in (8, 16)]
+    llama = [(outputs, LLAMA_COLUMNS, None) for outputs in LLAMA_OUTPUTS]
+    cases += [Case("linear", compact(), rows, shape=each) for each in llama for rows in (1, 8, 16)]
     cases += [Case("fit_grids", None, 4096, torch.float32), Case("linear", w4a8, 1)]
     cases += [Case("experts", w8a8, rows, shape=EXPERTS) for rows in (8, 4096)]
     cases += [*cases_of_one_format(int4), *cases_of_one_format(compact())]
@@ -117,6 +128,10 @@ def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
     budget = budget_for(target, case, kernel)
     if budget and kernel.per_weight > budget:
         found.append(f"takes {kernel.per_weight:.2f} instructions per weight, over {budget}")
+    if target == "sm_90" and fmt == compact() and case.shape[1] == LLAMA_COLUMNS:
+        budget = WHOLE_BUDGETS.get((case.shape[0], case.rows), WHOLE_BUDGET)
+        if (whole := kernel.whole_per_weight(LLAMA_COLUMNS)) > budget:
+            found.append(f"takes {whole:.2f} instructions per weight in all, over {budget}")
     return found
 
 
@@ -139,6 +154,9 @@ def check(target: str, case: Case) -> list[dict[str, Any]]:
             "registers": kernel.registers,
             "shared": kernel.shared,
             "per_weight": round(kernel.per_weight, 2) if kernel.name in PRODUCTS else None,
+            "whole": round(kernel.whole_per_weight(case.shape[1]), 2)
+            if kernel.name in ("one_row", "few_rows") and case.op == "linear"
+            else None,
             "problems": problems(target, case, kernel),
         }
         for kernel in compile_request(
@@ -161,10 +179,12 @@ def main() -> int:
                 continue
             for row in check(target, case):
                 results.append(row)
+                whole = f"{row['whole']:6.2f} in all" if row["whole"] else ""
                 if row["per_weight"] or row["problems"]:
                     print(
                         f"{target:7}{case!s:62}{row['kernel']:15}"
                         f"{row['per_weight'] or 0:6.2f}/weight"
+                        f"{whole:13}"
                         f"{row['registers']:4} registers{row['shared']:7} B",
                         *row["problems"],
                         flush=True,

@@ -68,6 +68,13 @@ class Compiled:
         weights = self.constants["OUTPUTS"] * self.constants["COLUMNS"]
         return len(self.loop) * self.threads / weights
 
+    def whole_per_weight(self, columns: int) -> float:
+        """The same for the whole kernel, on rows of this length. What lies outside the loop counts
+        once, on both sides of every branch. The padding at the end never runs."""
+        steps = -(-columns // self.constants["COLUMNS"])
+        once = sum(not each.startswith("NOP") for each in self.instructions) - len(self.loop)
+        return (once + steps * len(self.loop)) * self.threads / self.constants["OUTPUTS"] / columns
+
     @property
     def mix(self) -> list[tuple[str, int]]:
         return collections.Counter(each.split(".")[0] for each in self.loop).most_common()

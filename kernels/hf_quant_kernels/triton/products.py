@@ -116,10 +116,13 @@ class PartAdder:
 
 
 class OneRow:
-    def __init__(self, device: torch.device, layout: Layout, plan: TilePlan, gate: str) -> None:
+    def __init__(
+        self, device: torch.device, layout: Layout, plan: TilePlan, gate: str, dtype: torch.dtype
+    ) -> None:
         self.plan, self.halves = plan, 2 if gate else 1
         self.route = Router(device, plan, layout)
-        self.launch = tile_launcher(one_row.one_row, device, plan, CODE=Code.of(layout), GATE=gate)
+        constants = {"CODE": Code.of(layout), "GATE": gate, "MAY_ROUND": dtype != torch.float32}
+        self.launch = tile_launcher(one_row.one_row, device, plan, **constants)
 
     def __call__(
         self,
@@ -228,9 +231,8 @@ class FewRows:
         # One bfloat16 plane has the precision of bfloat16 input. float16 input takes two.
         feed = replace(feed, planes=1 if dtype == torch.bfloat16 else 2)
         self.plan = plan
-        self.launch = tile_launcher(
-            few_rows.few_rows, device, plan, CODE=code, FEED=feed, SLICES=plan.warps
-        )
+        shape = {"SLICES": plan.warps, "WHOLE_STEPS": layout.columns % plan.columns == 0}
+        self.launch = tile_launcher(few_rows.few_rows, device, plan, CODE=code, FEED=feed, **shape)
 
     def __call__(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         layout, plan, rows = weight.layout, self.plan, x.shape[0]
@@ -255,7 +257,7 @@ def make_product(
     device: torch.device, layout: Layout, dtype: torch.dtype, plan: TilePlan, gate: str = ""
 ) -> Product:
     if plan.kernel == "one_row":
-        return OneRow(device, layout, plan, gate)
+        return OneRow(device, layout, plan, gate, dtype)
     if plan.kernel == "integer":
         return Integer(device, layout, plan)
     return ManyRows(device, layout, plan, gate, dtype)

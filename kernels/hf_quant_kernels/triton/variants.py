@@ -112,9 +112,14 @@ def _shorten(size: int, least: int, period: int) -> int:
     return min(size, (least // period + 1) * period + size % period)
 
 
-def small_layout(layout: Layout, least_columns: int) -> Layout:
+def _step(plan: TilePlan) -> int:
+    """`few_rows` is compiled for whether its step divides the columns."""
+    return plan.columns if plan.kernel == "few_rows" else 1
+
+
+def small_layout(layout: Layout, least_columns: int, step: int = 1) -> Layout:
     group_size = layout.format.group_size
-    period = math.lcm(64, 1 if group_size == PER_ROW else 4 * group_size)
+    period = math.lcm(64, step, 1 if group_size == PER_ROW else 4 * group_size)
     return replace(
         layout,
         rows=_shorten(layout.rows, 128, 32),
@@ -126,7 +131,11 @@ def small_layout(layout: Layout, least_columns: int) -> Layout:
 def variant_key(request: Request, plan: TilePlan, settings: Settings) -> Hashable:
     """Equal for requests that run the same compiled code, such as most layers of one model."""
     layout = request.layout
-    shape = layout and (small_layout(layout, 512).key, group_capacity(layout.experts or 1))
+    shape = layout and (
+        small_layout(layout, 512).key,
+        layout.columns % _step(plan) == 0,
+        group_capacity(layout.experts or 1),
+    )
     return request.op, request.device, request.dtype, shape, plan, settings
 
 
@@ -152,7 +161,7 @@ def small_arguments(request: Request, plan: TilePlan, settings: Settings) -> tup
         return sample_arguments(op, None, dtype, rows, **keywords)
     assert layout is not None
     if settings is None:
-        small = small_layout(layout, max(512, plan.columns * plan.parts))
+        small = small_layout(layout, max(512, plan.columns * plan.parts), _step(plan))
         return sample_arguments(op, small, dtype, rows)
     down = small_layout(Layout.from_key(settings.down), 512)
     up, make = replace(small_layout(layout, 512), rows=2 * down.columns), Sampler(dtype, rows)

@@ -13,7 +13,7 @@ import torch
 FOLDER = Path(__file__).parents[3] / "benchmarks" / "gpu"
 SPREAD = [
     r"sm_90 linear (int4 g128 .* rows=(1|16)|fp6_e2m3 g128 .* rows=1)$",
-    r"sm_90 linear int4 g32 asym col compact-scales bfloat16 rows=(1|16)$",
+    r"sm_90 linear int4 g32 asym col compact-scales bfloat16 4096x4096 rows=(1|8)$",
     r"sm_90 (quant_gmm|mx_)",
     r"sm_80 experts_block int4 g64 .* rows=128$",
     r"sm_80 linear int4 g32 asym col compact-scales bfloat16 rows=32$",
@@ -21,7 +21,7 @@ SPREAD = [
     r"sm_86 linear int8 row sym col bfloat16 rows=64$",
     r"sm_89 (embedding|input_gradient) int4 g32 .* bfloat16 rows=16$",
     r"sm_100 quant_gmm",
-    r"sm_120 (fit_grids|linear int4 g64 .* tall rows=8)",
+    r"sm_120 (fit_grids|linear int4 g64 .* 14336x4096 rows=8)",
     r"gfx942 linear mxfp4 .* rows=32$",
     r"(sm_80 group_quantize|sm_90 group_dequantize|gfx942 group_reduce) int4 balanced",
     r"sm_80 coded_attention int4 bfloat16 size=64",

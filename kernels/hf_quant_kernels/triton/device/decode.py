@@ -7,7 +7,7 @@ its bytes, so that the result is already a register of two float16 or four int8 
 import triton
 import triton.language as tl
 
-from .grids import group_of, load_grid, load_halves, load_row_scale
+from .grids import group_of, load_grid, load_halves, load_or_zero, load_row_scale
 from .numbers import INTERPRETED, as_float, narrow, widen
 
 SIGNS = tl.constexpr(0x80808080 - (1 << 32))  # the top bit of each byte
@@ -26,6 +26,7 @@ def load_words(
 
     `rows` points at the first word of each row. Without a high plane, the low one is repeated.
     BY_THREAD narrows the high plane's loads to the words that serve one load of the low plane.
+    Otherwise `words` may be None, if all these columns exist.
     """
     LOW: tl.constexpr = COLUMNS * CODE.low // 32
     HIGH: tl.constexpr = COLUMNS * CODE.high // 32
@@ -56,7 +57,8 @@ def load_words(
 
 @triton.jit
 def _load_plane(rows: tl.tensor, index: tl.tensor, words: tl.tensor) -> tl.tensor:
-    return tl.load(rows[:, None] + index[None, :], mask=index[None, :] < words, other=0)
+    inside = None if words is None else index[None, :] < words
+    return load_or_zero(rows[:, None] + index[None, :], inside)
 
 
 @triton.jit

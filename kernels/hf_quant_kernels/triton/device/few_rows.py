@@ -65,6 +65,19 @@ def _unit_product(
     return sums
 
 
+@triton.jit
+def _add_slices(total: tl.tensor) -> tl.tensor:
+    """[slices, outputs, rows] summed to [rows, outputs]. Cutting makes Triton hand each thread all
+    the terms of its sums. `tl.sum` would also shuffle them, which takes 150 more instructions."""
+    SLICES: tl.constexpr = total.shape[0]
+    SHAPE: tl.constexpr = (total.shape[2], total.shape[1])
+    terms = cut(tl.reshape(tl.permute(total, (2, 1, 0)), (SHAPE[0] * SHAPE[1], SLICES)), SLICES)
+    result = terms[0]
+    for k in tl.static_range(1, SLICES):
+        result += terms[k]
+    return tl.reshape(result, SHAPE)
+
+
 @triton.jit(do_not_specialize=["has_bias", "rows", "words", "groups", "steps"])
 def few_rows(
     x: tl.tensor,
@@ -88,9 +101,11 @@ def few_rows(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
 ) -> None:
     """The grid is (tiles of the weight's rows, tiles of the input's rows). Each step takes COLUMNS
-    columns, and each of the SLICES warps multiplies one slice of them."""
+    columns, and each of the SLICES warps multiplies one slice of them. WHOLE_STEPS says that the
+    last step is full too, so that no load need look for the end of its row."""
     WIDTH: tl.constexpr = COLUMNS // SLICES
     UNITS: tl.constexpr = WIDTH // FEED.unit
     RUNS: tl.constexpr = FEED.unit // FEED.run
@@ -111,7 +126,7 @@ def few_rows(
             scales, zeros, weight_row, 0, columns, groups, STEP_RUNS, FEED.run, CODE
         )
     for step in tl.range(steps, num_stages=STAGES):
-        words_left = (words - skipped)[:, None]
+        words_left = None if WHOLE_STEPS else (words - skipped)[:, None]
         low, high = load_words(slices + skipped, step * SLICES, words_left, WIDTH, CODE)
         lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
         if CODE.is_compact:
@@ -129,10 +144,11 @@ def few_rows(
             unit_zeros = cut(for_each_word(zero, low.shape[1]), UNITS)
         run_scales, run_zeros = cut(scale, UNITS * RUNS), cut(zero, UNITS * RUNS)
         column = (step * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        inside = (row < rows)[:, None] & (column < columns)
+        in_row = None if WHOLE_STEPS else column < columns
+        inside = (row < rows)[:, None] if WHOLE_STEPS else (row < rows)[:, None] & in_row
         loaded = widen(tl.load(x + row[:, None] * columns + column, mask=inside, other=0.0))
         if column_scale is not None:
-            loaded *= load_halves(column_scale, column, column < columns)
+            loaded *= load_halves(column_scale, column, in_row)
         unit_inputs = cut(_stack_slices(loaded, SLICES), UNITS)
         for unit in tl.static_range(UNITS):
             low, high = lows[unit], highs[unit]
@@ -151,7 +167,7 @@ def few_rows(
                         inputs = tl.where((run_of == run % RUNS)[None, :], inputs, 0.0)
                     sums = _unit_product(values, inputs, zero, nothing, CODE, FEED, SLICES)
                     total += sums * _by_slice(run_scales[run], SLICES)
-    result = tl.trans(tl.sum(total, 0))
+    result = _add_slices(total)
     if CODE.is_compact:
         result *= load_row_scale(scales, weight_row, groups)[None, :]
     result *= CODE.gain

@@ -117,6 +117,7 @@ def one_row(
     steps: tl.tensor,
     CODE: tl.constexpr,
     GATE: tl.constexpr,
+    MAY_ROUND: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -126,7 +127,6 @@ def one_row(
     expert = tl.full((), 0, tl.int64) if ids is None else tl.load(ids + assignment)
     is_routed = (expert >= 0) & (expert < experts)
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
-    SHORT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
     result = tl.full((OUTPUTS,), 0.0, tl.float32)
     if is_routed:
         row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
@@ -153,7 +153,7 @@ def one_row(
                 columns,
                 groups,
                 CODE,
-                SHORT,
+                MAY_ROUND,
             )
         result = tl.sum(total, 1)
         if CODE.is_compact:

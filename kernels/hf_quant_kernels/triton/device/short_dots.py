@@ -2,8 +2,8 @@
 
 NVIDIA's `dp2a` multiplies and adds two such pairs at once, and its codes need only a mask for every
 four. In float32, each weight takes a conversion and a multiply-add of its own. The inputs of a run
-share a power of two, and each is rounded to at most 2**-15 of their largest. So this is for input
-that has 16 bits itself.
+share a power of two, and each moves by about 2**-15 of their largest at most. So this is for models
+that compute in 16 bits.
 """
 
 import triton
