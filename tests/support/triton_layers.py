@@ -1,4 +1,4 @@
-"""Random decoder layers that the Triton backend can run, and calls of them on each kind of cache."""
+"""Random decoder layers that the Triton backend can run, and calls on each kind of cache."""
 
 import torch
 
@@ -51,7 +51,7 @@ class LayerMaker(Maker):
         return span, span.length
 
     def call(self, batch, tokens, kind, experts=(False, True), width=48):
-        """The arguments of the fused operation, for a layer with or without experts for each entry."""
+        """The arguments of the fused operation. `experts` says which of its layers have any."""
         layers, positions, spans = [self.layer(width, each) for each in experts], [], []
         for layer in layers:
             span, length = self.cache(kind, layer, batch, tokens, self.either(0, 5, 200))
@@ -75,7 +75,7 @@ def _with_kind(span: CacheSpan, device):
 
 
 def layers_error(arguments, device):
-    """The largest relative error of the result and of the caches. Other positions must not change."""
+    """The largest relative error of the result and the caches, whose old entries must stay."""
     x, layers, positions, spans = arguments
     expected_spans, actual_spans = copy_to("cpu", spans), copy_to(device, spans)
     expected = decoder_layers(x, layers, positions, expected_spans)

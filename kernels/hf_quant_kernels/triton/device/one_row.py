@@ -113,11 +113,11 @@ def one_row_sums(
     GATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    MAY_ROUND: tl.constexpr,
 ) -> tl.tensor:
     """The float32 products [OUTPUTS] of the row at `x` with one tile of an expert's rows. The
     column scale is number `scale_row` of the stack's."""
     THREADS: tl.constexpr = COLUMNS * CODE.low // (32 * CODE.alignment)
-    SHORT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
     row = weight_rows(tile * OUTPUTS + tl.arange(0, OUTPUTS), expert, outputs, GATE)
     # Scales are loaded as a flat vector, so that the compiler gives them the weights' layout.
@@ -131,7 +131,18 @@ def one_row_sums(
         )
         low, high = load_words(qweight + row * words, step, words, COLUMNS, CODE, True)
         total = add_step(
-            total, inputs, low, high, scales, zeros, grid_row, start, columns, groups, CODE, SHORT
+            total,
+            inputs,
+            low,
+            high,
+            scales,
+            zeros,
+            grid_row,
+            start,
+            columns,
+            groups,
+            CODE,
+            MAY_ROUND,
         )
     result = tl.sum(total, 1)
     if CODE.is_compact:
@@ -164,6 +175,7 @@ def one_row(
     GATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    MAY_ROUND: tl.constexpr,
 ) -> None:
     """Result row s takes `tiles` programs, and reads x[s // repeat] and expert ids[s]."""
     tile, assignment = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
@@ -190,6 +202,7 @@ def one_row(
             GATE,
             OUTPUTS,
             COLUMNS,
+            MAY_ROUND,
         )
     one = tl.arange(0, 1)
     has_bias = tl.where(is_routed, has_bias, 0)

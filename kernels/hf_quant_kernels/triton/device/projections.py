@@ -86,6 +86,8 @@ def project(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
+    MAY_ROUND: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
 ) -> None:
     """Write the matrices' results side by side, from column `first_output` of out [rows, width].
 
@@ -148,6 +150,7 @@ def project(
                     "",
                     OUTPUTS,
                     COLUMNS,
+                    MAY_ROUND,
                 )[None, :]
             else:
                 sums = few_rows_sums(
@@ -172,6 +175,7 @@ def project(
                     COLUMNS,
                     SLICES,
                     STAGES,
+                    WHOLE_STEPS,
                 )
         if bias_0 is not None:
             bias = _pick(which, bias_0, bias_1, bias_2) + half * outputs

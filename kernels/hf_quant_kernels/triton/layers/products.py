@@ -138,7 +138,7 @@ def _launcher(
     if layout is not None and plan.kernel == "few_rows":
         constants |= FewRows(device, layout, plan, request.dtype).launch.constants
     elif layout is not None:
-        constants |= OneRow(device, layout, plan, "").launch.constants
+        constants |= OneRow(device, layout, plan, "", request.dtype).launch.constants
     constants |= {
         "KERNEL": plan.kernel,
         "GATE": epilogue.gate,
