@@ -130,8 +130,13 @@ class GrowingLayer(DynamicLayer):
         # Beams are gathered straight into a buffer with room, which saves the next step a copy.
         kind, length = old.buffer.kind._replace(batch=len(beam_idx)), old.end - old.first
         new = CacheSpan(KeyValueBuffer.empty(kind, length + 1), 0, length)
-        for target, beam in enumerate(beam_idx.tolist()):
-            new.keys[target], new.values[target] = old.keys[beam], old.values[beam]
+        if old.buffer.keys.is_cpu:
+            for target, beam in enumerate(beam_idx.tolist()):
+                new.keys[target], new.values[target] = old.keys[beam], old.values[beam]
+        else:  # reading the beams would wait for the device
+            beams = beam_idx.to(kind.device)
+            new.keys.copy_(old.keys.index_select(0, beams))
+            new.values.copy_(old.values.index_select(0, beams))
         self.span, self._given_out = new, 0
 
     def make_ordinary(self) -> None:

@@ -13,8 +13,23 @@ from torch import Tensor, nn
 from .. import host
 
 
+class ForTracing:
+    """What `torch.compile` reads of a list of fused layers; see `compiled.py`."""
+
+    def __init__(self) -> None:
+        self.recipe: Any = None
+        self.is_gathering = False
+
+
 class Memo(dict[Any, Any]):
     """What a fused module has prepared. It holds addresses, so a copy or a pickle starts empty."""
+
+    def __init__(self) -> None:
+        self.for_tracing = ForTracing()
+
+    def clear(self) -> None:
+        super().clear()
+        self.for_tracing.recipe = None
 
     def __reduce__(self) -> Any:
         return Memo, ()

@@ -1,4 +1,4 @@
-"""Tier 3: a model's decoder layers, all run by one native call.
+"""Tier 3: a model's decoder layers, all run by one call of a backend.
 
 The model's own `forward` still runs, and so makes the masks, the rotary embedding and the cache.
 `stand_ins.py` gathers the arguments that it has for each layer, and hands them to the list below.
@@ -12,18 +12,20 @@ from torch import Tensor, nn
 
 from hf_quant_kernels.blocks import BufferKind, CacheSpan, KeyValueBuffer, Positions
 from hf_quant_kernels.formats.cache_codes import CODE_BLOCK
+from hf_quant_kernels.implementation import FailedCheck
 from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.blocks import FusedLayers
 
 from .. import host
 from ..kv_cache import QuantizedCache
+from . import compiled, static_cache
 from .cache import growing_layers
 from .classes import ordinary_class
 from .families import ReadLayer, read_layer
 from .masks import with_even_blind_rows
-from .preparing import may_fuse, prepared, require_agreement
+from .preparing import may_fuse, prepared, reader_of, require_agreement
 from .reading import Reader
-from .stand_ins import Arguments, RunsAllLayers, wrap_forward
+from .stand_ins import Arguments, RunsAllLayers, StandIns, wrap_forward
 
 # A layer's arguments that the fused call reads, or that change nothing inside a layer.
 KNOWN_ARGUMENTS = frozenset(
@@ -35,11 +37,18 @@ KNOWN_ARGUMENTS = frozenset(
     }
 )
 
+Prepared = tuple[FusedLayers, Sequence[ReadLayer]]
+
 
 class FusedLayerList(RunsAllLayers):
     family: str  # a key of FAMILIES
 
     def __getitem__(self, index: Any) -> Any:
+        is_gathering = (
+            torch.compiler.is_dynamo_compiling() and self.fusion_memo.for_tracing.is_gathering
+        )
+        if is_gathering and isinstance(index, slice) and not index.start and not index.step:
+            return StandIns(self)[index]
         if isinstance(index, slice):  # PyTorch would make a list of this class, with no memo
             return nn.ModuleList(list(host.submodule_table(self).values())[index])
         return super().__getitem__(index)  # type: ignore[misc]
@@ -54,17 +63,48 @@ class FusedLayerList(RunsAllLayers):
 
     def run(self, x: Tensor, calls: list[Arguments]) -> Tensor:
         """Run the layers fused if that is safe, and otherwise one by one."""
-        fused = self.prepare(x, len(calls)) if x.dim() == 3 and may_fuse(x) else ""
-        if not isinstance(fused, str):
-            try:
-                return _run_fused(*fused, x, calls)
-            except NotFusable:
-                pass
+        out = (
+            self._run_traced(x, calls)
+            if torch.compiler.is_dynamo_compiling()
+            else self._run_eager(x, calls)
+        )
+        if out is not None:
+            return out
         for layer, arguments in zip(host.submodule_table(self).values(), calls, strict=False):
             x = layer(x, **arguments)
         return x
 
-    def prepare(self, x: Tensor, count: int) -> tuple[FusedLayers, Sequence[ReadLayer]] | str:
+    def _run_traced(self, x: Tensor, calls: list[Arguments]) -> Tensor | None:
+        recipe = self.fusion_memo.for_tracing.recipe
+        if recipe is None or not _are_known(calls[-1]):
+            return None
+        return compiled.run_traced(self, recipe, x, calls, _cache_in(calls[-1]))
+
+    def _run_eager(self, x: Tensor, calls: list[Arguments]) -> Tensor | None:
+        fused = self.prepare(x, len(calls)) if x.dim() == 3 and may_fuse(x) else ""
+        try:
+            if static_cache.is_static(_cache_in(calls[-1])):
+                self._leave_recipe(x, calls, fused)
+            return None if isinstance(fused, str) else _run_fused(*fused, x, calls)
+        except FailedCheck:
+            self.fusion_memo.clear()  # preparing again is refused, with a reason for `report`
+        except NotFusable:
+            pass
+        return None
+
+    def _leave_recipe(self, x: Tensor, calls: list[Arguments], fused: Prepared | str) -> None:
+        """Get ready for the steps that follow this call, which may be compiled."""
+        recipe = None
+        try:
+            if x.dim() == 3 and may_fuse(x) and static_cache.is_unpatched(_cache_in(calls[-1])):
+                token, (cos, _) = x[:, :1], calls[-1]["position_embeddings"]
+                fused = fused if x.shape[1] == 1 else self.prepare(token, len(calls))
+                if not isinstance(fused, str) and (reader := reader_of(self, len(calls))):
+                    recipe = compiled.recipe_for(self, reader, *fused, token, cos)
+        finally:
+            self.fusion_memo.for_tracing.recipe = recipe
+
+    def prepare(self, x: Tensor, count: int) -> Prepared | str:
         """The first `count` layers, fused for inputs like `x`; or why they cannot be."""
 
         def describe(reader: Reader) -> list[ReadLayer]:
@@ -79,16 +119,28 @@ class FusedLayerList(RunsAllLayers):
         return prepared(self, x, describe, build, count)
 
 
+def _are_known(arguments: Arguments) -> bool:
+    return all(
+        name in KNOWN_ARGUMENTS or each is None or (each is False and name.startswith("output_"))
+        for name, each in arguments.items()
+    )
+
+
+def _cache_in(arguments: Arguments) -> Any:
+    for name in host.CACHE_NAMES:
+        if arguments.get(name) is not None:
+            return arguments[name]
+    return None
+
+
 def _run_fused(
     fused: FusedLayers, read: Sequence[ReadLayer], x: Tensor, calls: list[Arguments]
 ) -> Tensor:
     batch, tokens, _ = x.shape
-    last = calls[-1]
-    for name in last.keys() - KNOWN_ARGUMENTS:
-        is_off = last[name] is None or (last[name] is False and name.startswith("output_"))
-        require(is_off, "an argument is unknown")
-    kinds = fused.buffer_kinds(batch)
-    cache = next((last[name] for name in host.CACHE_NAMES if last.get(name) is not None), None)
+    require(_are_known(calls[-1]), "an argument is unknown")
+    kinds, cache = fused.buffer_kinds(batch), _cache_in(calls[-1])
+    if static_cache.is_static(cache):
+        return _run_on_static_cache(fused, read, x, calls, cache)
     if cache is None:
         # No layer's keys are needed once it has run, so layers share their room.
         room = {
@@ -107,6 +159,21 @@ def _run_fused(
     out = fused(x, _positions(read, calls, [span.length for span in spans], tokens), spans)
     for layer, span in zip(layers, spans, strict=False):
         layer.commit(span)
+    return out
+
+
+def _run_on_static_cache(
+    fused: FusedLayers, read: Sequence[ReadLayer], x: Tensor, calls: list[Arguments], cache: Any
+) -> Tensor:
+    tokens = x.shape[1]
+    layers = static_cache.writable_layers(cache, [each.cache_index for each in read], tokens)
+    if layers is None or not static_cache.is_unpatched(cache):
+        raise NotFusable("the static cache is empty, has a full window, or is of an unknown kind")
+    spans = [static_cache.span_of(layer) for layer in layers]
+    positions = _positions(read, calls, [layer.max_cache_len for layer in layers], tokens)
+    out = fused.on_static_cache(x, positions, spans)
+    static_cache.count_on_device(spans, tokens)
+    static_cache.count_on_host(layers, tokens)
     return out
 
 

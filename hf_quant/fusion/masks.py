@@ -33,7 +33,14 @@ def with_even_blind_rows(mask: Tensor | None) -> Tensor | None:
     """
     if type(mask) is not Tensor or not mask.is_floating_point() or not mask.numel():
         return mask
-    lowest, highest = torch.finfo(mask.dtype).min, mask.amax(-1, keepdim=True)
-    if highest.min().item() > lowest:
+    # Asking a GPU whether there is such a query would wait for it.
+    if mask.is_cpu and mask.amax(-1).min().item() > torch.finfo(mask.dtype).min:
         return mask
-    return mask.float().masked_fill((highest == lowest) & (mask == lowest), _SWAMPING)
+    return without_blind_rows(mask)
+
+
+def without_blind_rows(mask: Tensor) -> Tensor:
+    """`with_even_blind_rows` for a float mask, always as a float32 copy."""
+    lowest, highest = torch.finfo(mask.dtype).min, mask.amax(-1, keepdim=True)
+    swamped = (highest == lowest) & (mask == lowest)
+    return as_float32(mask).masked_fill(swamped, _SWAMPING)

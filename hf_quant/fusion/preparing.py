@@ -72,8 +72,16 @@ def prepared(
     width = x.shape[-1]
     key = x.dtype, x.device, width, size_class(x.numel() // width)
     if key not in by_input:
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph is being captured, which cannot wait for a first-use comparison"
         by_input[key] = _or_reason(prepare, block, reader.backend)
     return by_input[key]
+
+
+def reader_of(module: FusedModule, variant: Hashable) -> Reader | None:
+    """What the module's last preparation was read through."""
+    known = module.fusion_memo.get(variant)
+    return known and known.reader
 
 
 def _forget_outdated(outer: FusedModule) -> None:
@@ -83,6 +91,7 @@ def _forget_outdated(outer: FusedModule) -> None:
             for variant, known in module.fusion_memo.copy().items():
                 if not known.holds_for(module):
                     module.fusion_memo.pop(variant, None)
+                    module.fusion_memo.for_tracing.recipe = None
 
 
 def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -116,7 +125,7 @@ def require_agreement(
     try:
         with torch.no_grad():
             fused, ordinary = (each.flatten(0, -2).float() for each in both_results(noise))
-    except (NotFusable, MemoryError):
+    except (NotFusable, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as fault:
         raise NotFusable(f"its own code raised {type(fault).__name__} on a test input") from None

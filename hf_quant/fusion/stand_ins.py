@@ -56,11 +56,21 @@ def _forward_patch(cls: type) -> host.PatchSet:
 
 
 def _forward(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+    layers = host.submodule_table(model).get("layers")
+    if torch.is_grad_enabled() or not isinstance(layers, RunsAllLayers):
         return original(model, *args, **kwargs)
-    if isinstance(layers := host.submodule_table(model).get("layers"), RunsAllLayers):
-        model = _View(model, _StandIns(layers))
-    return original(model, *args, **kwargs)
+    if not torch.compiler.is_compiling():
+        return original(_View(model, StandIns(layers)), *args, **kwargs)
+    for_tracing = layers.fusion_memo.for_tracing
+    if not torch.compiler.is_dynamo_compiling() or for_tracing.recipe is None:
+        return original(model, *args, **kwargs)
+    # Dynamo cannot be relied on to follow a view, so the list itself gives the stand-ins. No other
+    # code sees this flag: a trace only notes its changes, and makes the last one.
+    for_tracing.is_gathering = True
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        for_tracing.is_gathering = False
 
 
 class _View:
@@ -68,7 +78,7 @@ class _View:
 
     __slots__ = ("parts",)
 
-    def __init__(self, model: nn.Module, layers: "_StandIns") -> None:
+    def __init__(self, model: nn.Module, layers: "StandIns") -> None:
         object.__setattr__(self, "parts", (model, layers))
 
     def __getattribute__(self, name: str) -> Any:
@@ -79,7 +89,7 @@ class _View:
         setattr(object.__getattribute__(self, "parts")[0], name, value)
 
 
-class _StandIns:
+class StandIns:
     """Only a slice of the first layers gives stand-ins. Any other use gives the real layers."""
 
     def __init__(self, layers: Any) -> None:

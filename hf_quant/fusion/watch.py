@@ -52,6 +52,9 @@ class Watch:
         self._geometries: list[Any] = []
         self._strides: list[tuple[int, ...]] = []
 
+        # For each tensor that was given out, by its id: the module that has it, and its name.
+        self._sources: dict[int, tuple[nn.Module, str]] = {}
+
         self.entry(choose.state, "epoch")
 
     def is_unchanged(self) -> bool:
@@ -124,7 +127,25 @@ class Watch:
             self._floats.append(tensor)
             self._geometries.append(_float_geometry(tensor))
             self._strides.append(tensor.stride())
-        return tensor.detach()
+        shared = tensor.detach()
+        self._sources[id(shared)] = module, name
+        return shared
+
+    def source(self, tensor: Tensor) -> tuple[nn.Module, str]:
+        """Where a result of `tensor` came from. It must have stayed alive since."""
+        return self._sources[id(tensor)]
+
+    def modules(self) -> list[nn.Module]:
+        """The results of `child`."""
+        return self._modules
+
+    def entries_by_table(self) -> dict[int, dict[str, Any]]:
+        """What was found in each dict that was read, by the dict's id."""
+        found: dict[int, dict[str, Any]] = {}
+        for table, key, entry in zip(self._tables, self._keys, self._entries, strict=True):
+            if entry is not _MISSING:
+                found.setdefault(id(table), {})[key] = entry
+        return found
 
     def child(self, parent: nn.Module, name: str) -> Any:
         """A submodule whose call would run its class's `forward` and nothing else."""

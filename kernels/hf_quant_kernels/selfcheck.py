@@ -29,20 +29,28 @@ def sample_arguments(
     return OPERATIONS[op].sample(Sampler(dtype, rows, layout), **settings)
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(change: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
     """`value` with `change` applied to each tensor in its tuples, named tuples, lists and dicts."""
-    if isinstance(value, Tensor):
+    if isinstance(value, leaf):
         return change(value)
     if isinstance(value, dict):
-        return {key: map_tensors(change, each) for key, each in value.items()}
+        return {key: map_tensors(change, each, leaf) for key, each in value.items()}
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(map_tensors(change, each) for each in value)
+        return getattr(value, "_make", type(value))(
+            map_tensors(change, each, leaf) for each in value
+        )
     return value
 
 
 def outline(value: Any) -> Any:
     """`value` with each tensor's shape and dtype in its place. Named tuples stay hashable."""
     return map_tensors(lambda tensor: TensorKind(tensor.shape, tensor.dtype), value)
+
+
+def filled(outlined: Any, tensors: Iterable[Tensor]) -> Any:
+    """The inverse of `outline`, given the tensors in the order of `results`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), outlined, TensorKind)
 
 
 def to_device(argument: Any, device: torch.device) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..blocks import BufferKind, CacheSpan, DecoderLayer, Mlp, Moe, Positions
+from ..blocks import BufferKind, CacheSpan, DecoderLayer, Mlp, Moe, Positions, StaticSpan
 from ..choose import Found, choose, find, find_kernel, is_outranked, size_class
 from ..formats import PackedWeight
 from ..formats.table import MX_FAMILIES
@@ -149,6 +149,31 @@ class FusedLayers:
 
         return self._run_on_codes(x.contiguous(), positions, checked())
 
+    def on_static_cache(
+        self, x: Tensor, positions: Sequence[Positions], spans: Sequence[StaticSpan]
+    ) -> Tensor:
+        """The same for a cache of fixed size. The caller moves its positions on."""
+        run = self._run_on_static_cache
+        if isinstance(run, str):
+            raise NotFusable(run)
+        for span, kind in zip(spans, self.buffer_kinds(len(x)), strict=True):
+            require(_static_fits(span, kind), "the cache does not fit the layers")
+        self._check_call(x, positions, [span.keys.shape[2] for span in spans])
+        require(not any(where.is_causal for where in positions), "a static cache needs a mask")
+        return run(x.contiguous(), positions, spans)
+
+    @functools.cached_property
+    def _run_on_static_cache(self) -> Kernel | str:
+        request = self._found.request
+        try:
+            found = find_fused(
+                "static_layers", request.device, request.dtype, request.rows, self._asked_backend
+            )
+            require(found.implementation is self._found.implementation, "another backend has it")
+            return found.implementation.capture(found.request, self.layers)
+        except NotFusable as reason:
+            return str(reason)
+
     @functools.cached_property
     def _run_on_codes(self) -> Kernel:
         """A backend's layers read codes only if its own `coded_attention` has passed its check."""
@@ -185,6 +210,23 @@ class FusedLayers:
 def _fits(span: CacheSpan, kind: BufferKind, tokens: int) -> bool:
     buffer, first, end, _ = span
     return buffer.kind == kind and 0 <= first <= end - tokens <= buffer.capacity - tokens
+
+
+def _static_fits(span: StaticSpan, kind: BufferKind) -> bool:
+    keys, values, position = span
+    shape = keys.shape
+    return (
+        type(keys) is type(values) is type(position) is Tensor
+        and len(shape) == 4
+        and shape == values.shape == (kind.batch, kind.heads, shape[2], kind.key_size)
+        and keys.dtype is values.dtype is kind.dtype
+        and keys.device == values.device == position.device == kind.device
+        and keys.is_contiguous()
+        and values.is_contiguous()
+        and (keys.data_ptr() | values.data_ptr()) % 16 == 0
+        and position.dtype is torch.int64
+        and position.numel() == 1
+    )
 
 
 def _step_by_step(layers: Sequence[DecoderLayer], request: Request, backend: str) -> Kernel:

@@ -1,0 +1,203 @@
+"""Fused layers under `torch.compile`: a decoding step on a static cache, as one custom op.
+
+Recognising layers and checking kernels cannot be traced. So an eager call with a static cache, such
+as the prompt's in `generate`, does both and leaves a `Recipe`, or takes away the one that no longer
+holds. Traced code uses the op only for a step that is just like the one rehearsed.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_kernels.blocks import Positions, StaticSpan
+from hf_quant_kernels.ops.blocks import FusedLayers
+from hf_quant_kernels.selfcheck import filled, outline, results
+
+from .. import host
+from . import static_cache
+from .families import ReadLayer
+from .masks import without_blind_rows
+from .reading import Reader
+from .recipe import Step, follow_steps, write_steps
+from .stand_ins import Arguments
+
+# By a recipe's key: the layers without their tensors, and the backend. The key follows from these,
+# so a graph serves every model of one kind.
+_outlines: dict[str, tuple[Any, str]] = {}
+# By `_whereabouts`. A model's memo keeps these alive.
+_prepared: weakref.WeakValueDictionary[tuple[Any, ...], FusedLayers] = weakref.WeakValueDictionary()
+_recipes: weakref.WeakKeyDictionary[FusedLayers, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class Rehearsed(NamedTuple):
+    """The kind of step whose kernels have passed their checks."""
+
+    batch: int
+    width: int
+    dtype: torch.dtype
+    angles: int
+    angle_dtype: torch.dtype
+    is_eager: bool  # eager attention has float masks, and "sdpa" boolean ones
+
+
+class Recipe(NamedTuple):
+    key: str
+    rehearsed: Rehearsed
+    steps: tuple[Step, ...]
+    weights: int
+    cache_indices: tuple[int, ...]
+
+
+def recipe_for(
+    layers: nn.Module,
+    reader: Reader,
+    fused: FusedLayers,
+    read: Sequence[ReadLayer],
+    x: Tensor,
+    cos: Tensor,
+) -> Recipe | None:
+    """For steps whose input is like x [batch, 1, width]. Raises NotFusable if none can be fused."""
+    step = Rehearsed(len(x), x.shape[2], x.dtype, cos.shape[-1], cos.dtype, read[0].is_eager)
+    known = _recipes.setdefault(fused, {})
+    if step not in known:
+        _rehearse(fused, step, x.device)
+        described, weights = (outline(tuple(fused.layers)), reader.backend), results(fused.layers)
+        key = hashlib.sha256(repr(described).encode()).hexdigest()
+        _outlines[key] = described
+        _prepared[_whereabouts(key, x, weights)] = fused
+        steps, indices = (
+            write_steps(layers, reader, weights),
+            tuple(each.cache_index for each in read),
+        )
+        known[step] = steps and Recipe(key, step, steps, len(weights), indices)
+    return known[step]
+
+
+def _whereabouts(key: str, x: Tensor, weights: list[Tensor]) -> tuple[Any, ...]:
+    return key, len(x), x.dtype, *map(Tensor.data_ptr, weights)
+
+
+def _rehearse(fused: FusedLayers, step: Rehearsed, device: torch.device) -> None:
+    """Run a step on a cache of one position. The op could not step aside from a failed check."""
+
+    def zeros(*shape: int, dtype: torch.dtype = step.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    kinds, angles = fused.buffer_kinds(step.batch), zeros(1, 1, step.angles, dtype=step.angle_dtype)
+    room = {
+        kind: StaticSpan(
+            *(zeros(kind.batch, kind.heads, 1, kind.key_size) for _ in range(2)),
+            zeros(dtype=torch.int64),
+        )
+        for kind in set(kinds)
+    }
+    where = _positions(
+        angles, angles, zeros(1, 1, 1, 1, dtype=step.dtype if step.is_eager else torch.bool)
+    )
+    x = zeros(step.batch, 1, step.width)
+    fused.on_static_cache(x, [where] * len(kinds), [room[kind] for kind in kinds])
+
+
+def _positions(cos: Tensor, sin: Tensor, mask: Tensor) -> Positions:
+    if mask.is_floating_point():
+        mask = without_blind_rows(mask)
+    return Positions(cos.contiguous(), sin.contiguous(), mask.contiguous(), is_causal=False)
+
+
+def run_traced(
+    layers: nn.Module, recipe: Recipe, x: Tensor, calls: list[Arguments], cache: Any
+) -> Tensor | None:
+    """The layers' result, or None if the ordinary code must be traced."""
+    step = recipe.rehearsed
+    if (
+        torch.compiler.is_exporting()
+        or torch.is_autocast_enabled(x.device.type)
+        or host.is_watched()
+        or not static_cache.is_static(cache)
+        or len(calls) != len(recipe.cache_indices)
+        or x.shape != (step.batch, 1, step.width)
+        or x.dtype != step.dtype
+    ):
+        return None
+    cached = static_cache.writable_layers(cache, recipe.cache_indices, 1)
+    if cached is None or not all(
+        _is_rehearsed(step, x, *pair) for pair in zip(calls, cached, strict=True)
+    ):
+        return None
+    weights = follow_steps(layers, recipe.steps, recipe.weights)
+    if weights is None:
+        return None
+    out = _static_layers(
+        x,
+        recipe.key,
+        weights,
+        [each["position_embeddings"][0] for each in calls],
+        [each["position_embeddings"][1] for each in calls],
+        [each["attention_mask"] for each in calls],
+        [layer.keys for layer in cached],
+        [layer.values for layer in cached],
+        [layer.cumulative_length for layer in cached],
+    )
+    static_cache.count_on_host(cached, 1)
+    return out
+
+
+def _is_rehearsed(step: Rehearsed, x: Tensor, arguments: Arguments, layer: Any) -> bool:
+    mask = arguments["attention_mask"]
+    if type(mask) is not Tensor or mask.dtype != (step.dtype if step.is_eager else torch.bool):
+        return False
+    expected = [(mask, (1, 1, layer.keys.shape[2]))]
+    for angles in arguments["position_embeddings"]:
+        if angles.dtype != step.angle_dtype:
+            return False
+        expected.append((angles, (1, step.angles)))
+    for tensor, shape in expected:
+        if tensor.shape[1:] != shape or tensor.device != x.device:
+            return False
+        if tensor.shape[0] != 1 and tensor.shape[0] != step.batch:
+            return False
+    return (
+        layer.keys.dtype == x.dtype
+        and layer.keys.device == x.device
+        and layer.keys.shape[0] == step.batch
+    )
+
+
+@torch.library.custom_op("hf_quant::static_layers", mutates_args=("keys", "values", "lengths"))
+def _static_layers(
+    x: Tensor,
+    key: str,
+    weights: list[Tensor],
+    cos: list[Tensor],
+    sin: list[Tensor],
+    masks: list[Tensor],
+    keys: list[Tensor],
+    values: list[Tensor],
+    lengths: list[Tensor],
+) -> Tensor:
+    """All lists but `weights` have an entry for each layer."""
+    fused = _prepared.get(_whereabouts(key, x, weights))
+    if fused is None:  # a weight has moved since the last eager call
+        layers, backend = _outlines[key]
+        fused = FusedLayers(filled(layers, weights), x, backend)
+    made: dict[tuple[Any, ...], Positions] = {}
+    positions = []
+    for tensors in zip(cos, sin, masks, strict=True):
+        # A compiled graph may pass one tensor as several objects.
+        same = tuple([(each.data_ptr(), each.shape, each.stride()) for each in tensors])
+        if same not in made:
+            made[same] = _positions(*tensors)
+        positions.append(made[same])
+    spans = list(map(StaticSpan, keys, values, lengths))
+    out = fused.on_static_cache(x, positions, spans)
+    static_cache.count_on_device(spans, 1)
+    return out
+
+
+@_static_layers.register_fake
+def _(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
