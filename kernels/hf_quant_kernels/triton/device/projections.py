@@ -107,8 +107,10 @@ def project(
     outputs = _pick(own, outputs_0, outputs_1, outputs_2)
     output = (tile * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
 
-    result = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    for turn in range(1 if GATE == "" else 2):
+    # These must be two values, or the compiler would not see that the loop changes `gates`.
+    gates, result = tl.full((ROWS, OUTPUTS), 1.0, tl.float32), tl.zeros((ROWS, OUTPUTS), tl.float32)
+    # What the compiler would hoist out of this loop would stay in registers, and spill.
+    for turn in tl.range(1 if GATE == "" else 2, disable_licm=True):
         which, half = own + turn, (second_half * turn).to(tl.int64)
         weight = _pick(which, weight_0, weight_1, weight_2)
         if KERNEL == "float":
@@ -180,7 +182,9 @@ def project(
         if bias_0 is not None:
             bias = _pick(which, bias_0, bias_1, bias_2) + half * outputs
             sums += widen(tl.load(bias + output, mask=output < outputs, other=0.0))
-        result = tl.where(turn == 0, activate(sums, GATE), result * sums)
+        gates, result = result, sums
+    if GATE != "":
+        result *= activate(gates, GATE)
 
     index = row[:, None] * width + first_output + output
     inside = (row < rows)[:, None] & (output < outputs)
