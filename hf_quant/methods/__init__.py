@@ -10,6 +10,7 @@ from hf_quant_kernels.formats import Layout, PackedWeight
 from hf_quant_kernels.tiling import DEVICE_TILE_WEIGHTS
 
 from ..config.recipe import FP6_LLM, Recipe
+from . import whole_stack
 from .grid import Grid, Method, layout_that_holds, store
 from .head_check import warn_of_a_noisy_head
 from .nearest import Fp6Llm, Nearest
@@ -36,7 +37,7 @@ def method_for(recipe: Recipe) -> Method:
 
 
 def require_finite(name: str, weight: Tensor) -> None:
-    extremes = torch.stack(weight.detach().aminmax())
+    extremes = torch.stack(weight.detach().aminmax()).cpu()
     if extremes.isfinite().all():
         return
     advice = ""
@@ -70,14 +71,24 @@ def _quantize(name: str, weight: Tensor, layout: Layout, recipe: Recipe) -> Pack
     method = method_for(recipe)
     matrices = weight.unsqueeze(0) if layout.experts is None else weight
     with torch.autocast(weight.device.type, enabled=False):
-        grids: list[Grid] = [method.fit(matrix, layout) for matrix in matrices]
-        if not all(grid.scales.isfinite().all() for grid in grids):
-            raise ValueError(f"Cannot quantize {name}: its values span more than float32's range.")
-        if isinstance(method, Search):
-            pairs = zip(matrices, grids, strict=True)
-            grids = [checked_grid(matrix, grid, layout, recipe.portable) for matrix, grid in pairs]
-        layout = with_scales_that_hold(matrices, grids, layout)
-        packed = store(matrices, grids, layout_that_holds(grids, layout, recipe.portable), method)
+        if whole_stack.can_search(matrices, layout, method):
+            grids, packed = whole_stack.search(matrices, layout, method)
+        else:
+            grids, packed = [method.fit(matrix, layout) for matrix in matrices], None
+        if packed is None:
+            packed = _check_and_store(name, matrices, grids, layout, method)
         if recipe.is_head and layout.experts is None:
             warn_of_a_noisy_head(name, weight, packed)
     return packed
+
+
+def _check_and_store(
+    name: str, matrices: Tensor, grids: list[Grid], layout: Layout, method: Method
+) -> PackedWeight:
+    if not all(grid.scales.isfinite().all() for grid in grids):
+        raise ValueError(f"Cannot quantize {name}: its values span more than float32's range.")
+    if isinstance(method, Search):
+        pairs = zip(matrices, grids, strict=True)
+        grids = [checked_grid(matrix, grid, layout, method.portable) for matrix, grid in pairs]
+    layout = with_scales_that_hold(matrices, grids, layout)
+    return store(matrices, grids, layout_that_holds(grids, layout, method.portable), method)

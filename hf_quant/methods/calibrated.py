@@ -139,7 +139,8 @@ def _regularized(moments: Moments, assumed: Tensor) -> Tensor:
 def _solve(problem: Problem, layout: Layout, recipe: Recipe) -> PackedWeight:
     """The problem's matrices, as a stack."""
     target, gram, column_scale, order, factor = problem
-    fmt, size = layout.format, layout.group_size
+    fmt, size, backend = layout.format, layout.group_size, recipe.backend
+    free_zeros = not (fmt.symmetric or recipe.portable)
     clips = groupwise.EXPERT_CLIPS if layout.experts else groupwise.CLIPS
     # A compact group is held once for each grid that it tries.
     width = max(layout.columns, size * len(clips) ** 2 if fmt.is_compact else 0)
@@ -152,12 +153,12 @@ def _solve(problem: Problem, layout: Layout, recipe: Recipe) -> PackedWeight:
         wanted = target[..., rows]
         own = replace(solved.layout, rows=wanted.shape[2])
         if fmt.is_compact:
-            values, grid = groupwise.round_by_group(wanted, factor, order, fmt, clips)
+            values, grid = groupwise.round_by_group(wanted, factor, order, fmt, clips, backend)
         else:
             grid = _search_grid(problem._replace(target=wanted), own, recipe)
-            values = gptq.round_in_order(wanted, factor, order, grid, size)
+            values = gptq.round_in_order(wanted, factor, order, grid, size, backend)
         for _ in range(passes):
-            gptq.revisit(wanted, values, gram, grid, size, not (fmt.symmetric or recipe.portable))
+            gptq.revisit(wanted, values, gram, grid, size, free_zeros, backend)
         for whole, part in zip(solved.tensors, grid.pack(values, own).tensors, strict=True):
             if whole is not None and part is not None:
                 whole[:, rows] = part

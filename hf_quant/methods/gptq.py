@@ -8,12 +8,14 @@ contiguous.
 import torch
 from torch import Tensor
 
+from hf_quant_kernels.choose import find_helper
 from hf_quant_kernels.formats import Format
-from hf_quant_kernels.formats.weight import round_values
+from hf_quant_kernels.implementation import Kernel
+from hf_quant_kernels.reference.rounding import MOST_COLUMNS
 
 from .stacked_grid import Misfit, StackedGrid, refit
 
-BLOCK = 64  # columns that are corrected one at a time, between large products
+BLOCK = MOST_COLUMNS  # columns that are corrected one at a time, between large products
 
 
 def take(tensor: Tensor, order: Tensor, axis: int = 1) -> Tensor:
@@ -43,54 +45,51 @@ def couplings(factor: Tensor) -> Tensor:
 
 
 def round_in_order(
-    target: Tensor, factor: Tensor, order: Tensor, grid: StackedGrid, size: int
+    target: Tensor, factor: Tensor, order: Tensor, grid: StackedGrid, size: int, backend: str
 ) -> Tensor:
     """GPTQ on a given grid with groups of `size`: each column is rounded after it has absorbed the
     errors of those before it."""
     coupling, errors = couplings(factor), take(target, order)
-    rounded = errors.clone()
+    rounded, round_columns = errors.clone(), _rounder(errors, backend)
     for first in range(0, order.shape[1], BLOCK):
         block = slice(first, first + BLOCK)
         groups = order[:, block] // size
         scales, zeros = take(grid.scales, groups), take(grid.zeros, groups)
-        inverses = torch.where(scales > 0, 1 / scales, 0)
         values, own = rounded[:, block], errors[:, block]
         values.baddbmm_(coupling[:, block, :first], errors[:, :first])
-        within = coupling[:, block, block].contiguous()
-        columns = (each.split(1, 1) for each in (values, own, scales, zeros, inverses, within))
-        for j, (value, error, scale, zero, inverse, row) in enumerate(zip(*columns, strict=True)):
-            exact = torch.baddbmm(value, row[:, :, :j], own[:, :j])
-            value.copy_(round_values(torch.addcmul(zero, exact, inverse), grid.format))
-            error.addcmul_(zero - value, scale)
+        within = coupling[:, block, block]
+        values.copy_(round_columns(values, own, within, (scales, zeros), grid.format))
     return take(rounded, order.argsort(-1))
 
 
-def sweep(wanted: Tensor, base: Tensor, coupling: Tensor, fmt: Format) -> Tensor:
+def sweep(wanted: Tensor, base: Tensor, coupling: Tensor, fmt: Format, backend: str) -> Tensor:
     """The values of one group's columns, which share a grid and are given in its steps.
 
     Column j rounds wanted[j] + the sum over i < j of coupling[j, i] * (base[i] - value[i]). The sum
     is added to `wanted`, and then the values are subtracted from `base`. The two may be one tensor.
     """
-    values = torch.empty_like(wanted)
+    round_columns, values = _rounder(wanted, backend), []
     for first in range(0, wanted.shape[1], BLOCK):
         block = slice(first, first + BLOCK)
         if first:
             wanted[:, block].baddbmm_(coupling[:, block, :first], base[:, :first])
-        own, within = base[:, block], coupling[:, block, block].contiguous()
-        columns = (each.split(1, 1) for each in (wanted[:, block], own, values[:, block], within))
-        for j, (exact, error, value, row) in enumerate(zip(*columns, strict=True)):
-            if j:
-                exact.baddbmm_(row[:, :, :j], own[:, :j])
-            if fmt.element.is_float:
-                value.copy_(round_values(exact.clone(), fmt))
-            else:
-                torch.round(exact, out=value).clamp_(*fmt.value_range)
-            error.sub_(value)
-    return values
+        errors = None if base is wanted else base[:, block]
+        values.append(round_columns(wanted[:, block], errors, coupling[:, block, block], None, fmt))
+    return values[0] if len(values) == 1 else torch.cat(values, 1)
+
+
+def _rounder(like: Tensor, backend: str) -> Kernel:
+    return find_helper("round_columns", like.device, like.dtype, 1, backend)
 
 
 def revisit(
-    target: Tensor, values: Tensor, gram: Tensor, grid: StackedGrid, size: int, free_zeros: bool
+    target: Tensor,
+    values: Tensor,
+    gram: Tensor,
+    grid: StackedGrid,
+    size: int,
+    free_zeros: bool,
+    backend: str,
 ) -> None:
     """One pass of coordinate descent, which changes `values` and `grid` in place.
 
@@ -111,7 +110,7 @@ def revisit(
             zero.copy_(new_zero)
         costs = own.diagonal(dim1=1, dim2=2).unsqueeze(-1)
         wanted = torch.addcmul(codes, pull.div_(costs), torch.where(scale > 0, 1 / scale, 0))
-        codes.copy_(sweep(wanted, codes, own / costs, grid.format))
+        codes.copy_(sweep(wanted, codes, own / costs, grid.format, backend))
         torch.addcmul(target[:, columns], zero - codes, scale, out=errors[:, columns])
 
 

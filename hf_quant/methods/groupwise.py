@@ -41,7 +41,12 @@ def order_by_group(costs: Tensor, size: int) -> Tensor:
 
 
 def round_by_group(
-    target: Tensor, factor: Tensor, order: Tensor, fmt: Format, clips: tuple[float, ...]
+    target: Tensor,
+    factor: Tensor,
+    order: Tensor,
+    fmt: Format,
+    clips: tuple[float, ...],
+    backend: str,
 ) -> tuple[Tensor, StackedGrid]:
     """The values for `target` [experts, columns, rows], and their grid."""
     size, coupling, errors = fmt.group_size, couplings(factor), take(target, order)
@@ -56,7 +61,8 @@ def round_by_group(
         inverse = torch.linalg.solve_triangular(within, identity, upper=False)
         # These weights would make up for the earlier groups best, if they needed no rounding.
         wanted = torch.baddbmm(own, inverse, coupling[:, columns, :first] @ errors[:, :first])
-        codes, scale, zero = _best_grid(wanted, factor[:, columns, columns], inverse, grid, ends)
+        own_factor = factor[:, columns, columns]
+        codes, scale, zero = _best_grid(wanted, own_factor, inverse, grid, ends, backend)
         own.addcmul_(zero - codes, scale)
         values[:, columns], scales[:, group, None], zeros[:, group, None] = codes, scale, zero
     places = (order[:, ::size] // size).argsort(-1)
@@ -77,13 +83,13 @@ def _row_scale(target: Tensor, fmt: Format) -> Tensor:
 
 
 def _best_grid(
-    wanted: Tensor, factor: Tensor, inverse: Tensor, grid: StackedGrid, ends: Tensor
+    wanted: Tensor, factor: Tensor, inverse: Tensor, grid: StackedGrid, ends: Tensor, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One group's values [experts, size, rows], and its scale and zero [experts, 1, rows]."""
     scales, zeros = _candidates(wanted, grid, ends)
     steps = torch.addcdiv(zeros.unsqueeze(1), wanted.unsqueeze(2), scales.unsqueeze(1))
     flat = steps.flatten(2)
-    values = sweep(flat, flat, -inverse, grid.format).view_as(steps)
+    values = sweep(flat, flat, -inverse, grid.format, backend).view_as(steps)
     loss, misfit = _measure(steps, wanted, factor, scales, zeros)
     scales, zeros, saved = refit(grid, scales, zeros, misfit)
     best = loss.sub_(saved).min(1, keepdim=True).indices

@@ -22,7 +22,7 @@ class OnGrid(Method):
 
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         full_scale, full_zero = min_max_grid(groups, fmt)
-        shares = groups.new_tensor(_spans(fmt))[:, None, None] / fmt.value_range[1]
+        shares = groups.new_tensor(spans_for(fmt))[:, None, None] / fmt.value_range[1]
         scales, zeros = full_scale / shares, full_zero * shares
         if self.portable:
             zeros.round_()
@@ -38,7 +38,7 @@ class OnGrid(Method):
         return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
 
-def _spans(fmt: Format) -> list[float]:
+def spans_for(fmt: Format) -> list[float]:
     """The steps that a group's range may span. A grid of half as many lies within one of these."""
     lowest, highest = fmt.value_range
     if fmt.element.is_float:

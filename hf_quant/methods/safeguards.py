@@ -21,6 +21,10 @@ MOST_ERROR_GROWTH = 2
 LEAST_SAFE_BYTE = 4
 
 
+def sampled_rows(rows: int) -> slice:
+    return slice(None, None, max(1, rows // SAMPLED_ROWS))
+
+
 def checked_grid(matrix: Tensor, grid: Grid, layout: Layout, portable: bool) -> Grid:
     """The searched grid, or a plain one with no column scale if that is clearly closer.
 
@@ -28,7 +32,7 @@ def checked_grid(matrix: Tensor, grid: Grid, layout: Layout, portable: bool) -> 
     """
     if layout.format.is_mx:  # its search guesses no scale, and tries what plain rounding would
         return grid
-    for rows in (slice(None, None, max(1, len(matrix) // SAMPLED_ROWS)), slice(None)):
+    for rows in (sampled_rows(len(matrix)), slice(None)):
         some = matrix[rows]
         plain = OnGrid(portable).fit(some, replace(layout, rows=len(some), experts=None))
         errors = _row_errors(some, [grid.select_rows(rows), plain], layout).sum(1)

@@ -47,7 +47,7 @@ class Search(Method):
         if fmt.is_mx:
             return _best_power_of_two(groups, importance, fmt), groups.new_zeros(groups.shape[:2])
         fit_grids = find_helper("fit_grids", groups.device, groups.dtype, len(groups), self.backend)
-        starts = _starts(fmt, self.thorough)
+        starts = starts_for(fmt, self.thorough)
         scale, offset = fit_grids(groups, importance, fmt, starts, ROUNDS, self.portable)
         zero = -offset / scale
         # A group whose values are far from 0 can get a zero point that cannot be stored. Such a
@@ -65,7 +65,7 @@ class VocabularySearch(Search):
     hints = staticmethod(vocabulary_hints)
 
 
-def _starts(fmt: Format, thorough: bool = False) -> tuple[tuple[float, float], ...]:
+def starts_for(fmt: Format, thorough: bool = False) -> tuple[tuple[float, float], ...]:
     """Factors for the two ends of a group's range. The coarser the grid, the more clipping pays."""
     if fmt.element.is_float:
         return tuple((factor, factor) for factor in FLOAT_SCALES)

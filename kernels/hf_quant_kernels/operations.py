@@ -24,6 +24,7 @@ from .reference import (
     matmul,
     microscaling,
     norms,
+    rounding,
 )
 
 
@@ -95,6 +96,13 @@ _ROWS = (
         fit.fit_grids,
         samples.fit_grids,
         variants=({"whole_zeros": True}, {"symmetric": True}, {"weights": "fp6_e3m2"}),
+    ),
+    Operation(
+        "round_columns",
+        rounding.round_columns,
+        samples.round_columns,
+        variants=({"has_grid": False}, {"weights": "fp6_e2m3"}),
+        opt_in=True,
     ),
     # The fused operations. blocks.py describes their arguments. The request's dtype is the model's,
     # and only the last axis of their keys, values, masks, cosines and sines need be contiguous.

@@ -200,3 +200,15 @@ def fit_grids(
     importance = make.normal(2, 32, dtype=torch.float32).exp()
     starts = (1.0, 1.0), (0.85, 0.8), (1.1, 1.3)
     return groups, importance, Format.of(weights, symmetric=symmetric), starts, 2, whole_zeros
+
+
+def round_columns(make: Sampler, weights: str = "int4", has_grid: bool = True) -> Arguments:
+    """The size is fixed. Every number is a multiple of a small power of two, so that sums are exact
+    in any order, and no near tie can make two correct kernels round differently."""
+    shape, fmt = (2, 5, 131), Format.of(weights)
+    wanted, errors = (make.integers(-40, 200, *shape).float() / 16 for _ in range(2))
+    coupling = make.integers(-2, 3, 2, 5, 5).float() / 4
+    grid = 2.0 ** make.integers(-1, 2, *shape).float(), make.integers(0, 4, *shape).float()
+    return (
+        (wanted, errors, coupling, grid, fmt) if has_grid else (wanted, None, coupling, None, fmt)
+    )

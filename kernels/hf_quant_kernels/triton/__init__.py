@@ -26,6 +26,7 @@ OPS = (
     "mx_quant_dequant",
     "mx_dequant",
     "fit_grids",
+    "round_columns",
     "coded_attention",
     *READ_GROUP_SETTINGS,
 )

@@ -1,6 +1,7 @@
 """Launches the range search's kernel. `reference/fit.py` gives the signature."""
 
-import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,11 @@ from .variants import FitSettings
 
 # The interpreter's time goes by the number of programs and steps, whatever their size.
 GROUPS, COLUMNS = (1024, 64) if INTERPRETED else (16, 32)
+
+
+def on_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    """As float32, without waiting for the device."""
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
 
 
 def build_fit(device: torch.device, settings: FitSettings) -> Kernel:
@@ -36,14 +42,13 @@ def build_fit(device: torch.device, settings: FitSettings) -> Kernel:
         whole_zeros: bool,
     ) -> tuple[Tensor, Tensor]:
         (rows, per_row, size), element = groups.shape, fmt.element
-        listed = [*fmt.value_range, *itertools.chain(*starts)]
-        numbers = torch.tensor(listed, dtype=torch.float32, device="cpu")
+        numbers = on_device([fmt.value_range, *starts], groups.device)
         scales, offsets = groups.new_empty((rows, per_row)), groups.new_empty((rows, per_row))
         fields = (element.mantissa_bits, element.exponent_bias) if element.is_float else (0, 0)
         launch(
             (ceil_div(rows * per_row, GROUPS), 1),
             *(groups.contiguous(), importance.contiguous()),
-            *(numbers.to(groups.device, non_blocking=True), scales, offsets),
+            *(numbers, scales, offsets),
             *(rows * per_row, per_row, size, *fields, len(starts), rounds, ceil_div(size, COLUMNS)),
         )
         return scales, offsets

@@ -21,6 +21,7 @@ from .gradient_codec import build_groups
 from .gradient_codec_variants import CodecSettings
 from .launch import Launcher, ceil_div
 from .products import FewRows, PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
+from .rounding import build_rounding
 from .tiles import TilePlan, card_of, plan_for
 from .variants import BlockSettings, FitSettings, GroupedSettings, MxSettings, Settings
 
@@ -38,6 +39,8 @@ def build(request: Request, plan: TilePlan, settings: Settings = None) -> Kernel
         return build_attention(request, settings, card_of(device))
     if isinstance(settings, FitSettings):
         return build_fit(device, settings)
+    if op == "round_columns":
+        return build_rounding(device)
     if isinstance(settings, MxSettings):
         return (_mx_dequant if op == "mx_dequant" else _mx_quant_dequant)(device, settings)
     assert layout is not None

@@ -95,6 +95,8 @@ def usual_settings(request: Request) -> Settings:
         return GroupedSettings()
     if request.op == "fit_grids":
         return FitSettings()
+    if request.op == "round_columns":
+        return None
     if request.op == "coded_attention":
         return AttentionSettings()
     if request.op in READ_GROUP_SETTINGS:
@@ -159,6 +161,8 @@ def small_arguments(request: Request, plan: TilePlan, settings: Settings) -> tup
         keywords["columns"] = 528 + keywords.pop("ragged_columns")
         keywords["outputs"] = 144 + keywords.pop("ragged_outputs")
         return sample_arguments(op, None, dtype, rows, **keywords)
+    if op == "round_columns":
+        return sample_arguments(op, None, dtype, rows)
     assert layout is not None
     if settings is None:
         small = small_layout(layout, max(512, plan.columns * plan.parts), _step(plan))

@@ -9,17 +9,15 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.nvidia.driver import CudaDriver
 
-import hf_quant_kernels.triton as backend
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.choose import forget_choices
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.selfcheck import results, sample_arguments
 from hf_quant_kernels.triton import launch
+from support.stand_in_driver import activate
 
-STREAM = 0x5150
 INT4, BF16 = Format.of("int4", column_scale=True), torch.bfloat16
 kernels, received = {}, []
 
@@ -87,21 +85,20 @@ def misaligned(arguments):
     return torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view_as(x), *rest
 
 
+def needing_a_gradient(arguments):
+    return arguments[0].requires_grad_(), *arguments[1:]
+
+
 def main():
-    driver = CudaDriver()
-    driver.get_device_capability = lambda device: (9, 0)
-    driver.get_current_device = lambda: 0
-    driver.get_current_stream = lambda device: STREAM
-    triton.runtime.driver.set_active(driver)
+    activate(observe)
     triton.knobs.runtime.kernel_load_end_hook.add(note_kernel)
-    observer = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "observer")
-    observer.value = ctypes.cast(observe, ctypes.c_void_p).value
-    backend.why_unavailable = lambda device, named: None
     dense, stack = Layout(INT4, 64, 512), Layout(INT4, 64, 128, 4)
     cases = {
         "one row": (linear, "linear", dense, 1),
         "several rows": (linear, "linear", dense, 5),
         "no bias": (linear, "linear", dense, 5, lambda arguments: (*arguments[:2], None)),
+        "sixteen rows": (linear, "linear", dense, 16),
+        "gradient": (linear, "linear", dense, 5, needing_a_gradient),
         "misaligned": (linear, "linear", dense, 5, misaligned),
         "experts": (experts_block, "experts_block", stack, 2),
     }

@@ -2,41 +2,25 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-import triton
 
 from hf_quant_kernels.triton import launch
+from support.stand_in_driver import environment_with_driver
 
 HERE = Path(__file__).parent
-NVIDIA = Path(triton.__file__).parent / "backends" / "nvidia"
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu uses the real driver")
 
 
-def build_driver(folder):
-    source = HERE / "stand_in_driver.c"
-    callers = "".join((NVIDIA / name).read_text() for name in ("driver.c", "driver.py"))
-    others = set(re.findall(r"\bcu[A-Z]\w+", callers)) - set(re.findall(r"\w+", source.read_text()))
-    (folder / "others.c").write_text("".join(f"int {name}() {{ return 0; }}\n" for name in others))
-    library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
-    subprocess.run(["cc", f"-I{NVIDIA}/include", *library, source, folder / "others.c"], check=True)
-
-
 @pytest.fixture(scope="module")
 def calls(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    build_driver(folder)
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_LIBCUDA_PATH": str(folder),
-        "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}",
-    }
+    environment = environment_with_driver(tmp_path_factory.mktemp("driver"))
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, HERE / "stand_in_worker.py"]
     return json.loads(subprocess.check_output(command, env=environment))
 
@@ -52,6 +36,8 @@ def test_this_triton_is_a_tested_one():
         ("one row", 1, True),
         ("several rows", 1, True),
         ("no bias", 1, True),
+        ("sixteen rows", 1, True),
+        ("gradient", 1, True),
         ("misaligned", 1, False),
         ("experts", 3, True),
     ],

@@ -89,13 +89,13 @@ def test_what_is_stored_is_exactly_what_was_solved(settings, shape, monkeypatch)
 def test_no_pass_over_the_stored_numbers_raises_a_rows_loss(settings, monkeypatch):
     revisit, losses = gptq.revisit, []
 
-    def watched(target, values, gram, grid, size, free_zeros):
+    def watched(target, values, gram, grid, size, *rest):
         def loss():
             errors = (target - grid.decode(values, size)).double()
             return (gram.double() @ errors * errors).sum(1)
 
         before = loss()
-        revisit(target, values, gram, grid, size, free_zeros)
+        revisit(target, values, gram, grid, size, *rest)
         losses.append((before, loss()))
 
     monkeypatch.setattr(gptq, "revisit", watched)

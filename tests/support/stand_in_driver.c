@@ -1,13 +1,16 @@
 // Enough of NVIDIA's driver for Triton to load kernels and launch them. No kernel runs: each launch
-// is passed to `observer`. The test defines Triton's other imports as functions that do nothing.
+// is counted, and passed to `observer` if there is one. stand_in_driver.py defines Triton's other
+// imports as functions that do nothing.
 #include <cuda.h>
 
+size_t launches;
 void (*observer)(CUfunction function, const unsigned *grid, CUstream stream, void **parameters);
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
                           void **extra) {
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
-  observer(function, grid, config->hStream, parameters);
+  ++launches;
+  if (observer) observer(function, grid, config->hStream, parameters);
   return CUDA_SUCCESS;
 }
 
