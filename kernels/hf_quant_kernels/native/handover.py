@@ -47,6 +47,9 @@ def rule(isa: str, dtype: torch.dtype, has: Mapping[str, Any], system: str) -> H
         return Handover(dtype, 128)
     if is_bfloat16 and has.get("amx_bf16") and isa != "amx":
         return Handover(dtype, 64)
+    # Intel's processors run the bfloat16 instructions no faster than the float32 ones.
+    if is_bfloat16 and has.get("avx512_bf16") and has["amd"] and isa != "avx512_bf16":
+        return Handover(dtype, 128 if isa.startswith("avx512") else 64)
     if isa == "baseline" and has.get("avx2"):
         return Handover(torch.float32, 64)
     # PyTorch's float32 product gains from AVX-512 on Intel's processors alone.

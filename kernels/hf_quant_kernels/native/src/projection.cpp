@@ -9,7 +9,12 @@ void Projection::read_input(const Batch& batch, int64_t token, float* to, int64_
   const int64_t columns = weight.layout->columns, row = assignment(batch, token) / repeat;
   with_float_type(x_type, [&](auto type) HFQ_LAMBDA {
     const Gate own_gate = gate;
-    const char* from = static_cast<const char*>(x) + row * columns * (gate ? 2 : 1) * size_of(type);
+    const int64_t row_bytes = columns * (gate ? 2 : 1) * size_of(type);
+    const char* from = static_cast<const char*>(x) + row * row_bytes;
+    if (order && token + 1 < batch.count) {  // the processor cannot foresee an expert's next token
+      const int64_t next = assignment(batch, token + 1) / repeat * row_bytes;
+      for (int64_t byte = 0; byte < row_bytes; byte += 64) prefetch(x, next + byte);
+    }
     if (own_gate) {
       for (int64_t k = 0; k < columns; k += kLanes) {
         store(to + k, apply_gate(own_gate, read(from, type, k, columns - k)) *

@@ -37,7 +37,8 @@ struct Projection {
   void fetch_output(const Batch& batch, int64_t token, int64_t first_row, int64_t count) const {
     const int64_t size = size_of(out_type),
                   start = assignment(batch, token) * out_stride + first_row;
-    for (int64_t byte = 0; byte < count * size; byte += 64) prefetch(out, start * size + byte);
+    for (int64_t byte = 0; byte < count * size; byte += 64)
+      prefetch_for_writing(out, start * size + byte);
   }
 };
 

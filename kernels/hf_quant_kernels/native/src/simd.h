@@ -84,6 +84,16 @@ HFQ_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - Level);
 }
 
+// The same for a line that will be written, which another core must first give up. x86 has an
+// instruction for that, which compilers use only under a flag that no build otherwise needs.
+HFQ_INLINE void prefetch_for_writing(const void* base, int64_t offset) {
+#if defined(HFQ_AVX2) || defined(HFQ_AVX512)
+  asm volatile("prefetchw (%0)" : : "r"(uintptr_t(base) + offset));
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 1, 2);
+#endif
+}
+
 // These two serve the end of a row. They are not inlined, as that would slow the build a good deal.
 template <class V>
 __attribute__((noinline)) V load_part(const void* from, int64_t count) {

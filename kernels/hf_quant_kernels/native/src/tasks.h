@@ -10,6 +10,10 @@
 #include <stdexcept>
 #include <vector>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "api.h"
 #include "simd.h"
 #include "supply.h"
@@ -17,11 +21,24 @@
 
 namespace hfq {
 
+// An expert's tokens lie all over a large buffer, each on a page of its own. With small pages,
+// mapping and finding them takes longer than the writes do. The system is free to refuse.
+inline void ask_for_huge_pages(const char* memory, int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (uintptr_t(memory) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t end = (uintptr_t(memory) + bytes) & ~(kHugePage - 1);
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 // Uninitialised memory that starts on a cache line.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : memory_(new char[count * sizeof(T) + 64]) {}
+  explicit Buffer(int64_t count) : memory_(new char[count * sizeof(T) + 64]) {
+    ask_for_huge_pages(memory_.get(), count * sizeof(T));
+  }
   T* data() const { return reinterpret_cast<T*>((uintptr_t(memory_.get()) + 63) & ~uintptr_t(63)); }
   T& operator[](int64_t i) const { return data()[i]; }
 

@@ -63,12 +63,17 @@ class WideFloatKernel {
     alignas(64) Tile<float> tile;
     const int64_t start = batch.expert * p_.weight.layout->rows + first_row;
     const PackedRows stack{p_.weight.codes, reader_.stride(), decoder_.bits * kPerWord};
+    const int64_t share = ceil_div(batch.count, ceil_div(rows, kWideRows));
+    int64_t fetched = 0;
     multiply_wide<Floats>(
         stack.from(start, 0), batch.count, rows, length_ / kPerWord, tile,
         [&](int64_t row, int64_t first, int64_t end, PanelRow* to) {
           decode(start + row, chunk_of(first), chunk_of(end), to);
         },
         [&](const Panel& panel, WideRow<Floats>* out) {
+          // Each panel fetches a share of the output, which then arrives while it is multiplied.
+          for (const int64_t end = std::min(fetched + share, batch.count); fetched < end; ++fetched)
+            p_.fetch_output(batch, fetched, first_row, rows);
           add_panel<Operands>(panel, inputs_, batch.count, out);
         });
     for (int64_t token = 0; token < batch.count; ++token)
