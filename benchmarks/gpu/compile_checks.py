@@ -19,11 +19,13 @@ os.environ["TRITON_INTERPRET"] = "0"  # Triton reads this on import
 import checkout  # noqa: F401
 import torch
 import triton
+from layer_code import compile_layers
 from machine_code import TARGETS, Compiled, compile_request
 from offsets import narrow_products
 
 from gpu.cache_checks import ATTENTION_CASES, describe_attention
 from gpu.group_checks import GROUP_CASES, describe
+from gpu.layer_cases import LAYER_CASES, LayerCase
 from gpu.steps import compact, searched
 from hf_quant_kernels import Format, Layout
 from hf_quant_kernels.formats import FAMILIES
@@ -53,8 +55,11 @@ class Case(NamedTuple):
     shape: tuple[int, int, int | None] = DENSE
     codec: CodecSettings | None = None
     attention: AttentionSettings | None = None
+    layers: LayerCase | None = None
 
     def __str__(self) -> str:
+        if self.layers:
+            return str(self.layers)
         if self.attention:
             return describe_attention(self.dtype, self.attention)
         if self.codec:
@@ -92,7 +97,7 @@ def all_cases() -> list[Case]:
     cases += [
         Case("coded_attention", None, 1, dtype, attention=each) for dtype, each in ATTENTION_CASES
     ]
-    return cases
+    return cases + [Case("decoder_layers", each.format, 1, layers=each) for each in LAYER_CASES]
 
 
 def cases_of_one_format(fmt: Format) -> list[Case]:
@@ -117,14 +122,17 @@ def problems(target: str, case: Case, kernel: Compiled) -> list[str]:
         found.append(f"offsets a pointer by a 32-bit product: {narrow[0]}")
     if case.codec and case.codec.size % 32 == 0 and not kernel.moves_128_bits:
         found.append("neither loads nor stores 128 bits")
-    if kernel.name not in PRODUCTS or kernel.constants.get("IN_FLOAT32"):
+    name = kernel.constants.get("KERNEL", kernel.name)  # a fused product names the loop that it has
+    if name not in PRODUCTS or kernel.constants.get("IN_FLOAT32"):
         return found  # without matrix units, arithmetic is the limit
     fmt = case.format
     least = 64 if fmt and fmt.element.bits in (3, 5) else 128  # their blocks are 24 and 40 bytes
     if kernel.widest_load < least:
         found.append(f"loads {kernel.widest_load} bits at most")
-    if kernel.name != "one_row" and not kernel.has_matrix_instructions:
+    if name != "one_row" and not kernel.has_matrix_instructions:
         found.append("has no matrix instructions")
+    if case.layers:
+        return found  # a Linear's cases hold these loops to their budgets
     budget = budget_for(target, case, kernel)
     if budget and kernel.per_weight > budget:
         found.append(f"takes {kernel.per_weight:.2f} instructions per weight, over {budget}")
@@ -146,6 +154,11 @@ def budget_for(target: str, case: Case, kernel: Compiled) -> float | None:
 
 def check(target: str, case: Case) -> list[dict[str, Any]]:
     layout = case.format and Layout(case.format, *case.shape)
+    if case.layers:
+        kernels = compile_layers(target, case.layers)
+    else:
+        settings = case.codec or case.attention
+        kernels = compile_request(target, case.op, layout, case.dtype, case.rows, settings)
     return [
         {
             "target": target,
@@ -159,9 +172,7 @@ def check(target: str, case: Case) -> list[dict[str, Any]]:
             else None,
             "problems": problems(target, case, kernel),
         }
-        for kernel in compile_request(
-            target, case.op, layout, case.dtype, case.rows, case.codec or case.attention
-        )
+        for kernel in kernels
     ]
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gpu.shapes import REAL_SHAPES, real_config
-from gpu.steps import Machine, Result, Step
+from gpu.steps import Machine, Result, Step, fused_calls
 from hf_quant import HfQuantConfig, quantize
 
 PROMPT_TOKENS, NEW_TOKENS, TURNS = 16, 12, 3
@@ -90,8 +90,12 @@ def speed(
         for batch in batches
         for entrant, model in models.items()
     }
-    for model, batch in runs.values():
-        write(model, batch, 2 if machine.tiny else NEW_TOKENS, cache)
+    new = 2 if machine.tiny else NEW_TOKENS
+    for run, (model, batch) in runs.items():
+        # With a static cache, one call is the rehearsal, and a CUDA graph replays the later steps.
+        steps = 2 if cache else new - 1
+        with fused_calls(least=steps if run.startswith("int4,") else 0):
+            write(model, batch, new, cache)
     rates: dict[str, list[float]] = {run: [] for run in runs}
     if not machine.tiny:
         machine.wait_for_turn()

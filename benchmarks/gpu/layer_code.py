@@ -16,8 +16,8 @@ META, CAPACITY = torch.device("meta"), 1024
 
 
 def compile_layers(target: str, case: LayerCase) -> list[Compiled]:
-    """Every launch of a stack of two layers, but for a quantized cache's own attention. There are
-    none if this card does not fuse the case."""
+    """Every launch of a stack of two layers, or none if this card does not fuse the case. Only the
+    first layer gets a quantized cache, whose own attention has other cases."""
 
     def empty(*shape: int, dtype: torch.dtype = case.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=META)
@@ -43,7 +43,7 @@ def compile_layers(target: str, case: LayerCase) -> list[Compiled]:
     with compiling_for(target) as launches:
         hidden, _ = stages.enter(steps, blocks[0], None, x)
         for block in blocks:
-            if case.cache == "quantized":
+            if case.cache == "quantized" and not block.is_last:
                 (query,) = stages.before_attention(steps, block, hidden, x, cached, place)
                 stages.after_attention(steps, block, hidden, query)
             else:

@@ -33,6 +33,7 @@ from workers import run_steps
 from gpu.cache_checks import cache_steps
 from gpu.group_checks import group_steps
 from gpu.kernel_checks import kernel_steps
+from gpu.layer_checks import layer_steps
 from gpu.model_checks import model_steps
 from gpu.steps import Machine
 
@@ -67,6 +68,7 @@ def main() -> int:
         *generation_steps(machine, options.layers),
         *model_steps(machine),
         *kernel_steps(machine),
+        *layer_steps(machine),
         *group_steps(machine),
         *cache_steps(machine),
         *timing_steps(machine),

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu.shapes import REAL_SHAPES, real_config
-from gpu.steps import Machine, Result, Skip, Step, captured, require_close
-from hf_quant import HfQuantConfig, quantize, report
+from gpu.steps import Machine, Result, Skip, Step, captured, fused_calls, require_close
+from hf_quant import HfQuantConfig, QuantizedCache, fusion, host, quantize, report
 
 LIMIT = 1e-4  # float32 logits after two layers
 BFLOAT16_LIMIT = 2**-5  # each of a model's steps rounds to 2**-9, here and in the twin
@@ -27,7 +27,7 @@ def model_steps(machine: Machine) -> Iterator[Step]:
         yield f"model {kind} CUDA graph", graphed, kind
         yield f"model {kind} device map", mapped, kind
         if not machine.tiny:
-            yield f"model {kind} is not fused", unfused, kind
+            yield f"model {kind} fused against unfused", fused, kind
             yield f"model {kind} calibrated", calibrated, kind
             yield f"model {kind} LoRA", lora, kind
 
@@ -86,14 +86,16 @@ def loaded(machine: Machine, name: str, cache: str | None) -> Result:
             folder, quantization_config=HfQuantConfig(backend=backend), device_map=machine.device
         )
     floats, new = twin_of(on_triton(model)), 2 if machine.tiny else 12
-    written = model.generate(
-        tokens(machine, 9),
-        max_new_tokens=new,
-        do_sample=False,
-        cache_implementation=cache,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+    # With a static cache, one call is the rehearsal, and a CUDA graph replays the later steps.
+    with fused_calls(least=2 if cache else new - 1):
+        written = model.generate(
+            tokens(machine, 9),
+            max_new_tokens=new,
+            do_sample=False,
+            cache_implementation=cache,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
     actual, expected = torch.cat(written.logits), floats(written.sequences).logits[0, -new - 1 : -1]
     errors = (actual - expected).norm(dim=1) / expected.float().norm(dim=1)
     typical = errors.argsort()[new // 2]
@@ -107,25 +109,46 @@ def loaded(machine: Machine, name: str, cache: str | None) -> Result:
 
 
 @torch.no_grad()
-def unfused(machine: Machine, kind: str) -> Result:
-    """Fusion is on by default and has no GPU kernels. It must step aside, and the report say so."""
+def fused(machine: Machine, kind: str) -> Result:
+    """Fusion is on by default. With padding, beams and each cache, it must change only rounding."""
     machine.require_gpus()
-    source = float_model(machine, kind).to(machine.device, torch.bfloat16)
-    default = on_triton(quantize(copy.deepcopy(source), HfQuantConfig()))
-    plain = quantize(source, HfQuantConfig(fused=False))
-    entries = report(default).fusion
-    if not entries or any(entry.backend or not entry.reason for entry in entries):
-        raise AssertionError(f"the report says {entries}")
+    default = on_triton(quantize(float_model(machine, kind).to(machine.device), HfQuantConfig()))
+    plain = copy.deepcopy(default)
+    fusion.remove(plain)
+    backends = {entry.part: entry.backend for entry in report(default).fusion}
+    if backends["layers"] != "triton":
+        raise AssertionError(f"the report says {report(default).fusion}")
     prompts = torch.randint(3, 64, (3, 9), device=machine.device)
     mask = (torch.arange(9) >= torch.arange(3)[:, None]).to(prompts)  # padded on the left
-    settings = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
-    for rows, beams in ((1, 1), (3, 1), (3, 2)):
-        written = (
-            each.generate(prompts[:rows], attention_mask=mask[:rows], num_beams=beams, **settings)
-            for each in (default, plain)
-        )
-        require_close(*(torch.cat(each.logits) for each in written), 0)
-    return {"reasons": sorted({entry.reason for entry in entries})}
+    errors = []
+    for rows, beams, cache in (
+        (1, 1, None),
+        (3, 1, None),
+        (3, 2, None),
+        (3, 1, "static"),
+        (1, 1, "int8"),
+    ):
+
+        def logits(model: Any, rows: int = rows, beams: int = beams, cache: Any = cache) -> Any:
+            settings = {"cache_implementation": cache, "disable_compile": True}
+            if cache == "int8":
+                settings = {host.cache_argument(model): QuantizedCache(model.config, cache)}
+            written = model.generate(
+                prompts[:rows],
+                attention_mask=mask[:rows],
+                num_beams=beams,
+                max_new_tokens=8,
+                min_new_tokens=8,
+                output_logits=True,
+                return_dict_in_generate=True,
+                **settings,
+            )
+            return torch.cat(written.logits)
+
+        with fused_calls(least=7):
+            actual = logits(default)
+        errors.append(require_close(actual, logits(plain), LIMIT))
+    return {"error": max(errors)}
 
 
 @torch.no_grad()

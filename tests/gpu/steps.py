@@ -1,8 +1,10 @@
 """What the checks in this folder and the timings in benchmarks/gpu share."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -65,6 +67,27 @@ def require_close(actual: Tensor, expected: Tensor, limit: float) -> float:
 
 def tolerance(dtype: torch.dtype) -> float:
     return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
+
+
+@contextlib.contextmanager
+def fused_calls(least: int) -> Iterator[list[int]]:
+    """Lists the number of tokens of each call that a model's fused layers run on Triton. Raises if
+    there are too few. A CUDA graph's replays make none, and first-use comparisons do not count."""
+    from hf_quant.fusion import preparing
+    from hf_quant_kernels.triton.layers import CapturedLayers
+
+    calls, run = [], CapturedLayers.__call__
+
+    def spy(layers: Any, x: Tensor, *rest: Any) -> Tensor:
+        out = run(layers, x, *rest)
+        if not preparing._is_comparing.get():
+            calls.append(x.shape[:2].numel())
+        return out
+
+    with mock.patch.object(CapturedLayers, "__call__", spy):
+        yield calls
+    if len(calls) < least:
+        raise AssertionError(f"the layers ran fused {len(calls)} times, not {least}")
 
 
 def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:

@@ -11,9 +11,22 @@ import torch
 import triton
 
 from hf_quant_kernels import Format, Layout
+from hf_quant_kernels.blocks import (
+    CacheSpan,
+    DecoderLayer,
+    Heads,
+    KeyValueBuffer,
+    Mlp,
+    Norm,
+    Positions,
+    Projection,
+    Scoring,
+)
 from hf_quant_kernels.choose import forget_choices
+from hf_quant_kernels.ops.blocks import FusedLayers
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
+from hf_quant_kernels.samples import Sampler
 from hf_quant_kernels.selfcheck import results, sample_arguments
 from hf_quant_kernels.triton import launch
 from support.stand_in_driver import activate
@@ -89,6 +102,40 @@ def needing_a_gradient(arguments):
     return arguments[0].requires_grad_(), *arguments[1:]
 
 
+def layers_both_ways():
+    """Three Llama layers, with float weights, which compile quickest."""
+    make, cpu = Sampler(BF16, 1), torch.device("cpu")
+
+    def layer():
+        q, k, v, o, gate, up, down = (Projection(make.normal(32, 32)) for _ in range(7))
+        norms = [Norm(make.normal(32), 1e-6) for _ in range(2)]
+        mlp = Mlp((gate, up), down, "silu")
+        return DecoderLayer(
+            norms[0], (q, k, v), Heads(2, 2, 16), Scoring(0.25), o, None, norms[1], mlp, None
+        )
+
+    x, layers = make.normal(1, 1, 32), [layer() for _ in range(3)]
+    positions = [Positions(make.normal(1, 1, 16), make.normal(1, 1, 16), None, False)] * 3
+    kind = layers[0].buffer_kind(1, BF16, cpu)
+
+    def launches():
+        fused = FusedLayers(layers, x, "triton")
+        # Triton would compile the first call's kernels for a length of 1, and for multiples of 16.
+        for capacity, end in ((16, 1), (77, 35)):
+            spans = [CacheSpan(KeyValueBuffer.empty(kind, capacity), end // 9, end) for _ in layers]
+            seen = launches_of(
+                lambda x, _, *rest: fused(x, *rest[:2]), (x, layers, positions, spans)
+            )
+        # A replay's layers share their scratch memory; test_layers.py shows that they may.
+        for *_, values in seen["launches"]:
+            values[:] = ["scratch" if str(each).startswith("scratch") else each for each in values]
+        return seen
+
+    with mock.patch.object(launch, "TESTED_VERSIONS", ()):
+        dispatched = launches()
+    return {"dispatched": dispatched, "repeated": launches()}
+
+
 def main():
     activate(observe)
     triton.knobs.runtime.kernel_load_end_hook.add(note_kernel)
@@ -102,7 +149,8 @@ def main():
         "misaligned": (linear, "linear", dense, 5, misaligned),
         "experts": (experts_block, "experts_block", stack, 2),
     }
-    print(json.dumps({name: both_ways(*case) for name, case in cases.items()}))
+    calls = {name: both_ways(*case) for name, case in cases.items()}
+    print(json.dumps(calls | {"three layers": layers_both_ways()}))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ SPREAD = [
     r"gfx942 linear mxfp4 .* rows=32$",
     r"(sm_80 group_quantize|sm_90 group_dequantize|gfx942 group_reduce) int4 balanced",
     r"sm_80 coded_attention int4 bfloat16 size=64",
+    r"sm_80 layers Llama-3-8B .* quantized",
 ]
 
 

@@ -40,6 +40,7 @@ def test_this_triton_is_a_tested_one():
         ("gradient", 1, True),
         ("misaligned", 1, False),
         ("experts", 3, True),
+        ("three layers", 3 * 8, True),
     ],
 )
 def test_a_repeated_call_makes_the_same_launches(case, launches, is_replay, calls):

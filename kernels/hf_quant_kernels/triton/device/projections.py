@@ -193,7 +193,7 @@ def project(
     tl.store(out + index, narrow(result, out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["outputs"])
+@triton.jit
 def gate_halves(
     halves: tl.tensor, out: tl.tensor, outputs: tl.tensor, GATE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -57,9 +57,10 @@ class CapturedLayers:
         self._scripts: dict[Hashable, Script | None] = {}
 
     def __call__(self, x: Tensor, positions: Sequence[Positions], spans: Iterable[Span]) -> Tensor:
-        if not launch.is_current(self._device):
-            with launch.made_current(self._device):
-                return self(x, positions, spans)
+        with launch.made_current(self._device):
+            return self._run(x, positions, spans)
+
+    def _run(self, x: Tensor, positions: Sequence[Positions], spans: Iterable[Span]) -> Tensor:
         spans, x = list(spans), x.clone() if x.data_ptr() % ALIGNMENT else x
         # Everything that may refuse the call comes before the first launch. Layers of one kind with
         # the same positions share all of it.
@@ -153,9 +154,9 @@ class CapturedLayers:
 
     def _make_script(self, stage: Stage, kind: int, example: Inputs, checks: bool) -> Script | None:
         try:
-            with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                script = record(self._steps, stage, example) if launch.can_skip_dispatch() else None
-                if checks:
+            script = record(self._steps, stage, example) if launch.can_skip_dispatch() else None
+            if checks:
+                with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                     checking.check(self._steps, stage, example, script)
         except torch.OutOfMemoryError:  # this says nothing about the kernels
             raise NotFusable("the GPU has no room for a fused layer's first-use check") from None

@@ -1,0 +1,155 @@
+"""Tier 3 on the Triton backend: `generate` with each cache, and compiled steps on a static one."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from transformers import CompileConfig, StaticCache
+
+import hf_quant
+from gpu.steps import fused_calls
+from hf_quant import host
+from support.backends import device_of, needs_triton, relative_error
+from support.fusion import (
+    FLOAT32_ROUNDING,
+    LEFT_PADDED,
+    PROMPT,
+    assert_same_steps,
+    lively_model,
+    packed,
+    step_logits,
+)
+from support.tiny import twin
+
+pytestmark = [needs_triton, pytest.mark.filterwarnings("error:hf_quant is using")]
+
+DEVICE = device_of("triton")
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def small_model(model_type="llama", attention="sdpa", **changes):
+    """Only one matrix is packed, because float ones are much quicker to interpret."""
+    model = lively_model(model_type, attention=attention, **SIZES | changes).to(DEVICE)
+    floats = [name for name, each in model.named_modules() if type(each) is nn.Linear]
+    floats.remove("model.layers.0.mlp.down_proj")
+    return packed(model, backend="triton", modules_to_not_convert=floats)
+
+
+@pytest.fixture(scope="module")
+def first_model():
+    return small_model(num_hidden_layers=1)
+
+
+@pytest.fixture
+def model(first_model):
+    return copy.deepcopy(first_model)
+
+
+@pytest.fixture
+def graphs():
+    """A backend for `torch.compile`, and the `codes` of the graphs that it has been given."""
+    codes = []
+
+    def record(graph, inputs):
+        codes.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    yield SimpleNamespace(record=record, codes=codes)
+    torch.compiler.reset()
+
+
+def layers_entry(model):
+    return next(entry for entry in hf_quant.report(model).fusion if entry.part == "layers")
+
+
+def run(model, **options):
+    return step_logits(
+        model, PROMPT.to(DEVICE), 3, attention_mask=LEFT_PADDED.to(DEVICE), **options
+    )
+
+
+def test_generate_with_a_window_a_soft_cap_and_padding():
+    windows = {"layer_types": ["sliding_attention"], "sliding_window": 6}
+    model = small_model(
+        "gemma2", "eager", num_hidden_layers=1, attn_logit_softcapping=1.5, **windows
+    )
+    expected = run(twin(model))
+    assert layers_entry(model).backend == "triton"
+    with fused_calls(least=1) as calls:
+        assert_same_steps(run(model), expected)
+    assert calls == [10, 2, 2]
+    # The first call is the rehearsal. The window is full for the last step, which is not fused.
+    with fused_calls(least=1) as calls:
+        assert_same_steps(run(model, cache_implementation="static", disable_compile=True), expected)
+    assert calls[-2:] == [2, 2] and calls.count(2) == 2
+
+
+def test_generate_compiles_the_layers_as_one_op(model, graphs):
+    settings = CompileConfig(fullgraph=True, backend=graphs.record, mode=None)
+    settings._compile_all_devices = True
+    expected = run(twin(model))
+    with fused_calls(least=3):
+        assert_same_steps(
+            run(model, cache_implementation="static", compile_config=settings), expected
+        )
+    (code,) = graphs.codes
+    assert code.count("hf_quant.static_layers") == 1 and "scaled_dot_product" not in code
+
+
+@torch.no_grad()
+def test_a_compiled_step_follows_changes_that_no_eager_call_has_seen(model, graphs):
+    layer, text = model.model.layers[0], PROMPT[:1].to(DEVICE)
+    cache = {host.cache_argument(model): StaticCache(model.config, 8)}
+    model(text[:, :1], **cache)
+    step = torch.compile(model.model, fullgraph=True, backend=graphs.record)
+
+    def assert_step_is_right(index):
+        actual = step(text[:, index : index + 1], **cache).last_hidden_state
+        expected = twin(model).model(text[:, : index + 1]).last_hidden_state[:, -1:]
+        assert relative_error(actual, expected) < FLOAT32_ROUNDING
+
+    layer.mlp.up_proj.weight.data = layer.mlp.up_proj.weight * 2  # at a new address
+    assert_step_is_right(1)
+    layer.post_attention_layernorm.variance_epsilon = 0.5
+    assert_step_is_right(2)
+    assert ["static_layers" in code for code in graphs.codes] == [True, False]
+
+
+@torch.no_grad()
+def test_an_eager_call_takes_away_a_recipe_that_no_longer_holds(model):
+    layers, token = model.model.layers, PROMPT[:1, :1].to(DEVICE)
+
+    def recipe():
+        model(token, **{host.cache_argument(model): StaticCache(model.config, 8)})
+        return layers.fusion_memo.for_tracing.recipe
+
+    first = recipe()
+    assert first is not None and recipe() is first
+    layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert recipe() is None
+
+
+@torch.no_grad()
+def test_a_failed_check_leaves_the_ordinary_path_and_a_reason(model, monkeypatch):
+    from hf_quant_kernels.implementation import FailedCheck
+    from hf_quant_kernels.triton import guard
+    from hf_quant_kernels.triton.layers import checking, stack
+
+    def fail(*_):
+        raise FailedCheck("its attention kernel is wrong")
+
+    assert layers_entry(model).backend == "triton"
+    monkeypatch.setattr(guard, "needs_check", lambda device: True)
+    monkeypatch.setattr(guard, "fault", lambda *_: None)
+    monkeypatch.setattr(checking, "check", fail)
+    monkeypatch.setattr(stack, "_passed", set())
+    monkeypatch.setattr(stack, "_faults", {})
+    token = PROMPT[:1, :1].to(DEVICE)
+    with pytest.warns(UserWarning, match="unfused path: its attention kernel is wrong"):
+        actual = model(token).logits
+    assert relative_error(actual, twin(model)(token).logits) < FLOAT32_ROUNDING
+    assert layers_entry(model).reason == "its attention kernel is wrong"
