@@ -32,10 +32,17 @@ class Handover(NamedTuple):
 @functools.cache
 def on_this_machine(isa: str, dtype: torch.dtype) -> Handover | None:
     """What this build hands over on this machine, for a model of this dtype."""
+    if not _pytorch_multiplies_bfloat16():
+        dtype = torch.float32
     has = {**torch.cpu.get_capabilities(), "amd": bindings.processor_has(("amd",))}
     # PyTorch lists AMX even where the operating system does not allow its use.
     has["amx_bf16"] = dtype is torch.bfloat16 and bindings.processor_has(("amx-bf16",))
     return rule(isa, dtype, has, sys.platform)
+
+
+def _pytorch_multiplies_bfloat16() -> bool:
+    """PyTorch's quick bfloat16 product is oneDNN's, which a build may lack and a user may limit."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def rule(isa: str, dtype: torch.dtype, has: Mapping[str, Any], system: str) -> Handover | None:

@@ -58,6 +58,13 @@ def test_the_rule_sees_this_processors_features():
     assert on_this_machine("baseline", FLOAT32).dtype is FLOAT32
 
 
+def test_bfloat16_is_not_handed_to_a_pytorch_without_onednn(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**ARM, "bf16": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(handover.sys, "platform", "linux")
+    assert on_this_machine.__wrapped__("neon_dot", BFLOAT16) is None
+
+
 @pytest.fixture
 def hand_over(monkeypatch):
     def in_dtype(dtype):
