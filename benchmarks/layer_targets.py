@@ -15,6 +15,8 @@ from hf_quant_kernels.formats import FAMILIES
 
 Row = tuple[str, str, float | str]  # what is measured, its target, and the result
 ATEN_TARGETS = {1: 1.3, 2: 1.6, 4: 1.6, 8: 1.6, 16: 2, 32: 2, 64: 2}
+# A neighbour on a shared machine slows the rivals unequally, so each needs a quiet turn.
+MANY_TURNS = 31
 FORMAT_ROWS = (1, 2, 4, 8, 16, 64, 128, 512)
 
 
@@ -22,9 +24,10 @@ def int4_rows() -> Iterator[Row]:
     int4, w4a8 = ours("int4"), ours("int4", group_size=64, activations="int8")
     layers = {"int4": int4, "aten": aten_int4()}
     for rows, target in ATEN_TARGETS.items():
-        times = measure(layers, rows)
+        times = measure(layers, rows, MANY_TURNS)
         yield f"Speed over aten's int4, rows: {rows}", f"≥ {target}", times["aten"] / times["int4"]
-    times = measure({"4": int4, "1": lambda x: int4(x[:1]), "W4A8": lambda x: w4a8(x[:1])}, 4)
+    layers = {"4": int4, "1": lambda x: int4(x[:1]), "W4A8": lambda x: w4a8(x[:1])}
+    times = measure(layers, 4, MANY_TURNS)
     yield "Speed over W4A8 in groups of 64, 1 row", "≥ 1", times["W4A8"] / times["1"]
     yield "Time of 4 rows over that of 1", "≤ 2", times["4"] / times["1"]
 
@@ -65,7 +68,7 @@ def experts_rows() -> Iterator[Row]:
             name: functools.partial(block, x.to(dtype), ids, routing.to(dtype))
             for name, (block, dtype) in blocks.items()
         }
-        times = race(calls, turns=5)
+        times = race(calls, turns=15)
         speed = min(time for name, time in times.items() if name != "int4") / times["int4"]
         yield f"Granite's experts over the faster float ones, tokens: {tokens:,}", "≥ 1.5", speed
 
