@@ -88,7 +88,7 @@ def _shifts(bits: int, device: torch.device) -> Tensor:
     return torch.arange(0, 32, bits, dtype=torch.int32, device=device).unsqueeze(-1)
 
 
-def _encode(matrices: Tensor, bits: int, favours_first_column: bool) -> Tensor:
+def _encode(matrices: Tensor, bits: int, favours_first_key: bool) -> Tensor:
     """The words of matrices [..., rows, columns]. No entry moves by more than half a step."""
     dtype, top, wide = matrices.dtype, 2**bits - 1, matrices.float()
     low, high = wide.amin(-1, keepdim=True), wide.amax(-1, keepdim=True)
@@ -97,13 +97,22 @@ def _encode(matrices: Tensor, bits: int, favours_first_column: bool) -> Tensor:
     least = max(limits.smallest_normal * limits.eps, 2.0**-100)
     scales = ((high - low) * ((1 + limits.eps) / top) + least).to(dtype).float()
     zeros = low
-    if favours_first_column:
+    if favours_first_key:
         # A sequence's first key draws much of every query's attention. Sliding each row's grid by
         # up to half a step puts that key on it, at no cost to the others.
-        first = wide[..., :1]
+        first = _first_after_padding(wide)
         slid = (first - ((first - low) / scales).round() * scales).to(dtype).float()
         zeros = torch.where((slid - low).abs() <= scales / 2, slid, low)
     codes = (wide - zeros).div_(scales).round_().nan_to_num_(0).clamp_(0, top).to(torch.int32)
     codes = codes.unflatten(-2, (-1, 32 // bits)) << _shifts(bits, codes.device)
     grids = torch.cat([scales, zeros], -2).to(dtype).flatten(-2).contiguous().view(torch.int32)
     return torch.cat([grids, codes.sum(-2, dtype=torch.int32).flatten(-2)], -1)
+
+
+def _first_after_padding(keys: Tensor) -> Tensor:
+    """One column of each matrix. A cache sees no mask, but left padding repeats one key exactly.
+
+    A wrong guess is harmless, as it only picks the key that is rounded least.
+    """
+    repeats = (keys == keys[..., :1]).all(-2, keepdim=True).sum(-1, keepdim=True)
+    return keys.take_along_dim(torch.where(repeats > 1, repeats % CODE_BLOCK, 0), -1)
