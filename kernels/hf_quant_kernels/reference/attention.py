@@ -11,6 +11,8 @@ from ..formats.cache_codes import CODE_BLOCK, CodedSpan
 from .norms import pre_norm
 
 TILE_BLOCKS = 4
+# A long turn after a long context would otherwise need gigabytes for its scores.
+SCORES_AT_ONCE = 1 << 24
 
 
 def rotary_append(
@@ -76,15 +78,36 @@ def coded_attention(
     The mask covers both. Only one tile of the codes is ever decoded at a time.
     """
     batch, heads, tokens, _ = query.shape
+    step = max(SCORES_AT_ONCE // (batch * heads * (coded.length + keys.shape[2])), 1)
+    results = []
+    for first in range(0, tokens, step):
+        own = slice(first, first + step)
+        own_mask = mask if mask is None or mask.shape[-2] == 1 else mask[..., own, :]
+        arguments = query[:, :, own], coded, keys, values, own_mask, is_causal, scoring
+        results.append(_attend_to_tiles(*arguments, later=max(tokens - own.stop, 0)))
+    return torch.cat(results, 1).contiguous()
+
+
+def _attend_to_tiles(
+    query: Tensor,
+    coded: CodedSpan,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scoring: Scoring,
+    later: int,
+) -> Tensor:
+    batch, heads, tokens, _ = query.shape
     grouped = query.float().reshape(batch, keys.shape[1], -1, query.shape[3])
     with torch.autocast(query.device.type, enabled=False):
         products = [grouped @ tile.mT for tile in _tiles(coded, coded.layout.decode_keys, keys)]
         joined = torch.cat(products, -1).view(batch, heads, tokens, -1)
-        weights = _weights(joined, mask, is_causal, scoring).reshape(*grouped.shape[:3], -1)
+        weights = _weights(joined, mask, is_causal, scoring, later).reshape(*grouped.shape[:3], -1)
         parts = weights.split([each.shape[-1] for each in products], -1)
         tiles = _tiles(coded, coded.layout.decode_values, values)
         out = functools.reduce(torch.add, map(torch.matmul, parts, tiles))
-    return out.view(batch, heads, tokens, -1).transpose(1, 2).to(query.dtype).contiguous()
+    return out.view(batch, heads, tokens, -1).transpose(1, 2).to(query.dtype)
 
 
 def _tiles(coded: CodedSpan, decode: Callable[[Tensor], Tensor], rest: Tensor) -> Iterator[Tensor]:
@@ -96,15 +119,20 @@ def _tiles(coded: CodedSpan, decode: Callable[[Tensor], Tensor], rest: Tensor) -
     yield rest.float()
 
 
-def _weights(products: Tensor, mask: Tensor | None, is_causal: bool, scoring: Scoring) -> Tensor:
-    """The softmax's result, from the products [batch, heads, tokens, keys] of queries and keys."""
+def _weights(
+    products: Tensor, mask: Tensor | None, is_causal: bool, scoring: Scoring, later: int = 0
+) -> Tensor:
+    """The softmax's result, from the products [batch, heads, tokens, keys] of queries and keys.
+
+    The last `later` keys are those of tokens that follow these.
+    """
     tokens, length = products.shape[2:]
     scores = products * scoring.scale
     if scoring.soft_cap is not None:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
     visible = torch.ones(tokens, length, dtype=torch.bool, device=scores.device)
     if is_causal:
-        visible = visible.tril(length - tokens)
+        visible = visible.tril(length - later - tokens)
     if mask is not None and mask.is_floating_point():
         scores, mask = scores + mask, ~(mask <= torch.finfo(mask.dtype).min)
     if mask is not None:

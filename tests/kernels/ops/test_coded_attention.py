@@ -81,6 +81,15 @@ def test_a_blocks_first_key_is_kept_almost_exactly():
     assert 0.05 < relative_error(back[:, :, 1], keys[:, :, 1]) < 0.15
 
 
+@pytest.mark.parametrize("padding", [2, 40, 64, 81])
+def test_so_is_the_first_key_after_left_padding(padding):
+    keys = torch.randn(2, 2, 128, 32)
+    keys[1, :, :padding] = torch.randn(2, 1, 32)
+    back, _ = decoded(encoded(keys, keys, 4))
+    for row, first in enumerate((0, padding)):
+        assert relative_error(back[row, :, first], keys[row, :, first]) < 1e-6
+
+
 def attention_call(make, tokens, blocks, size, value_size):
     """The arguments of a kernel, and the exact result."""
     batch, key_heads = make.randint(1, 2), make.randint(1, 2)
@@ -189,3 +198,20 @@ def test_the_reference_decodes_a_tile_at_a_time(monkeypatch):
     reference.coded_attention(one, encoded(keys, keys, 4), one, one, None, False, Scoring(1.0))
     assert max(sizes) == reference.TILE_BLOCKS
     assert sum(sizes) == 2 * 20
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_reference_scores_a_long_turn_a_few_tokens_at_a_time(seed, monkeypatch):
+    arguments, expected = attention_call(Maker(seed, torch.float32), 40, 2, 16, 24)
+    query, coded, keys = arguments[:3]
+    per_token, tokens = query.shape[:2].numel() * (coded.length + keys.shape[2]), []
+
+    def spy(products, *rest, weights=reference._weights):
+        tokens.append(products.shape[2])
+        return weights(products, *rest)
+
+    monkeypatch.setattr(reference, "_weights", spy)
+    monkeypatch.setattr(reference, "SCORES_AT_ONCE", 16 * per_token)
+    actual = reference.coded_attention(*arguments)
+    assert tokens == [16, 16, 8]
+    assert relative_error(actual, expected) < tolerance(torch.float32)
