@@ -95,13 +95,19 @@ def with_rows(span: CacheSpan, rows: Tensor) -> CacheSpan:
 
 
 def decoded(span: CacheSpan) -> tuple[Tensor, Tensor]:
-    keys, values = (each.to(span.buffer.kind.dtype) for each in _decoded(codes_of(span)))
+    keys, values = _decoded(codes_of(span))
     return torch.cat([keys, span.keys], 2), torch.cat([values, span.values], 2)
 
 
 def _decoded(coded: CodedSpan) -> tuple[Tensor, Tensor]:
     blocks, first, layout = held_blocks(coded), coded.first % CODE_BLOCK, coded.layout
-    return layout.decode_keys(blocks)[:, :, first:], layout.decode_values(blocks)[:, :, first:]
+    # A grid may end a little past float16's largest number, which must not become infinite.
+    most = torch.finfo(layout.dtype).max
+    keys, values = (
+        decode(blocks)[:, :, first:].clamp_(-most, most).to(layout.dtype)
+        for decode in (layout.decode_keys, layout.decode_values)
+    )
+    return keys, values
 
 
 def _with_floats(

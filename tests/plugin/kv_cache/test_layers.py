@@ -80,6 +80,16 @@ def test_a_crop_into_the_codes(removed):
         assert torch.equal(actual, torch.cat([old[:, :, :kept], added], 2))
 
 
+@pytest.mark.parametrize(("fmt", "steps"), [("int8", 255), ("int4", 15)])
+def test_the_largest_float16_numbers_stay_finite_through_a_crop(fmt, steps):
+    cache, _ = both_caches(fmt)
+    given = (states(1, 200) * 4 - 2).clamp(-1, 1).mul(65504).half()
+    cache.update(*given, 0)
+    cache.crop(-90)
+    errors = torch.stack(cache.layers[0].decoded()).float() - given[..., :110, :]
+    assert errors.abs().max() < 2 * 65504 / steps
+
+
 def test_crops_that_cannot_be_made_raise():
     cache, _ = both_caches("int4", window=100)
     cache.update(*states(1, 150), 0)
