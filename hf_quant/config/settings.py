@@ -242,6 +242,11 @@ class HfQuantConfig(QuantizationConfigMixin):
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """The settings that Transformers takes from a config passed with a quantized checkpoint."""
+        if self.dequantize and self.cache_format:
+            raise ValueError(
+                "dequantize=True gives a float model, which cannot hold kv_cache. Leave that out, "
+                "and pass an hf_quant.QuantizedCache to generate."
+            )
         names = LOAD_ONLY if self.kv_cache is None else (*LOAD_ONLY, "kv_cache")
         return {name: getattr(self, name) for name in names}
 

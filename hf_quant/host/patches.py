@@ -173,6 +173,9 @@ CACHE_PATCHES = PatchSet(
             "`generate` asks no quantizer which cache to make, and `cache_implementation` takes "
             "only Transformers' own names."
         ),
+        "transformers:GenerationMixin._update_model_kwargs_for_generation": (
+            "PEFT's prefix tuning swaps the cache for a float one, which must not go unnoticed."
+        ),
     },
 )
 

@@ -73,6 +73,25 @@ def _prepare_cache(
     return result
 
 
+@host.CACHE_PATCHES.wraps("GenerationMixin._update_model_kwargs_for_generation")
+def _require_same_kind_of_cache(
+    original: Callable[..., Any],
+    model: Any,
+    outputs: Any,
+    model_kwargs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """This runs after each forward pass, and before its token is picked."""
+    name = _cache_name(model_kwargs)
+    if name and isinstance(model_kwargs[name], QuantizedCache):
+        used = getattr(outputs, name, None)
+        if used is not None and not isinstance(used, QuantizedCache):
+            reason = f"a {type(used).__name__} has taken its place, as happens with prefix tuning"
+            raise CacheRefusal(model_name(model.config), reason)
+    return original(model, outputs, model_kwargs, *args, **kwargs)
+
+
 def _cache_name(arguments: Mapping[str, Any]) -> str | None:
     return next((name for name in host.CACHE_NAMES if arguments.get(name) is not None), None)
 

@@ -39,6 +39,9 @@ def cache_entry(model: nn.Module) -> CacheEntry | None:
         cache = QuantizedCache(outermost.config, fmt)
     except CacheRefusal as refusal:
         return CacheEntry(fmt, reason=refusal.reason)
+    named = getattr(getattr(outermost, "generation_config", None), "cache_implementation", None)
+    if named not in (None, "hybrid"):  # `generate` ignores that one, which older checkpoints name
+        return CacheEntry(fmt, reason=f"its generation config has cache_implementation={named!r}")
     config, dtype = outermost.config.get_text_config(decoder=True), outermost.dtype
     coded, floats, key_widths = 0, 0, _key_widths(outermost.get_decoder())
     for index, layer in enumerate(cache.layers):

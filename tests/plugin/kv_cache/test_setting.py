@@ -59,6 +59,9 @@ def test_what_the_caller_asks_for_wins(model):
     assert generate(model, PROMPT, use_cache=False).get(CACHE) is None
     model.generation_config.cache_implementation = "dynamic"
     assert format_of(model) is None
+    assert "config has cache_implementation='dynamic'" in hf_quant.report(model).kv_cache.reason
+    model.generation_config.cache_implementation = "hybrid"  # as Gemma's checkpoints have
+    assert (format_of(model), hf_quant.report(model).kv_cache.backend) == ("int4", "native")
 
 
 def test_an_assistant_with_the_setting_can_crop_past_its_window():
@@ -77,6 +80,8 @@ def test_it_is_saved_and_a_value_on_loading_replaces_it(model, tmp_path):
     assert format_of(load(folder, HfQuantConfig(fused=False))) == "int4"
     assert format_of(load(folder, HfQuantConfig(kv_cache="float"))) is None
     assert format_of(load(folder, HfQuantConfig(dequantize=True))) is None
+    with pytest.raises(ValueError, match="float model, which cannot hold kv_cache"):
+        load(folder, HfQuantConfig(dequantize=True, kv_cache="int8"))
     other = load(folder, HfQuantConfig(kv_cache="int8"))
     assert format_of(other) == format_of(load(saved(other, tmp_path / "second"))) == "int8"
 
@@ -178,6 +183,21 @@ def test_another_attention_implementation(model, monkeypatch):
     assert_refused_before_the_first_token(
         model, "LlamaAttention: its sdpa attention is not of a known"
     )
+
+
+def test_prefix_tuning_is_refused_and_other_adapters_keep_the_cache(model):
+    import peft
+
+    def adapted(config_class, **settings):
+        config = config_class(task_type="CAUSAL_LM", **settings)
+        return peft.get_peft_model(copy.deepcopy(model), config).eval()
+
+    assert format_of(adapted(peft.LoraConfig, target_modules=["k_proj"])) == "int4"
+    assert format_of(adapted(peft.PromptTuningConfig, num_virtual_tokens=5)) == "int4"
+    prefixed = adapted(peft.PrefixTuningConfig, num_virtual_tokens=5)
+    assert format_of(prefixed, cache_implementation="dynamic") is None
+    with pytest.raises(ValueError, match="a DynamicCache has taken its place"):
+        generate(prefixed, PROMPT, 1)
 
 
 def test_attention_weights_are_refused_and_hidden_states_are_not():
