@@ -17,7 +17,7 @@ from hf_quant_kernels.formats.cache_codes import CACHE_BITS, CODE_BLOCK, SIZE_MU
 from hf_quant_kernels.ops.block_checks import is_plain_float
 from hf_quant_kernels.ops.tracing import is_recording
 
-from . import storage
+from . import remnants, storage
 from .handles import CacheHandle
 from .refusal import CacheRefusal
 
@@ -33,6 +33,7 @@ class QuantizedLayer(DynamicLayer):
     model_name: str
     span: CacheSpan | None = None
     cumulative_length = 0
+    _remnants: tuple[remnants.Remnant, ...] = ()
 
     def _handle(self, span: CacheSpan | None, is_keys: bool) -> Any:
         return span and CacheHandle(span, is_keys, self.backend, self.model_name)
@@ -55,8 +56,9 @@ class QuantizedLayer(DynamicLayer):
         """The memory of its keys and values, with their spare room."""
         if self.span is None:
             return 0
-        buffer = self.span.buffer
-        return buffer.keys.nbytes + buffer.values.nbytes + storage.codes_of(self.span).blocks.nbytes
+        holders: list[Any] = [self.span.buffer, *self._remnants]
+        floats = sum(each.keys.nbytes + each.values.nbytes for each in holders)
+        return floats + storage.codes_of(self.span).blocks.nbytes
 
     def reserve(self, kind: BufferKind, tokens: int) -> CacheSpan:
         """The span that `tokens` more positions attend to. `commit` it once they are written."""
@@ -122,12 +124,17 @@ class QuantizedLayer(DynamicLayer):
         if count < 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, not {-count}.")
         if self.span is not None:
+            cuts_codes = count > self.span.end - self.span.first
             self.span = storage.without_newest(self.span, count)
-            self.cumulative_length = max(self.cumulative_length - count, 0)
+            self.cumulative_length = end = max(self.cumulative_length - count, 0)
+            self._remnants = remnants.before(self._remnants, end)
+            if cuts_codes and self.span.end:
+                self._remnants = remnants.restore(self.span, end, self._remnants)
             self._drop_passed()
 
     def reset(self) -> None:
         self.span, self.cumulative_length, self.is_initialized = None, 0, False
+        self._remnants = ()
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self._keep_rows(lambda rows: beam_idx)
@@ -143,6 +150,7 @@ class QuantizedLayer(DynamicLayer):
             kind = self.span.buffer.kind
             rows = pick(torch.arange(kind.batch, device=kind.device))
             self.span = storage.with_rows(self.span, rows)
+            self._remnants = tuple(each.with_rows(rows) for each in self._remnants)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))

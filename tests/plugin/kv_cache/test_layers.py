@@ -80,6 +80,31 @@ def test_a_crop_into_the_codes(removed):
         assert torch.equal(actual, torch.cat([old[:, :, :kept], added], 2))
 
 
+@pytest.mark.parametrize("fmt", ["int8", "int4"])
+def test_cropping_back_to_a_prefix_again_and_again_adds_no_error(fmt):
+    cache, _ = both_caches(fmt)
+    cache.update(*states(2, 300, torch.bfloat16), 0)
+    expected = torch.stack(cache.layers[0].decoded())[..., :100, :]
+    for _ in range(3):
+        for end in (250, 230, 103, 100):  # a shared document, and a shared system prompt
+            cache.update(*states(2, 200, torch.bfloat16), 0)
+            cache.crop(end - cache.get_seq_length())
+        assert torch.equal(torch.stack(cache.layers[0].decoded()), expected)
+        cache.update(*states(2, 200, torch.bfloat16), 0)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        cache, expected = copy.deepcopy(cache), expected.flip(1)
+
+
+def test_crops_at_ever_later_places_keep_few_floats():
+    cache, _ = both_caches("int8")
+    for _ in range(20):
+        cache.update(*states(1, 200), 0)
+        cache.crop(-100)
+    plain, _ = both_caches("int8")
+    plain.update(*states(1, cache.get_seq_length()), 0)
+    assert plain.nbytes < cache.nbytes < plain.nbytes + states(1, 3 * 64).nbytes
+
+
 @pytest.mark.parametrize(("fmt", "steps"), [("int8", 255), ("int4", 15)])
 def test_the_largest_float16_numbers_stay_finite_through_a_crop(fmt, steps):
     cache, _ = both_caches(fmt)
