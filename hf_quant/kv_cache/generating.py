@@ -67,6 +67,9 @@ def _prepare_cache(
         cache.adopt(model_kwargs[name].layers)  # an assistant's are set to record their past
         model_kwargs[name] = cache
     if name is not None and isinstance(model_kwargs[name], QuantizedCache):
+        if generation_config.output_attentions:  # a later refusal would leave the cache part filled
+            reason = "output_attentions asks for attention weights"
+            raise CacheRefusal(model_name(model.config), reason)
         owner = next(cls for cls in type(model).__mro__ if INPUTS_METHOD in vars(cls))
         if owner.__module__.startswith(("transformers.models.", "transformers_modules.")):
             _inputs_patch(owner).apply()

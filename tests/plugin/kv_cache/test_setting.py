@@ -203,6 +203,11 @@ def test_prefix_tuning_is_refused_and_other_adapters_keep_the_cache(model):
 def test_attention_weights_are_refused_and_hidden_states_are_not():
     model = packed(lively_model(attention="eager"), kv_cache="int4")
     assert_refused_before_the_first_token(model, "output_attentions", output_attentions=True)
+    own = with_cache(model)
+    assert_refused_before_the_first_token(model, "output_attentions", output_attentions=True, **own)
+    assert own[CACHE].get_seq_length() == 0
+    with torch.no_grad(), pytest.raises(ValueError, match="output_attentions asks"):
+        model(PROMPT, output_attentions=True, **own)
     assert_generates_as_oracle(model, PROMPT, output_hidden_states=True)
 
 
