@@ -67,10 +67,32 @@ def _prepare_cache(
         cache.adopt(model_kwargs[name].layers)  # an assistant's are set to record their past
         model_kwargs[name] = cache
     if name is not None and isinstance(model_kwargs[name], QuantizedCache):
+        if generation_config.output_attentions:  # a later refusal would leave the cache part filled
+            reason = "output_attentions asks for attention weights"
+            raise CacheRefusal(model_name(model.config), reason)
         owner = next(cls for cls in type(model).__mro__ if INPUTS_METHOD in vars(cls))
         if owner.__module__.startswith(("transformers.models.", "transformers_modules.")):
             _inputs_patch(owner).apply()
     return result
+
+
+@host.CACHE_PATCHES.wraps("GenerationMixin._update_model_kwargs_for_generation")
+def _require_same_kind_of_cache(
+    original: Callable[..., Any],
+    model: Any,
+    outputs: Any,
+    model_kwargs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """This runs after each forward pass, and before its token is picked."""
+    name = _cache_name(model_kwargs)
+    if name and isinstance(model_kwargs[name], QuantizedCache):
+        used = getattr(outputs, name, None)
+        if used is not None and not isinstance(used, QuantizedCache):
+            reason = f"a {type(used).__name__} has taken its place, as happens with prefix tuning"
+            raise CacheRefusal(model_name(model.config), reason)
+    return original(model, outputs, model_kwargs, *args, **kwargs)
 
 
 def _cache_name(arguments: Mapping[str, Any]) -> str | None:
