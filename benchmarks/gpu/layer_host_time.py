@@ -8,6 +8,7 @@ models are so narrow that the float one's time is Python and PyTorch's dispatch.
 runs, and neither side pays for NVIDIA's driver.
 """
 
+import copy
 import statistics
 import subprocess
 import sys
@@ -24,7 +25,7 @@ import triton
 
 from support import stand_in_driver
 
-SHALLOW, DEEP, TOKENS, TURNS = 2, 34, 24, 15
+SHALLOW, DEEP, TOKENS, TURNS = 2, 34, 12, 15
 # Each is a model type, the config's `fused` or None for a float model, and the cache.
 ENTRANTS = [
     ("llama", None, "growing"),
@@ -46,7 +47,7 @@ def narrow_model(model_type: str, fused: bool | None, layers: int) -> Any:
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 16}
     if model_type == "qwen3_moe":
         sizes |= {"moe_intermediate_size": 64, "num_experts": 16, "num_experts_per_tok": 8}
-    config = AutoConfig.for_model(model_type, num_hidden_layers=layers, **sizes)
+    config = AutoConfig.for_model(model_type, num_hidden_layers=1, **sizes)
     # On a CPU, float32 has the cheapest dispatch, which makes it the harder one to beat.
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     if fused is not None:
@@ -54,6 +55,11 @@ def narrow_model(model_type: str, fused: bool | None, layers: int) -> Any:
         for module in model.modules():
             if hasattr(module, "backend"):
                 module.backend = "triton"
+    for index in range(1, layers):
+        layer = copy.deepcopy(model.model.layers[0], {id(model.config): model.config})
+        layer.self_attn.layer_idx = index
+        model.model.layers.append(layer)
+    model.config.num_hidden_layers = layers
     return model
 
 

@@ -114,7 +114,7 @@ def run_traced(
     """The layers' result, or None if the ordinary code must be traced."""
     step = recipe.rehearsed
     if (
-        torch.compiler.is_exporting()
+        host.is_exporting()
         or torch.is_autocast_enabled(x.device.type)
         or host.is_watched()
         or not static_cache.is_static(cache)

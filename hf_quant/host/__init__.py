@@ -53,7 +53,15 @@ from .modules import (
     uses_experts_interface,
     weights_as_saved,
 )
-from .observers import CALL_OVERRIDES, HOOK_TABLES, has_hooks, hook_tables, is_watched, remove_hook
+from .observers import (
+    CALL_OVERRIDES,
+    HOOK_TABLES,
+    has_hooks,
+    hook_tables,
+    is_exporting,
+    is_watched,
+    remove_hook,
+)
 from .offload import (
     execution_device,
     goes_to_disk,
@@ -136,6 +144,7 @@ __all__ = [
     "innermost_code",
     "innermost_forward",
     "is_copy_of",
+    "is_exporting",
     "is_kept_in_float32",
     "is_offloaded",
     "is_offloaded_module",

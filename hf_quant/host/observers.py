@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -52,6 +53,11 @@ def is_watched() -> bool:
         or _collector.get()
         or (_function_mode_count() and _has_foreign_function_mode())
     )
+
+
+def is_exporting() -> bool:
+    """Under PyTorch 2.11's `torch.compile`, the public function of this name always says yes."""
+    return getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def _has_foreign_function_mode() -> bool:
