@@ -19,7 +19,7 @@ os.environ["TRITON_INTERPRET"] = "0"  # Triton reads this on import
 import checkout  # noqa: F401
 import torch
 import triton
-from machine_code import TARGETS, Compiled, compile_request
+from machine_code import TARGETS, Compiled, compile_request, compile_search
 from offsets import narrow_products
 
 from gpu.cache_checks import ATTENTION_CASES, describe_attention
@@ -85,6 +85,9 @@ def all_cases() -> list[Case]:
     llama = [(outputs, LLAMA_COLUMNS, None) for outputs in LLAMA_OUTPUTS]
     cases += [Case("linear", compact(), rows, shape=each) for each in llama for rows in (1, 8, 16)]
     cases += [Case("fit_grids", None, 4096, torch.float32), Case("linear", w4a8, 1)]
+    cases += [Case("round_columns", None, 1, torch.float32)]
+    searches = (compact(), *map(searched, ("int3", "int8", "fp6_e3m2")))
+    cases += [Case("search", fmt, 1, shape=(16, 256, 2)) for fmt in searches]
     cases += [Case("experts", w8a8, rows, shape=EXPERTS) for rows in (8, 4096)]
     cases += [*cases_of_one_format(int4), *cases_of_one_format(compact())]
     cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
@@ -146,6 +149,11 @@ def budget_for(target: str, case: Case, kernel: Compiled) -> float | None:
 
 def check(target: str, case: Case) -> list[dict[str, Any]]:
     layout = case.format and Layout(case.format, *case.shape)
+    if layout and case.op == "search":
+        kernels = compile_search(target, layout, case.dtype)
+    else:
+        settings = case.codec or case.attention
+        kernels = compile_request(target, case.op, layout, case.dtype, case.rows, settings)
     return [
         {
             "target": target,
@@ -159,9 +167,7 @@ def check(target: str, case: Case) -> list[dict[str, Any]]:
             else None,
             "problems": problems(target, case, kernel),
         }
-        for kernel in compile_request(
-            target, case.op, layout, case.dtype, case.rows, case.codec or case.attention
-        )
+        for kernel in kernels
     ]
 
 

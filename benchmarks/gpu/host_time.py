@@ -39,6 +39,7 @@ def cases() -> Iterator[Case]:
     def inputs(rows: int) -> torch.Tensor:
         return torch.zeros(rows, 1, 4096, dtype=BF16)
 
+    yield "nn.Identity, as a yardstick", torch.no_grad, bind(torch.nn.Identity(), inputs(1))
     for rows in (1, 2, 8, 16, 128):
         yield f"Linear, rows={rows}", torch.no_grad, bind(layer, inputs(rows))
     for rows in (1, 16, 128):
@@ -46,6 +47,7 @@ def cases() -> Iterator[Case]:
         yield f"Linear that needs a gradient, rows={rows}", torch.enable_grad, bind(layer, x)
     autocast = bind(torch.autocast, "cpu", BF16)
     yield "Linear under autocast, rows=1", autocast, bind(layer, inputs(1))
+    yield "The same with a gradient", autocast, bind(layer, inputs(1).requires_grad_())
     weight = layer.packed()
     arguments = inputs(1), None, None, *weight.tensors, weight.layout.key, "linear", "triton"
     compiled = bind(torch.ops.hf_quant.packed_product_inference.default, *arguments)
@@ -69,14 +71,18 @@ def measure() -> None:
     stand_in_driver.activate()
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, Triton {triton.__version__}")
-    print(f"The median of {TURNS} turns of {CALLS} calls, in bfloat16 with the default int4")
-    for name, mode, call in cases():
-        with mode():
-            microseconds(call)  # compiles the kernels and binds the call
+    print(f"The best and the median of {TURNS} turns of {CALLS} calls")
+    listed, launches = list(cases()), {}
+    times: dict[str, list[float]] = {name: [] for name, _, _ in listed}
+    for _ in range(1 + TURNS):  # the cases take turns, so that a busy spell affects them alike
+        for name, mode, call in listed:
             before = stand_in_driver.launches()
-            median = statistics.median(microseconds(call) for _ in range(TURNS))
-        launches = (stand_in_driver.launches() - before) / (TURNS * CALLS)
-        print(f"{name:46}{median:6.1f} us{launches:3g} launches", flush=True)
+            with mode():
+                times[name].append(microseconds(call))
+            launches[name] = (stand_in_driver.launches() - before) / CALLS
+    for name, (_, *turns) in times.items():  # the first turn compiles the kernels
+        best, median = min(turns), statistics.median(turns)
+        print(f"{name:46}{best:6.1f}{median:6.1f} us{launches[name]:3g} launches")
 
 
 def main() -> int:

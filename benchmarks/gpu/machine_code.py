@@ -14,9 +14,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hf_quant.methods.whole_stack import rules_for
 from hf_quant_kernels import Layout, PackedWeight, Request
 from hf_quant_kernels.choose import size_class
 from hf_quant_kernels.triton import launch, operations, tiles, variants
+from hf_quant_kernels.triton.search import StackSearch
 
 # A card of each architecture: its processors, and the shared memory that one program may have.
 TARGETS = {
@@ -146,6 +148,18 @@ def compile_request(
         arguments = _arguments(op, layout, dtype, rows, settings)
     with compiling_for(target) as launches:
         operations.build(request, plan, settings)(*arguments)
+    return launches
+
+
+def compile_search(target: str, layout: Layout, dtype: torch.dtype) -> list[Compiled]:
+    """Every launch that quantizes a stack. Each result is read back at the end, which meta tensors
+    do not allow, so this stack has memory."""
+    stack = torch.empty(layout.shape, dtype=dtype)
+    kernels = StackSearch(stack.device, layout, rules_for(layout.format, portable=False))
+    with compiling_for(target) as launches:
+        grids = kernels.fit(stack, ((1.0, 1.0),), 2)
+        kernels.plain_errors(stack, [1.0])
+        kernels.store(stack, grids, PackedWeight.empty(layout, stack.device))
     return launches
 
 

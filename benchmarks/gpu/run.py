@@ -8,7 +8,7 @@ if a step failed or time ran out.
 """
 
 import argparse
-import importlib.metadata
+import importlib
 import json
 import os
 import re
@@ -27,16 +27,19 @@ import torch
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 from generation import generation_steps
+from order import in_order
 from timings import timing_steps
 from workers import run_steps
 
 from gpu.cache_checks import cache_steps
 from gpu.group_checks import group_steps
 from gpu.kernel_checks import kernel_steps
+from gpu.method_checks import method_steps
 from gpu.model_checks import model_steps
 from gpu.steps import Machine
 
 GIB_FOR_A_WORKER = 5
+LIBRARIES = ("torch", "triton", "transformers")
 
 
 def parse_options() -> argparse.Namespace:
@@ -69,15 +72,14 @@ def main() -> int:
         *kernel_steps(machine),
         *group_steps(machine),
         *cache_steps(machine),
+        *method_steps(machine),
         *timing_steps(machine),
     ]
-    steps = [step for step in steps if re.search(options.only, step[0])]
+    steps = in_order(step for step in steps if re.search(options.only, step[0]))
     results: dict[str, Any] = {}
     report = {
         "device": torch.cuda.get_device_name() if on_gpu else "interpreter",
-        "versions": {
-            name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers")
-        },
+        "versions": {name: importlib.import_module(name).__version__ for name in LIBRARIES},
         "steps": results,
     }
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -89,9 +89,10 @@ def _zeros(*shape: int, device: torch.device) -> Tensor:
 
 def _fingerprints(x: Tensor) -> Tensor:
     """A number for each row, to count the distinct ones: a repeated row tells nothing new."""
-    some = x[:, :: max(1, x.shape[1] // 64)].double()
-    factors = torch.linspace(1, 2, some.shape[1], dtype=torch.float32, device=x.device)
-    return (some * factors).sum(-1)
+    # Sums of the float32 values' bits are exact without float64, which MPS lacks.
+    bits = x[:, :: max(1, x.shape[1] // 64)].view(torch.int32).long()
+    places = torch.arange(1, bits.shape[1] + 1, device=x.device)
+    return (bits * places**3).sum(-1)
 
 
 def _add_gram(gram: Tensor, x: Tensor) -> None:

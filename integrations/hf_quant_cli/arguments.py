@@ -1,5 +1,6 @@
 """Every command and flag. Once released, each must keep working."""
 
+import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,7 @@ CHOICES = {
     "to": ("compressed-tensors", "float"),
 }
 MODEL = "a folder, or a model's id on the Hub"
+DEVICE = "where the model runs, such as cpu or cuda:1 (default: auto, which uses every accelerator)"
 OUT = "a new or an empty folder"
 TEXTS = 'plain text, or JSON Lines with a "text" field'
 ENCODING = "of the text files, such as cp1250 (default: detected)"
@@ -146,6 +148,7 @@ def _add_loading(parser: ArgumentParser, computes: bool = False, dequantizes: bo
     add = group.add_argument
     if computes:
         _add_choice(group, "dtype", "of the float weights (default: the model's)", default="auto")
+        add("--device", metavar="NAME", type=_device, default="auto", help=DEVICE)
         _add_choice(group, "backend", "use this one or fail", default=SUPPRESS)
         add("--fused", action=BooleanOptionalAction, default=SUPPRESS, help="run fused layers")
         _add_choice(group, "kv-cache", "the format of generation's cache", default=SUPPRESS)
@@ -164,6 +167,13 @@ def _add_choice(group: Any, name: str, meaning: str, **options: Any) -> None:
         help=f"{meaning}: %(choices)s",
         **options,
     )
+
+
+def _device(text: str) -> str:
+    name = text.strip().lower()
+    if not re.fullmatch(r"[a-z]+(:[0-9]+)?", name):
+        raise ArgumentTypeError(f"{text!r} is not like cpu, cuda or cuda:1")
+    return name
 
 
 def _at_least(least: int) -> Callable[[str], int]:

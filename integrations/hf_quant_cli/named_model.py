@@ -18,6 +18,7 @@ from hf_quant.checkpoint.meta_model import meta_model
 from hf_quant.checkpoint.model_ref import ModelRef
 from hf_quant.config import QUANT_METHOD, HfQuantConfig
 
+from .devices import require_device
 from .settings import quantizing_flags
 
 
@@ -32,6 +33,7 @@ class NamedModel:
     def __init__(self, ref: ModelRef, arguments: Namespace) -> None:
         self.ref, self.name, self.arguments = ref, str(ref), arguments
         self.dtype = getattr(arguments, "dtype", "auto")
+        require_device(getattr(arguments, "device", "auto"))
         self._options = {"trust_remote_code": arguments.trust_remote_code, **ref.loading_options}
         self._check_config()
         self.config: Any = AutoConfig.from_pretrained(ref.name, **self._options)

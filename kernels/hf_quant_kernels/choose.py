@@ -224,7 +224,8 @@ def _warn_of_device_without_kernels(device_type: str) -> None:
         f"hf_quant has no kernels for {device_type!r}, so its 'torch' backend decodes every weight "
         "again for each token. On a CPU, that made a layer about 50 times slower than the native "
         f"kernels; it has not been timed on {device_type!r}. To use those kernels, load the model "
-        'with device_map="cpu". To stay here without this warning, give HfQuantConfig '
+        'with device_map="cpu", or give the command --device cpu. To stay here without this '
+        "warning, give HfQuantConfig "
         'backend="torch".',
         stacklevel=2,
     )

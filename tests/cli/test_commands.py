@@ -18,6 +18,7 @@ from hf_quant.config.settings import KV_CACHES
 from hf_quant_cli.arguments import CHOICES
 from hf_quant_cli.commands import eval as eval_command
 from hf_quant_cli.evaluation import compare, cut_windows
+from hf_quant_cli.named_model import NamedModel
 from hf_quant_cli.plot import by_kind
 from hf_quant_cli.texts import read_texts
 from hf_quant_kernels.choose import backend_names
@@ -114,6 +115,23 @@ def test_generate(cli, llama, int4):
     )
     assert generate(llama) == original != coarse == generate(llama, "--weights", "int2")
     assert generate(int4) == generate(int4, "--dequantize") == packed
+
+
+def test_the_device_reaches_every_load(cli, llama, text, monkeypatch):
+    maps, load_model = [], NamedModel.load
+
+    def watched(self, *arguments, **options):
+        maps.append(options["device_map"])
+        return load_model(self, *arguments, **options)
+
+    monkeypatch.setattr(NamedModel, "load", watched)
+    cli("generate", llama, "w5", "--max-new-tokens", 1)
+    cli("generate", llama, "w5", "--max-new-tokens", 1, "--device", "CPU")
+    cli("eval", llama, "--text", text, "--tokens", 8, "--device", "cpu")
+    cli("quantize", llama, "out", "--method", "calibrated", "--dataset", text, "--device", "cpu")
+    assert maps == ["auto", *["cpu"] * 4]
+    assert "no device cuda:99" in cli("generate", llama, "w5", "--device", "cuda:99", status=1).err
+    assert "is not like cpu" in cli("eval", llama, "--device", "0", status=2).err
 
 
 @pytest.mark.parametrize(("flags", "fused"), [([], True), (["--no-fused"], False)])

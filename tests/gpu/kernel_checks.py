@@ -103,6 +103,7 @@ def compact_cases(
     cases += [("linear", dense, dtype, rows) for dtype in (FP16, FP32) for rows in (7, 30, 300)]
     cases += [("linear", dense, BF16, rows) for rows in (61, 300)]
     cases += [("linear", Layout(compact(), 14336, 1024), BF16, rows) for rows in (7, 13)]
+    cases += [("linear", replace(dense, columns=4096), BF16, rows) for rows in (7, 13)]
     cases += [("experts_block", experts, BF16, rows) for rows in (2, 6 * stack)]
     cases += [("input_gradient", dense, FP16, 13), ("input_gradient", experts, BF16, 13)]
     return [*cases, ("dequantize", odd, FP32, 1), ("embedding", odd, BF16, 13)]

@@ -83,7 +83,10 @@ def loaded(machine: Machine, name: str, cache: str | None) -> Result:
         source.save_pretrained(folder)
         backend = "triton" if machine.tiny else "auto"
         model = AutoModelForCausalLM.from_pretrained(
-            folder, quantization_config=HfQuantConfig(backend=backend), device_map=machine.device
+            folder,
+            quantization_config=HfQuantConfig(backend=backend),
+            device_map=machine.device,
+            use_kernels=False,  # they would come from the Hub
         )
     floats, new = twin_of(on_triton(model)), 2 if machine.tiny else 12
     written = model.generate(
@@ -205,6 +208,7 @@ def mapped(machine: Machine, kind: str) -> Result:
             folder,
             quantization_config=HfQuantConfig(backend="triton"),
             device_map=places,
+            use_kernels=False,
             offload_folder=f"{folder}/offload",
         )
         return {"error": require_close(model(x).logits, source(x.cpu()).logits, LIMIT)}

@@ -7,11 +7,12 @@ import torch
 from gpu.cache_checks import cache_steps
 from gpu.group_checks import group_steps
 from gpu.kernel_checks import kernel_steps
+from gpu.method_checks import method_steps
 from gpu.model_checks import model_steps
 from gpu.steps import Machine, Skip
 
 MACHINE = Machine(torch.device("cuda:0"), tiny=False)
-KINDS = kernel_steps, group_steps, cache_steps, model_steps
+KINDS = kernel_steps, group_steps, cache_steps, method_steps, model_steps
 STEPS = [step for steps in KINDS for step in steps(MACHINE)]
 
 

@@ -26,10 +26,11 @@ def test_few_assignments_never_read_the_device(fmt):
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
-def test_row_by_row_gives_the_grouped_product(fmt):
+@pytest.mark.parametrize("without_wait", [matmul.experts_row_by_row, matmul.experts_by_mask])
+def test_the_ways_without_a_wait_give_the_grouped_product(without_wait, fmt):
     x, weight, _, bias = sample_arguments("experts", Layout(fmt, 7, 70, 8), torch.float32, 3)
     arguments = x, weight, torch.tensor([7, -1, 0, 7, 8, 1 << 40]), bias
-    torch.testing.assert_close(matmul.experts_row_by_row(*arguments), matmul.experts(*arguments))
+    torch.testing.assert_close(without_wait(*arguments), matmul.experts(*arguments))
 
 
 @pytest.fixture

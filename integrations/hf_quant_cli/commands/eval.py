@@ -46,10 +46,10 @@ def run(arguments: Namespace) -> None:
     named.add_tokenizer(config)
     for each in dict.fromkeys([named, named_original]):
         check_weights(each, download=True)
-    model = named.load(config, device_map="auto")
+    model = named.load(config, device_map=arguments.device)
     cache_results = _cache_entry(model)
     named_original.dtype = str(model.dtype).removeprefix("torch.")
-    original = named_original.load(device_map="auto")
+    original = named_original.load(device_map=arguments.device)
     if windows is None:
         windows = _write_windows(original, arguments)
 

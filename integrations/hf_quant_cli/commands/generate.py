@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     if quantizing_flags(arguments):
         named.add_tokenizer(config)
         check_weights(named, download=True)
-    model = named.load(config if is_quantized else None, device_map="auto")
+    model = named.load(config if is_quantized else None, device_map=arguments.device)
     cache = {}
     if config.cache_format and not is_quantized:  # a float model has no config to hold the setting
         cache[host.cache_argument(model)] = QuantizedCache(model.config, config.cache_format)

@@ -62,7 +62,10 @@ def run(arguments: Namespace) -> None:
         check_weights(original, download=True)
         if needs_data:
             with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as offload:
-                table = _save(original, config, folder, device_map="auto", offload_folder=offload)
+                places = {"device_map": arguments.device, "offload_folder": offload}
+                table = _save(original, config, folder, **places)
+        elif arguments.device not in ("auto", "cpu"):
+            table = _save(original, config, folder, device_map=arguments.device)
         else:
             with parameters_on_disk(folder):
                 table = _save(original, config, folder)

@@ -67,6 +67,10 @@ def _product(
 ) -> Tensor:
     check_input(x, weight.layout)
     if dtype := autocast_dtype(x):
+        if not is_traced(x):
+            return _eagerly_cast(
+                op, x if x.dtype is dtype else x.to(dtype), weight, ids, bias, backend
+            )
         with torch.autocast(x.device.type, enabled=False):
             return _product(op, x.to(dtype), weight, ids, bias, backend)
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
@@ -79,6 +83,20 @@ def _product(
     if wants_gradient:
         return _EagerProduct.apply(x, ids, bias, *weight.tensors, weight.layout.key, op, backend)
     return _multiply(op, x, weight, ids, bias, backend)
+
+
+def _eagerly_cast(
+    op: str, x: Tensor, weight: PackedWeight, ids: Tensor | None, bias: Tensor | None, backend: str
+) -> Tensor:
+    """The product with autocast off. `torch.autocast` would take longer than a small product."""
+    device_type = x.device.type
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        if ids is None:
+            return linear(x, weight, bias, backend, op)
+        return _product(op, x, weight, ids, bias, backend)
+    finally:
+        torch.set_autocast_enabled(device_type, True)
 
 
 def _multiply(

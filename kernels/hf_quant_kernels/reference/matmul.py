@@ -12,6 +12,9 @@ from ..gates import GATES
 from ..tiling import row_slices, rows_by_expert
 from .integer import integer_product
 
+# With more token-expert pairs, the products that `experts_by_mask` wastes would rival the decoding.
+MOST_MASKED_ROWS = 256
+
 
 def row_tiles(weight: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
     layout = weight.layout
@@ -53,6 +56,8 @@ def _int8_product(codes: Tensor, token_scale: Tensor, weight: PackedWeight) -> T
 def experts(x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | None) -> Tensor:
     if not x.is_cpu and len(expert_ids) <= len(weight.qweight):
         return experts_row_by_row(x, weight, expert_ids, bias)
+    if not x.is_cpu and len(expert_ids) <= MOST_MASKED_ROWS:
+        return experts_by_mask(x, weight, expert_ids, bias)
     out = x.new_zeros(len(expert_ids), weight.layout.rows)
     repeat = len(expert_ids) // len(x)
     for expert, rows in rows_by_expert(expert_ids, len(weight.qweight)):
@@ -77,6 +82,19 @@ def experts_row_by_row(
 
     out = torch.cat([product(row) for row in range(len(expert_ids))])
     return out.masked_fill_((known_ids != expert_ids).unsqueeze(-1), 0)
+
+
+def experts_by_mask(
+    x: Tensor, weight: PackedWeight, expert_ids: Tensor, bias: Tensor | None
+) -> Tensor:
+    """`experts` for more rows than experts, again without a wait. Nearly every expert must then be
+    decoded anyway, so each multiplies all the tokens, and a row keeps its own expert's result."""
+    out = x.new_zeros(len(x), len(expert_ids) // len(x), weight.layout.rows)
+    ids = expert_ids.view(len(x), -1, 1)
+    for expert in range(len(weight.qweight)):
+        product = linear(x, weight.expert(expert), None if bias is None else bias[expert])
+        out = torch.where(ids == expert, product.unsqueeze(1), out)
+    return out.flatten(0, 1)
 
 
 def experts_block(

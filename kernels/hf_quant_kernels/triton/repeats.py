@@ -17,6 +17,8 @@ from .replay import ALIGNMENT, Replay
 from .tiles import TilePlan
 from .variants import BlockSettings
 
+Sizes = tuple[tuple[int, int], ...]
+
 
 def bind(request: Request, plan: TilePlan, *example: Any) -> Kernel | None:
     # A dense plan ends in PyTorch's own product, which cannot be replayed.
@@ -25,24 +27,21 @@ def bind(request: Request, plan: TilePlan, *example: Any) -> Kernel | None:
     return BINDERS[request.op](request, plan, *example)
 
 
-def _sizes(tensors: Sequence[Tensor | None]) -> tuple[int | None, ...]:
-    return tuple(None if tensor is None else tensor.nbytes for tensor in tensors)
+def _sizes(tensors: Sequence[Tensor | None]) -> Sizes:
+    """The place and the size in bytes of each tensor that is there."""
+    return tuple((i, tensor.nbytes) for i, tensor in enumerate(tensors) if tensor is not None)
 
 
-def _addresses(
-    tensors: Sequence[Any], sizes: tuple[int | None, ...], device: torch.device
-) -> list[int] | None:
-    """The tensors' addresses, or None unless each is memory that the kernels may index."""
+def _addresses(tensors: Sequence[Any], sizes: Sizes, device: torch.device) -> list[int] | None:
+    """The addresses of the tensors that `sizes` names, or None unless each is memory that the
+    kernels may index."""
     addresses = []
-    for tensor, size in zip(tensors, sizes, strict=True):
-        if tensor is None:
-            if size is not None:
-                return None
-        elif tensor.nbytes == size and tensor.device == device and tensor.is_contiguous():
-            addresses.append(address := tensor.data_ptr())
-            if address % ALIGNMENT:
-                return None
-        else:
+    for place, size in sizes:
+        tensor = tensors[place]
+        if tensor is None or tensor.nbytes != size or tensor.device != device:
+            return None
+        addresses.append(address := tensor.data_ptr())
+        if address % ALIGNMENT or not tensor.is_contiguous():
             return None
     return addresses
 
@@ -52,22 +51,28 @@ def _linear(
 ) -> Kernel:
     """Layers of one shape share this function, though only some of them may have a bias."""
     layout, device = first_weight.layout, request.device
-    shape, sizes = (*first_x.shape[:-1], layout.rows), _sizes((first_x, *first_weight.tensors))
-    by_bias_dtype: dict[torch.dtype | None, tuple[Replay, tuple[int | None, ...]]] = {}
+    shape, sizes = (*first_x.shape[:-1], layout.rows), _sizes((None, *first_weight.tensors))
+    by_bias_dtype: dict[torch.dtype | None, Replay] = {}
 
     def run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
-        if bias is not None and bias.shape != shape[-1:]:
+        addresses, address = _addresses(weight, sizes, device), x.data_ptr()
+        if addresses is None or address % ALIGNMENT or not x.is_contiguous():
             return None
-        bias_dtype = None if bias is None else bias.dtype
-        if bias_dtype not in by_bias_dtype:
+        addresses.insert(0, address)
+        bias_dtype = None
+        if bias is not None:
+            added, bias_dtype = _addresses((bias,), ((0, bias.nbytes),), device), bias.dtype
+            if added is None or bias.shape != shape[-1:]:
+                return None
+            addresses += added
+        replay = by_bias_dtype.get(bias_dtype)
+        if replay is None:
             if not guard.is_trusted(request, plan, None):
                 return None
             example = x.reshape(-1, layout.columns), PackedWeight.empty(layout, "meta"), bias
             replay = Replay(build(request, plan), example, shape, device)
-            by_bias_dtype[bias_dtype] = replay, sizes + _sizes([bias])
-        replay, all_sizes = by_bias_dtype[bias_dtype]
-        addresses = _addresses((x, *weight[1:], bias), all_sizes, device)
-        return None if addresses is None else replay(x, addresses)
+            by_bias_dtype[bias_dtype] = replay
+        return replay.call(x, addresses)
 
     return run
 
@@ -101,7 +106,7 @@ def _experts_block(
             weights = (PackedWeight.empty(each.layout, "meta") for each in (up, down))
             example, shape = (x, *weights, ids, routing, gate), (len(x), down.layout.rows)
             replay = Replay(build(request, plan, settings), example, shape, device)
-        return replay(x, addresses)
+        return replay.call(x, addresses)
 
     return run
 

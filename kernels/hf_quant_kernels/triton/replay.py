@@ -60,14 +60,15 @@ class Replay:
             (run, operator.itemgetter(*map(position, arguments))) for run, arguments in calls
         ]
         self._shape, self._device, self._stream = shape, device, launch.stream_reader()
+        self._has_neighbours = torch.cuda.device_count() > 1  # one GPU is always the current one
 
-    def __call__(self, x: Tensor, addresses: list[Any]) -> Tensor:
+    def call(self, x: Tensor, addresses: list[Any]) -> Tensor:
         """`addresses` are those of the example's tensors, in order; the list is used up. The result
         has the dtype of `x`."""
-        if not launch.is_current(self._device):
+        if self._has_neighbours and not launch.is_current(self._device):
             with launch.made_current(self._device):
-                return self(x, addresses)
-        out = x.new_empty(self._shape)
+                return self.call(x, addresses)
+        out = x.new_empty(*self._shape)  # PyTorch reads a tuple more slowly
         addresses.append(out.data_ptr())
         if self._offsets:
             scratch = x.new_empty(self._scratch_bytes, dtype=torch.uint8)

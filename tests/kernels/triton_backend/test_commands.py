@@ -17,6 +17,7 @@ SPREAD = [
     r"sm_90 (quant_gmm|mx_)",
     r"sm_80 experts_block int4 g64 .* rows=128$",
     r"sm_80 linear int4 g32 asym col compact-scales bfloat16 rows=32$",
+    r"sm_80 (search int4|round_columns)",
     r"sm_75 quant_gmm",
     r"sm_86 linear int8 row sym col bfloat16 rows=64$",
     r"sm_89 (embedding|input_gradient) int4 g32 .* bfloat16 rows=16$",

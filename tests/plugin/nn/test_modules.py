@@ -1,6 +1,7 @@
 """A quantized model behaves as a torch module should."""
 
 import copy
+import ctypes
 import io
 import multiprocessing
 import pickle
@@ -122,6 +123,19 @@ def test_the_weight_has_no_pointer_but_a_copy_of_it_does():
         with pytest.raises(RuntimeError, match="no float data to point to"):
             lazy.data_ptr()
     assert weight.clone().data_ptr()
+
+
+def test_another_librarys_operator_gets_the_decoded_weight():
+    """A compiled kernel from the Hub is such an operator, and may read a packed layer's weight."""
+
+    @torch.library.custom_op("hf_quant_tests::raw_copy", mutates_args=())
+    def raw_copy(weight: torch.Tensor) -> torch.Tensor:
+        copy = torch.empty(weight.shape, dtype=weight.dtype)
+        ctypes.memmove(copy.data_ptr(), weight.data_ptr(), weight.nbytes)
+        return copy
+
+    layer = hf_quant.quantize(nn.Linear(64, 64))
+    assert torch.equal(raw_copy(layer.weight), layer.decode("weight"))
 
 
 def test_bad_input_raises():
