@@ -20,7 +20,7 @@ import checkout  # noqa: F401
 import torch
 import triton
 from layer_code import compile_layers
-from machine_code import TARGETS, Compiled, compile_request
+from machine_code import TARGETS, Compiled, compile_request, compile_search
 from offsets import narrow_products
 
 from gpu.cache_checks import ATTENTION_CASES, describe_attention
@@ -90,6 +90,9 @@ def all_cases() -> list[Case]:
     llama = [(outputs, LLAMA_COLUMNS, None) for outputs in LLAMA_OUTPUTS]
     cases += [Case("linear", compact(), rows, shape=each) for each in llama for rows in (1, 8, 16)]
     cases += [Case("fit_grids", None, 4096, torch.float32), Case("linear", w4a8, 1)]
+    cases += [Case("round_columns", None, 1, torch.float32)]
+    searches = (compact(), *map(searched, ("int3", "int8", "fp6_e3m2")))
+    cases += [Case("search", fmt, 1, shape=(16, 256, 2)) for fmt in searches]
     cases += [Case("experts", w8a8, rows, shape=EXPERTS) for rows in (8, 4096)]
     cases += [*cases_of_one_format(int4), *cases_of_one_format(compact())]
     cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
@@ -156,6 +159,8 @@ def check(target: str, case: Case) -> list[dict[str, Any]]:
     layout = case.format and Layout(case.format, *case.shape)
     if case.layers:
         kernels = compile_layers(target, case.layers)
+    elif layout and case.op == "search":
+        kernels = compile_search(target, layout, case.dtype)
     else:
         settings = case.codec or case.attention
         kernels = compile_request(target, case.op, layout, case.dtype, case.rows, settings)
