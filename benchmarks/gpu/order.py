@@ -11,6 +11,7 @@ ORDER = (
     "^generate .* eager",
     "^generate .* static",
     "from_pretrained, generate static",
+    "^fused .* (graph|waits|GPUs)$|fused against unfused",
     "calibrated$",
     "LoRA$",
     "coded_attention",

@@ -18,13 +18,14 @@ from hf_quant_kernels.ops.blocks import FusedLayers
 
 from .. import host
 from ..kv_cache import QuantizedCache
-from . import compiled, static_cache
+from . import compiled, spread, static_cache
 from .cache import growing_layers
 from .classes import ordinary_class
 from .families import ReadLayer, read_layer
 from .masks import with_even_blind_rows
 from .preparing import may_fuse, prepared, reader_of, require_agreement
 from .reading import Reader
+from .spread import Share
 from .stand_ins import Arguments, RunsAllLayers, StandIns, wrap_forward
 
 # A layer's arguments that the fused call reads, or that change nothing inside a layer.
@@ -63,60 +64,85 @@ class FusedLayerList(RunsAllLayers):
 
     def run(self, x: Tensor, calls: list[Arguments]) -> Tensor:
         """Run the layers fused if that is safe, and otherwise one by one."""
-        out = (
-            self._run_traced(x, calls)
-            if torch.compiler.is_dynamo_compiling()
-            else self._run_eager(x, calls)
-        )
-        if out is not None:
-            return out
-        for layer, arguments in zip(host.submodule_table(self).values(), calls, strict=False):
+        if torch.compiler.is_dynamo_compiling():
+            return self._run_traced(x, calls)
+        is_allowed = x.dim() == 3 and may_fuse(x)
+        shares = self.prepare(x, len(calls)) if is_allowed else ""
+        if static_cache.is_static(cache := _cache_in(calls[-1])):
+            is_allowed = is_allowed and static_cache.is_unpatched(cache)
+            recipe = self._recipe(x, calls, shares) if is_allowed else None
+            self.fusion_memo.for_tracing.recipe = recipe
+        if isinstance(shares, str):
+            return self._run_one_by_one(x, calls, 0)
+        for share, (fused, read) in shares.items():
+            x, own_calls = spread.moved(share, x, calls)
+            try:
+                x = _run_fused(fused, read, x, own_calls)
+                continue
+            except NotFusable as refusal:
+                self._note(refusal)
+            x = self._run_one_by_one(x, own_calls, share.first)
+        return x
+
+    def _run_one_by_one(self, x: Tensor, calls: list[Arguments], first: int) -> Tensor:
+        layers = list(host.submodule_table(self).values())[first:]
+        for layer, arguments in zip(layers, calls, strict=False):
             x = layer(x, **arguments)
         return x
 
-    def _run_traced(self, x: Tensor, calls: list[Arguments]) -> Tensor | None:
-        recipe = self.fusion_memo.for_tracing.recipe
-        if recipe is None or not _are_known(calls[-1]):
+    def _run_traced(self, x: Tensor, calls: list[Arguments]) -> Tensor:
+        recipe, out = self.fusion_memo.for_tracing.recipe, None
+        if recipe is not None and _are_known(calls[-1]):
+            out = compiled.run_traced(self, recipe, x, calls, _cache_in(calls[-1]))
+        return self._run_one_by_one(x, calls, 0) if out is None else out
+
+    def _recipe(
+        self, x: Tensor, calls: list[Arguments], shares: dict[Share, Prepared] | str
+    ) -> compiled.Recipe | None:
+        """Get ready for the steps that follow a call with a static cache, which may be compiled."""
+        token, whole = x[:, :1], Share(0, len(calls))
+        shares = shares if x.shape[1] == 1 else self.prepare(token, len(calls))
+        if (
+            isinstance(shares, str)
+            or whole not in shares
+            or not shares[whole][0].takes_static_cache
+        ):
             return None
-        return compiled.run_traced(self, recipe, x, calls, _cache_in(calls[-1]))
-
-    def _run_eager(self, x: Tensor, calls: list[Arguments]) -> Tensor | None:
-        fused = self.prepare(x, len(calls)) if x.dim() == 3 and may_fuse(x) else ""
+        cos, reader = calls[-1]["position_embeddings"][0], reader_of(self, whole)
         try:
-            if static_cache.is_static(_cache_in(calls[-1])):
-                self._leave_recipe(x, calls, fused)
-            return None if isinstance(fused, str) else _run_fused(*fused, x, calls)
-        except FailedCheck:
+            return reader and compiled.recipe_for(self, reader, *shares[whole], token, cos)
+        except NotFusable as refusal:
+            self._note(refusal)
+            return None
+
+    def _note(self, refusal: NotFusable) -> None:
+        if isinstance(refusal, FailedCheck):
             self.fusion_memo.clear()  # preparing again is refused, with a reason for `report`
-        except NotFusable:
-            pass
-        return None
 
-    def _leave_recipe(self, x: Tensor, calls: list[Arguments], fused: Prepared | str) -> None:
-        """Get ready for the steps that follow this call, which may be compiled."""
-        recipe = None
-        try:
-            if x.dim() == 3 and may_fuse(x) and static_cache.is_unpatched(_cache_in(calls[-1])):
-                token, (cos, _) = x[:, :1], calls[-1]["position_embeddings"]
-                fused = fused if x.shape[1] == 1 else self.prepare(token, len(calls))
-                if not isinstance(fused, str) and (reader := reader_of(self, len(calls))):
-                    recipe = compiled.recipe_for(self, reader, *fused, token, cos)
-        finally:
-            self.fusion_memo.for_tracing.recipe = recipe
+    def prepare(self, x: Tensor, count: int) -> dict[Share, Prepared] | str:
+        """The first `count` layers, fused for inputs like `x`; or why one of them cannot be."""
+        shares = {}
+        for share in spread.shares_of(self, count):
+            fused = self._prepare_share(spread.example_for(share, x), share)
+            if isinstance(fused, str):
+                return fused
+            shares[share] = fused
+        return shares
 
-    def prepare(self, x: Tensor, count: int) -> Prepared | str:
-        """The first `count` layers, fused for inputs like `x`; or why they cannot be."""
-
+    def _prepare_share(self, x: Tensor, share: Share) -> Prepared | str:
         def describe(reader: Reader) -> list[ReadLayer]:
-            return [read_layer(reader, self.family, each) for each in reader.children(self, count)]
+            reader.skips_moving_hooks = share.device is not None
+            layers = reader.children(self, share.first, share.end)
+            return [read_layer(reader, self.family, each) for each in layers]
 
-        def build(read: list[ReadLayer], backend: str) -> tuple[FusedLayers, list[ReadLayer]]:
+        def build(read: list[ReadLayer], backend: str) -> Prepared:
             fused = FusedLayers([each.block for each in read], x, backend)
-            for layer, each in zip(host.submodule_table(self).values(), read, strict=False):
+            layers = list(host.submodule_table(self).values())[share.first :]
+            for layer, each in zip(layers, read, strict=False):
                 _compare(layer, each, x, backend)
             return fused, read
 
-        return prepared(self, x, describe, build, count)
+        return prepared(self, x, describe, build, share)
 
 
 def _are_known(arguments: Arguments) -> bool:

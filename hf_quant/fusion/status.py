@@ -107,7 +107,8 @@ def _layers_backend(model: Any) -> str:
         1, 1, model.config.hidden_size, dtype=model.dtype, device=host.execution_device(layers)
     )
     count = min(len(host.submodule_table(layers)), model.config.num_hidden_layers)
-    return _backend_of(layers.prepare(x, count))
+    shares = layers.prepare(x, count)
+    return _backend_of(shares if isinstance(shares, str) else next(iter(shares.values())))
 
 
 def _block_backend(module: nn.Module) -> str:

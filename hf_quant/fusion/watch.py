@@ -26,6 +26,9 @@ class Watch:
     """
 
     def __init__(self) -> None:
+        # Whether the caller does the work of hooks that only move arguments; see `spread.py`.
+        self.skips_moving_hooks = False
+
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._entries: list[Any] = []
@@ -155,7 +158,7 @@ class Watch:
         self._classes.append(type(module))
         self._namespaces.append(vars(module))
         for override in host.CALL_OVERRIDES:
-            if self.setting(module, override):
+            if self.setting(module, override) and not self._may_skip(module, override):
                 raise NotFusable(f"{_label(name)} {_what_overrides(module)}")
         # Some code gives a module a new dict of hooks or tensors, in place of changing its own.
         for table in host.CONTENT_TABLES:
@@ -174,9 +177,20 @@ class Watch:
             require(is_own, f"{_label(name)} runs another package's code")
         return module
 
-    def children(self, parent: nn.Module, count: int) -> list[Any]:
-        """The first `count` modules of a list."""
-        return [self.child(parent, name) for name in islice(host.submodule_table(parent), count)]
+    def _may_skip(self, module: nn.Module, override: str) -> bool:
+        hook = host.moving_hook(module) if self.skips_moving_hooks else None
+        if hook is None or override != "forward":
+            return False
+        for name in host.HOOK_ATTRIBUTES:
+            self.setting(module, name)
+        for name in host.HOOK_SETTINGS:
+            self.entry(vars(hook), name)
+        return True
+
+    def children(self, parent: nn.Module, first: int, end: int) -> list[Any]:
+        """Modules `first` to `end - 1` of a list."""
+        names = islice(host.submodule_table(parent), first, end)
+        return [self.child(parent, name) for name in names]
 
 
 def _what_overrides(module: nn.Module) -> str:

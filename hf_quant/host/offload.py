@@ -4,9 +4,14 @@ import os
 from typing import Any
 
 import torch
+from accelerate.hooks import AlignDevicesHook
 from accelerate.utils import named_module_tensors
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device, offload_weight
+
+# What `moving_hook` reads of a module, beside its `forward`, and of the hook.
+HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward")
+HOOK_SETTINGS = ("execution_device", "offload", "io_same_device")
 
 
 def placement(device_map: Any, name: str) -> str | None:
@@ -35,6 +40,18 @@ def is_offloaded(model: nn.Module) -> bool:
 def is_offloaded_module(module: nn.Module) -> bool:
     """Whether Accelerate offloads this module, even if its weights are in memory just now."""
     return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))
+
+
+def moving_hook(module: nn.Module) -> Any:
+    """Accelerate's hook, if all that the module's call does beside its class's `forward` is to move
+    its arguments to a device. A model that is spread over GPUs has one on every module."""
+    state = vars(module)
+    hook, outer, inner = state.get("_hf_hook"), state.get("forward"), state.get("_old_forward")
+    if type(hook) is not AlignDevicesHook or hook.offload or hook.io_same_device:
+        return None
+    is_accelerates = getattr(getattr(outer, "func", None), "__module__", "") == "accelerate.hooks"
+    is_own = inner == type(module).forward.__get__(module)
+    return hook if is_accelerates and is_own and hook.execution_device is not None else None
 
 
 def offload_files(model: nn.Module) -> set[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from accelerate import dispatch_model
 from transformers import DynamicCache, StaticCache
 
 from gpu.layer_cases import LAYER_CASES, LayerCase, layer_of
@@ -25,7 +26,7 @@ def layer_steps(machine: Machine) -> Iterator[Step]:
     for kind in ("llama", "qwen3_moe"):
         yield f"fused {kind} CUDA graph", graphed, kind
         yield f"fused {kind} never waits", never_waits, kind
-    yield "fused llama on the second GPU", on_second_gpu
+    yield "fused llama on two GPUs", spread
     for case in LAYER_CASES:
         yield f"fused {case}", compare, case
 
@@ -130,11 +131,15 @@ def never_waits(machine: Machine, kind: str) -> Result:
 
 
 @torch.no_grad()
-def on_second_gpu(machine: Machine) -> Result:
-    """The model's GPU is not the current one."""
+def spread(machine: Machine) -> Result:
+    """Each of two GPUs has one layer, so one of them is not the current one."""
     machine.require_gpus(2)
-    second = machine._replace(device=torch.device("cuda:1"))
-    model, token = quantized(second, "llama"), tokens(second, 1)
-    with fused_calls(least=1):
-        logits = model(token).logits
-    return {"error": require_close(logits, twin_of(model)(token).logits, LIMIT)}
+    model, text = quantized(machine, "llama"), tokens(machine, 9)
+    expected = twin_of(model)(text).logits[:, -1:]
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1)
+    model = dispatch_model(model, places, skip_keys=list(host.CACHE_NAMES))
+    cache = _after_a_prompt(model, text[:, :-1], DynamicCache(config=model.config))
+    with fused_calls(least=2):
+        logits = model(text[:, -1:], **cache).logits
+    return {"error": require_close(logits, expected, LIMIT)}

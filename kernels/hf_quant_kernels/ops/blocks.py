@@ -162,6 +162,10 @@ class FusedLayers:
         require(not any(where.is_causal for where in positions), "a static cache needs a mask")
         return run(x.contiguous(), positions, spans)
 
+    @property
+    def takes_static_cache(self) -> bool:
+        return not isinstance(self._run_on_static_cache, str)
+
     @functools.cached_property
     def _run_on_static_cache(self) -> Kernel | str:
         request = self._found.request

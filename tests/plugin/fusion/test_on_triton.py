@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from torch import nn
-from transformers import CompileConfig, StaticCache
+from transformers import CompileConfig, DynamicCache, StaticCache
 
 import hf_quant
 from gpu.steps import fused_calls
 from hf_quant import host
+from hf_quant.fusion import fused_layers
 from support.backends import device_of, needs_triton, relative_error
 from support.fusion import (
     FLOAT32_ROUNDING,
@@ -21,6 +23,8 @@ from support.fusion import (
     packed,
     step_logits,
 )
+from support.simulated_devices import simulated_devices
+from support.simulated_triton import interpret_launches
 from support.tiny import twin
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("error:hf_quant is using")]
@@ -153,3 +157,38 @@ def test_a_failed_check_leaves_the_ordinary_path_and_a_reason(model, monkeypatch
         actual = model(token).logits
     assert relative_error(actual, twin(model)(token).logits) < FLOAT32_ROUNDING
     assert layers_entry(model).reason == "its attention kernel is wrong"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu uses the real ones")
+@torch.no_grad()
+def test_each_gpu_runs_its_own_layers_fused_and_never_waits(monkeypatch):
+    model = small_model(attention="eager", num_hidden_layers=2)
+    text = PROMPT[:1, :2]
+    expected = twin(model)(text).logits[:, -1:]
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1)
+    monkeypatch.setattr(host, "is_watched", lambda: False)  # the simulation is a function mode
+    monkeypatch.setattr(fused_layers, "_compare", lambda *_: None)  # which is slow to interpret
+    with simulated_devices(monkeypatch) as gpus:
+        interpret_launches(monkeypatch, gpus)
+        model, text = dispatch_model(model, places, skip_keys=list(host.CACHE_NAMES)), text.to(0)
+        cache = DynamicCache(config=model.config)
+        assert layers_entry(model).backend == "triton"
+        model(text[:, :1], **{host.cache_argument(model): cache})
+        run_layers, seen = model.model.layers.run, []
+
+        def watched(*arguments):
+            gpus.launches.clear(), gpus.waits.clear()
+            out = run_layers(*arguments)
+            cache.reorder_cache(beams)
+            seen.extend([sum(name.startswith("triton") for name in gpus.launches), gpus.waits[:]])
+            return out
+
+        beams = torch.zeros(1, dtype=torch.int64, device=0)
+        with host.replaced(model.model.layers, "run", watched):
+            actual = model(text[:, 1:], **{host.cache_argument(model): cache}).logits
+        assert seen == [2 * 8, []]
+        assert [layer.keys.device.index for layer in cache.layers] == [0, 1]
+        assert relative_error(actual, expected) < FLOAT32_ROUNDING
+        model.model.layers[1].mlp.up_proj._hf_hook.io_same_device = True
+        assert layers_entry(model).reason == "up_proj has Accelerate's hook"

@@ -90,7 +90,7 @@ def attend_and_append(
     new = (end - tokens).to(tl.int64) if position is None else tl.load(position)
 
     largest, total = tl.full((TOKENS,), HIDDEN, tl.float32), tl.zeros((TOKENS,), tl.float32)
-    sums = tl.zeros((TOKENS, HEADS.tile), tl.float32)
+    sums = tl.zeros((TOKENS, channel.shape[1]), tl.float32)
     start = first.to(tl.int64) + part * BLOCK
     if (new < first) | (new + tokens > end):
         # The host cannot see that a static cache is full. Nothing is written, and results are NaN.

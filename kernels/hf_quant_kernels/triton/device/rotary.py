@@ -27,7 +27,7 @@ def _read(
     if weight is not None:
         x *= factor * (NORM.offset + widen(tl.load(weight + column % NORM.size, inside, other=0.0)))
     if HEADS.clip is not None:
-        x = clamp(x, -HEADS.clip, HEADS.clip)
+        x = clamp(x, tl.constexpr(-HEADS.clip), tl.constexpr(HEADS.clip))
     return tl.where(inside, x, 0.0)
 
 
@@ -47,8 +47,8 @@ def _turned_head(
     inside, factor = exists & (channel < HEADS.size), 1.0
     if weight is not None:  # the norm spans this head, or all of them
         run = rows + first // NORM.size * NORM.size
-        squares = tl.zeros((TOKENS, HEADS.tile), tl.float32)
-        for start in range(0, NORM.size, HEADS.size):
+        squares = tl.zeros((TOKENS, channel.shape[1]), tl.float32)
+        for start in range(0, tl.constexpr(NORM.size), tl.constexpr(HEADS.size)):
             piece = tl.load(run + start + channel, mask=inside, other=0.0)
             squares += piece * piece
         factor = tl.rsqrt(tl.sum(squares, 1) / NORM.size + NORM.epsilon)[:, None]
@@ -75,7 +75,7 @@ def read_queries(
     weight: tl.tensor,
     HEADS: tl.constexpr,
 ) -> tl.tensor:
-    return _turned_head(rows, head, exists, cos, sin, weight, HEADS.query_norm, HEADS)
+    return _turned_head(rows, head, exists, cos, sin, weight, tl.constexpr(HEADS.query_norm), HEADS)
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def read_keys_and_values(
     HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     rows += HEADS.query_heads * HEADS.size
-    keys = _turned_head(rows, head, exists, cos, sin, weight, HEADS.key_norm, HEADS)
+    keys = _turned_head(rows, head, exists, cos, sin, weight, tl.constexpr(HEADS.key_norm), HEADS)
     channel = tl.arange(0, HEADS.tile)[None, :]
     column = (HEADS.key_heads + head) * HEADS.size + channel
     return keys, _read(rows, column, exists & (channel < HEADS.size), 1.0, None, None, HEADS)
