@@ -155,7 +155,9 @@ def compile_search(target: str, layout: Layout, dtype: torch.dtype) -> list[Comp
     """Every launch that quantizes a stack. Each result is read back at the end, which meta tensors
     do not allow, so this stack has memory."""
     stack = torch.empty(layout.shape, dtype=dtype)
-    kernels = StackSearch(stack.device, layout, rules_for(layout.format, portable=False))
+    kernels = StackSearch(
+        stack.device, layout, rules_for(layout.format, portable=False), card(target)
+    )
     with compiling_for(target) as launches:
         grids = kernels.fit(stack, ((1.0, 1.0),), 2)
         kernels.plain_errors(stack, [1.0])

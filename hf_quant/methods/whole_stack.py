@@ -18,6 +18,7 @@ from hf_quant_kernels.formats import Format, Layout, PackedWeight
 from hf_quant_kernels.formats.compact import LARGEST_BYTE
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.triton import DTYPES
+from hf_quant_kernels.triton.tiles import card_of
 
 from . import guesses, precision
 from .grid import Grid, Method, layout_that_holds, store
@@ -67,7 +68,9 @@ def _run(matrices: Tensor, layout: Layout, portable: bool) -> tuple[list[Grid], 
     from hf_quant_kernels.triton.search import StackSearch
 
     fmt = layout.format
-    kernels = StackSearch(matrices.device, layout, rules_for(fmt, portable))
+    kernels = StackSearch(
+        matrices.device, layout, rules_for(fmt, portable), card_of(matrices.device)
+    )
     found = kernels.fit(matrices, starts_for(fmt, thorough=portable), ROUNDS)
     packed = PackedWeight.empty(layout, matrices.device)
     if not fmt.is_compact:

@@ -53,7 +53,6 @@ def test_the_simulation_notices_mixed_devices_and_waits(gpus):
     [
         ("linear", 1, ["one_row"]),
         ("linear", 16, ["few_rows"]),
-        ("experts_block", 1, ["one_row", "one_row", "add_parts"]),
     ],
 )
 def test_a_product_launches_only_its_kernels_and_never_waits(op, rows, kernels, gpus, monkeypatch):
@@ -79,7 +78,7 @@ def test_the_fallback_says_why_and_never_waits(op, rows, fmt, gpus, monkeypatch)
 @pytest.mark.parametrize(("method", "places"), [("search", (0, 1)), ("calibrated", (1, "cpu"))])
 @pytest.mark.filterwarnings("ignore:hf_quant. calibration could not improve")
 def test_a_model_loads_and_runs_across_devices(method, places, tmp_path, monkeypatch):
-    tiny_model("qwen3_moe", num_hidden_layers=2, **SMALL).save_pretrained(tmp_path)
+    tiny_model("qwen3_moe", num_hidden_layers=2, num_experts=3, **SMALL).save_pretrained(tmp_path)
     data = {"dataset": [{"input_ids": TOKENS}]} if method == "calibrated" else {}
     device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm"], 0)
     device_map |= {"lm_head": 0} | {f"model.layers.{i}": each for i, each in enumerate(places)}

@@ -153,14 +153,20 @@ class SimulatedDevices(TorchFunctionMode):
 @contextlib.contextmanager
 def simulated_devices(monkeypatch, kind="cuda", count=2, lists_operators=True):
     """Inside, and in the threads that start there, the machine has `count` devices of `kind`."""
-    devices, run = SimulatedDevices(kind, lists_operators), threading.Thread.run
+    devices, start = SimulatedDevices(kind, lists_operators), threading.Thread.start
 
-    def run_in_simulation(thread):
-        with devices:
-            run(thread)
+    def start_in_simulation(thread):
+        run = thread.run
+
+        def simulated_run():
+            with devices:
+                run()
+
+        thread.run = simulated_run
+        start(thread)
 
     with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "run", run_in_simulation)
+        patch.setattr(threading.Thread, "start", start_in_simulation)
         patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
         for name, answer in _cuda_answers(count).items() if kind == "cuda" else ():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)

@@ -17,6 +17,7 @@ from .device import hints, search, store
 from .device.numbers import INTERPRETED
 from .fit import COLUMNS, GROUPS, on_device
 from .launch import Launcher, ceil_div
+from .tiles import Card
 
 # Tiles of (rows, columns), for passes along rows and down columns. `store_codes` needs whole blocks
 # of 64 columns. The interpreter's time goes by the number of programs and steps.
@@ -58,15 +59,24 @@ class RowNotes(NamedTuple):
 class StackSearch:
     """Each method takes a stack [experts, rows, columns] of the layout, with any strides."""
 
-    def __init__(self, device: torch.device, layout: Layout, rules: SearchRules) -> None:
+    def __init__(
+        self, device: torch.device, layout: Layout, rules: SearchRules, card: Card
+    ) -> None:
         self.device, self.layout, self.rules = device, layout, rules
+        self.registers = None if card.family == "amd" else 255  # see `TilePlan.registers`
         self.size = min(layout.group_size, layout.columns)
 
     def _launcher(self, function: Any, tile: tuple[int, int], fuse: bool = True) -> Launcher:
         constants = {"CODE": Code.of(self.layout), "RULES": self.rules}
         constants |= {"HAS_COLUMN_SCALE": self.layout.format.column_scale}
         return Launcher(
-            function, self.device, fuse=fuse, ROWS=tile[0], COLUMNS=tile[1], **constants
+            function,
+            self.device,
+            registers=self.registers,
+            fuse=fuse,
+            ROWS=tile[0],
+            COLUMNS=tile[1],
+            **constants,
         )
 
     def _columns(self, stack: Tensor) -> tuple[Tensor, Tensor]:
