@@ -21,6 +21,7 @@ class Step(NamedTuple):
     parent: int  # the number of the step that found its parent; 0 stands for the list of layers
     name: str
     module_class: type
+    has_hub_kernel: bool  # the only `forward` of its own that a fused module can have
     settings: tuple[tuple[str, Any], ...]
     tensors: tuple[tuple[str, int], ...]  # the name of each, and its place among the weights
 
@@ -51,7 +52,8 @@ def write_steps(layers: nn.Module, watch: Watch, weights: list[Tensor]) -> tuple
             ):
                 tensors = [*tensors, ("bias", ABSENT)]
             modules.append(module)
-            steps.append(Step(number, name, type(module), tuple(settings), tuple(tensors)))
+            kind = type(module), "forward" in entries
+            steps.append(Step(number, name, *kind, tuple(settings), tuple(tensors)))
     is_found_once = sorted(place for step in steps for _, place in step.tensors if place != ABSENT)
     return tuple(steps) if is_found_once == list(range(len(weights))) else None
 
@@ -59,12 +61,12 @@ def write_steps(layers: nn.Module, watch: Watch, weights: list[Tensor]) -> tuple
 def follow_steps(layers: nn.Module, steps: tuple[Step, ...], count: int) -> list[Any] | None:
     """The `count` weights as the modules now hold them, or None if a module has changed."""
     modules, weights = [layers], [None] * count
-    for parent, name, module_class, settings, tensors in steps:
+    for parent, name, module_class, has_hub_kernel, settings, tensors in steps:
         module = host.submodule_table(modules[parent]).get(name)
         if (
             type(module) is not module_class
             or host.has_hooks(module)
-            or "forward" in module.__dict__
+            or ("forward" in module.__dict__) != has_hub_kernel
         ):
             return None
         for key, value in settings:

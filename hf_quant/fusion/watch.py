@@ -151,7 +151,7 @@ class Watch:
         return found
 
     def child(self, parent: nn.Module, name: str) -> Any:
-        """A submodule whose call would run its class's `forward` and nothing else."""
+        """A submodule whose call would compute its class's `forward` and nothing else."""
         module = self.entry(host.submodule_table(parent), name)
         require(module is not None, f"{name} is missing")
         self._modules.append(module)
@@ -178,8 +178,12 @@ class Watch:
         return module
 
     def _may_skip(self, module: nn.Module, override: str) -> bool:
+        if override != "forward":
+            return False
+        if host.is_equivalent_kernel(module, vars(module)[override]):
+            return True
         hook = host.moving_hook(module) if self.skips_moving_hooks else None
-        if hook is None or override != "forward":
+        if hook is None:
             return False
         for name in host.HOOK_ATTRIBUTES:
             self.setting(module, name)

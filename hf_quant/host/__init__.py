@@ -11,6 +11,7 @@ from .attention import (
 )
 from .caches import CACHE_NAMES, cache_argument, layer_config, makes_dynamic_cache, takes_argument
 from .dict_versions import dict_versions
+from .hub_kernels import is_equivalent_kernel
 from .keys import (
     KeyMapping,
     exact_renaming,
@@ -149,6 +150,7 @@ __all__ = [
     "innermost_code",
     "innermost_forward",
     "is_copy_of",
+    "is_equivalent_kernel",
     "is_exporting",
     "is_kept_in_float32",
     "is_offloaded",

@@ -9,6 +9,8 @@ from accelerate.utils import named_module_tensors
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device, offload_weight
 
+from .hub_kernels import is_equivalent_kernel
+
 # What `moving_hook` reads of a module, beside its `forward`, and of the hook.
 HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward")
 HOOK_SETTINGS = ("execution_device", "offload", "io_same_device")
@@ -50,7 +52,7 @@ def moving_hook(module: nn.Module) -> Any:
     if type(hook) is not AlignDevicesHook or hook.offload or hook.io_same_device:
         return None
     is_accelerates = getattr(getattr(outer, "func", None), "__module__", "") == "accelerate.hooks"
-    is_own = inner == type(module).forward.__get__(module)
+    is_own = inner == type(module).forward.__get__(module) or is_equivalent_kernel(module, inner)
     return hook if is_accelerates and is_own and hook.execution_device is not None else None
 
 

@@ -160,7 +160,8 @@ def test_only_a_change_of_what_was_read_prepares_the_layers_again(has_versions, 
 
     def prepared():
         step_logits(model, steps=2)
-        return model.model.layers.fusion_memo[2]
+        (known,) = model.model.layers.fusion_memo.values()
+        return known
 
     first = prepared()
     last(model).self_attn.note = 1

@@ -1,18 +1,21 @@
 """Tier 3 on the Triton backend: `generate` with each cache, and compiled steps on a static one."""
 
 import copy
-from types import SimpleNamespace
+import sys
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
 from accelerate import dispatch_model
 from torch import nn
 from transformers import CompileConfig, DynamicCache, StaticCache
+from transformers.integrations import hub_kernels
 
 import hf_quant
 from gpu.steps import fused_calls
 from hf_quant import host
 from hf_quant.fusion import fused_layers
+from hf_quant.fusion.recipe import follow_steps
 from support.backends import device_of, needs_triton, relative_error
 from support.fusion import (
     FLOAT32_ROUNDING,
@@ -192,3 +195,42 @@ def test_each_gpu_runs_its_own_layers_fused_and_never_waits(monkeypatch):
         assert relative_error(actual, expected) < FLOAT32_ROUNDING
         model.model.layers[1].mlp.up_proj._hf_hook.io_same_device = True
         assert layers_entry(model).reason == "up_proj has Accelerate's hook"
+
+
+@torch.no_grad()
+def test_the_kernels_that_transformers_takes_from_the_hub_by_default_stay_fused(model, monkeypatch):
+    kernels = pytest.importorskip("kernels", minversion="0.19")
+    if not hasattr(hub_kernels, "get_kernel_mapping_transformers") or not hasattr(
+        type(model.model.norm), "kernel_layer_name"
+    ):
+        pytest.skip("this Transformers takes no such kernels")
+
+    layer = model.model.layers[0]
+
+    def stand_in_layer(repository):
+        own = type(layer.input_layernorm if "Norm" in repository.layer_name else layer.mlp.act_fn)
+        return type("Layer", (nn.Module,), {"forward": lambda self, x: own.forward(self, x)})
+
+    layers = sys.modules[kernels.LayerRepository.__module__]
+    monkeypatch.setattr(layers, "_CACHED_LAYER", {})
+    monkeypatch.setattr(layers, "_validate_layer", lambda **_: None)
+    monkeypatch.setattr(kernels.LayerRepository, "load", stand_in_layer)
+    defaults = hub_kernels.get_kernel_mapping_transformers()
+    with kernels.use_kernel_mapping(
+        {name: defaults[name] for name in ("RMSNorm", "SiLU")}, inherit_mapping=False
+    ):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cuda")
+    assert "forward" in vars(layer.input_layernorm) and "forward" in vars(layer.mlp.act_fn)
+    assert layers_entry(model).backend == "triton"
+
+    token, cache = (
+        PROMPT[:1, :1].to(DEVICE),
+        {host.cache_argument(model): StaticCache(model.config, 8)},
+    )
+    model(token, **cache)
+    recipe, layers = model.model.layers.fusion_memo.for_tracing.recipe, model.model.layers
+    assert follow_steps(layers, recipe.steps, recipe.weights)
+
+    layer.input_layernorm.forward = MethodType(lambda self, x: x, layer.input_layernorm)
+    assert layers_entry(model).reason == "input_layernorm has a replaced forward"
