@@ -4,7 +4,7 @@ Their number depends on neither the experts nor the size, and no float copy of t
 `hf_quant/methods` defines the search, supplies its numbers, and judges the result.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -64,10 +64,12 @@ class StackSearch:
     ) -> None:
         self.device, self.layout, self.rules = device, layout, rules
         self.registers = None if card.family == "amd" else 255  # see `TilePlan.registers`
+        # No load here relies on alignment, so all shapes of a format share their kernels.
+        self.code = replace(Code.of(layout), alignment=1, grid_alignment=1)
         self.size = min(layout.group_size, layout.columns)
 
     def _launcher(self, function: Any, tile: tuple[int, int], fuse: bool = True) -> Launcher:
-        constants = {"CODE": Code.of(self.layout), "RULES": self.rules}
+        constants: dict[str, Any] = {"CODE": self.code, "RULES": self.rules}
         constants |= {"HAS_COLUMN_SCALE": self.layout.format.column_scale}
         return Launcher(
             function,

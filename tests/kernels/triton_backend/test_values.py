@@ -162,6 +162,23 @@ def test_bfloat16_holds_every_code_exactly(weights):
     assert torch.equal(actual.float(), weight.decode().T)
 
 
+def test_one_row_of_16_bit_integers_keeps_the_inputs_range():
+    """Each run has a step of its own. The last input would round up to 2**15 on too small a one."""
+    layout = Layout(compact(column_scale=False), 9, 96)
+    x, weight, _ = sample_arguments("linear", layout, BF16, 1)
+    for factor in (2.0**-100, 2.0**110):
+        arguments = x * factor, weight, None
+        assert_matches("linear", run("linear", layout, BF16, 1, arguments), arguments)
+    for bad in (torch.nan, torch.inf):
+        arguments = x.index_fill(1, torch.tensor([70]), bad), weight, None
+        assert run("linear", layout, BF16, 1, arguments).isnan().all()
+    layout = Layout(compact(), 9, 32)
+    x, weight, _ = sample_arguments("linear", layout, torch.float16, 1)
+    weight.column_scale.view(torch.float16).fill_(1 + 2**-10)
+    arguments = torch.full_like(x, 2 - 2**-9), weight, None
+    assert_matches("linear", run("linear", layout, torch.float16, 1, arguments), arguments)
+
+
 def test_a_few_rows_do_not_depend_on_each_other():
     layout = Layout(INT4, 9, 2112)
     x, weight, bias = sample_arguments("linear", layout, BF16, 16)
