@@ -10,14 +10,6 @@
 #include <sys/auxv.h>
 #endif
 
-namespace hfq {
-#if defined(HFQ_AMX)
-extern const bool kStreamsThroughFirstLevel = true;  // see rows.h
-#else
-extern const bool kStreamsThroughFirstLevel = false;
-#endif
-}  // namespace hfq
-
 // Linux kills a process that uses AMX without having asked. The permission covers all its threads.
 [[maybe_unused]] static bool request_amx() {
 #if defined(__x86_64__) && defined(__linux__)

@@ -41,20 +41,15 @@ class SafeRows {
   std::vector<uint8_t> copy_;
 };
 
-// The Xeons that have AMX stream up to a tenth faster through the first-level cache. Their build
-// shares its kernels with other builds, so cpu.cpp sets this.
-extern const bool kStreamsThroughFirstLevel __attribute__((visibility("hidden")));
-
 // Fetches a later tile, at least 8 KiB on, in address order. Hardware prefetchers lose track of
 // several short rows that are read side by side.
 template <int ChunkBytes>
 HFQ_INLINE void prefetch_ahead(const uint8_t* tile, int64_t stride, int64_t chunk) {
   const int64_t ahead = kTileRows * (std::max<int64_t>(stride, 2048) + chunk * ChunkBytes);
   constexpr int kLines = ceil_div(kTileRows * ChunkBytes, 64);
-  if (kLanes == 16 && kStreamsThroughFirstLevel)
-    HFQ_UNROLLED(line, kLines) prefetch<1>(tile, ahead + 64 * line);
-  else
-    HFQ_UNROLLED(line, kLines) prefetch<2>(tile, ahead + 64 * line);
+  // Zen 5 and the Xeons with AMX stream up to a tenth faster through the first-level cache.
+  constexpr int kLevel = kLanes == 16 ? 1 : 2;
+  HFQ_UNROLLED(line, kLines) prefetch<kLevel>(tile, ahead + 64 * line);
 }
 
 // How a row's scales line up with its chunks (see codec.h). Kernels hold one scale for each *span*
