@@ -1,4 +1,4 @@
-"""Fused generation: running a model's layers in a few native calls, while it stays the same model.
+"""Fused generation: running a model's layers in a few calls, while it stays the same model.
 
 docs/fusion.md describes the three tiers, and when each steps aside.
 """

@@ -160,7 +160,7 @@ FORWARD_PATCH = PatchSet(
     "When a family's first model with fused layers appears",
     {
         "<module>:<class>.forward": (
-            "Its loop over the layers must become one native call, while all other code finds the "
+            "Its loop over the layers must become one call, while all other code finds the "
             "real layers. A model that is not fused runs as before."
         ),
     },

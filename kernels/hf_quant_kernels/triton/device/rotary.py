@@ -75,7 +75,8 @@ def read_queries(
     weight: tl.tensor,
     HEADS: tl.constexpr,
 ) -> tl.tensor:
-    return _turned_head(rows, head, exists, cos, sin, weight, tl.constexpr(HEADS.query_norm), HEADS)
+    NORM: tl.constexpr = HEADS.query_norm
+    return _turned_head(rows, head, exists, cos, sin, weight, NORM, HEADS)
 
 
 @triton.jit
@@ -88,8 +89,9 @@ def read_keys_and_values(
     weight: tl.tensor,
     HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    NORM: tl.constexpr = HEADS.key_norm
     rows += HEADS.query_heads * HEADS.size
-    keys = _turned_head(rows, head, exists, cos, sin, weight, tl.constexpr(HEADS.key_norm), HEADS)
+    keys = _turned_head(rows, head, exists, cos, sin, weight, NORM, HEADS)
     channel = tl.arange(0, HEADS.tile)[None, :]
     column = (HEADS.key_heads + head) * HEADS.size + channel
     return keys, _read(rows, column, exists & (channel < HEADS.size), 1.0, None, None, HEADS)
