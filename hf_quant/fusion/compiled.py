@@ -131,19 +131,35 @@ def run_traced(
     weights = follow_steps(layers, recipe.steps, recipe.weights)
     if weights is None:
         return None
+    distinct, places = _distinct_positions(calls)
     out = _static_layers(
         x,
         recipe.key,
         weights,
-        [each["position_embeddings"][0] for each in calls],
-        [each["position_embeddings"][1] for each in calls],
-        [each["attention_mask"] for each in calls],
+        [cos for cos, _, _ in distinct],
+        [sin for _, sin, _ in distinct],
+        [mask for _, _, mask in distinct],
+        places,
         [layer.keys for layer in cached],
         [layer.values for layer in cached],
         [layer.cumulative_length for layer in cached],
     )
     static_cache.count_on_host(cached, 1)
     return out
+
+
+def _distinct_positions(calls: list[Arguments]) -> tuple[list[tuple[Tensor, ...]], list[int]]:
+    """Each cos, sin and mask once, and which of them each layer takes. Inductor would compute a
+    tensor again for every place that it has among an op's arguments."""
+    distinct: list[tuple[Tensor, ...]] = []
+    places = []
+    for arguments in calls:
+        (cos, sin), mask = arguments["position_embeddings"], arguments["attention_mask"]
+        same = [i for i, (a, b, c) in enumerate(distinct) if a is cos and b is sin and c is mask]
+        if not same:
+            distinct.append((cos, sin, mask))
+        places.append(same[0] if same else len(distinct) - 1)
+    return distinct, places
 
 
 def _is_rehearsed(step: Rehearsed, x: Tensor, arguments: Arguments, layer: Any) -> bool:
@@ -175,23 +191,18 @@ def _static_layers(
     cos: list[Tensor],
     sin: list[Tensor],
     masks: list[Tensor],
+    places: list[int],
     keys: list[Tensor],
     values: list[Tensor],
     lengths: list[Tensor],
 ) -> Tensor:
-    """All lists but `weights` have an entry for each layer."""
+    """The last four lists have an entry for each layer. `places` are among the three before."""
     fused = _prepared.get(_whereabouts(key, x, weights))
     if fused is None:  # a weight has moved since the last eager call
         layers, backend = _outlines[key]
         fused = FusedLayers(filled(layers, weights), x, backend)
-    made: dict[tuple[Any, ...], Positions] = {}
-    positions = []
-    for tensors in zip(cos, sin, masks, strict=True):
-        # A compiled graph may pass one tensor as several objects.
-        same = tuple([(each.data_ptr(), each.shape, each.stride()) for each in tensors])
-        if same not in made:
-            made[same] = _positions(*tensors)
-        positions.append(made[same])
+    distinct = list(map(_positions, cos, sin, masks))
+    positions = [distinct[place] for place in places]
     spans = list(map(StaticSpan, keys, values, lengths))
     out = fused.on_static_cache(x, positions, spans)
     static_cache.count_on_device(spans, 1)
