@@ -48,10 +48,11 @@ def round_columns(
     wanted += expert * wanted_experts + row * wanted_rows
     errors += expert * errors_experts + row * errors_rows
     element = (lowest * 0.5, highest * 0.5, mantissa_bits, exponent_bias)  # the ends come doubled
+    on_grid, is_apart = row < rows * has_grid, row < rows * (1 - carries)
     earlier = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
     for j in range(count):
         column = expert * count + j
-        index, on_grid = column * rows + row, inside & (has_grid != 0)
+        index = column * rows + row
         shares = tl.load(coupling + column * count + i, mask=i < j, other=0.0)
         exact = tl.load(wanted, mask=inside, other=0.0)
         exact += tl.sum(shares * earlier, 0, keep_dims=True)
@@ -61,7 +62,6 @@ def round_columns(
         value = tl.where(
             exponent_bias > 0, nearest(steps, element, True), nearest(steps, element, False)
         )
-        is_apart = inside & (carries == 0)
         error = tl.where(is_apart, tl.load(errors, mask=is_apart, other=0.0), exact)
         error += (zero - value) * scale
         tl.store(wanted, exact, mask=is_apart)
