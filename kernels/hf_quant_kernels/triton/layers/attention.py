@@ -99,10 +99,12 @@ def attend(
     rows = batch * tokens * heads.query_heads
     sums, totals = (qkv.new_empty((rows, parts, size)) for size in (heads.size, 2))
     mask, in_float32 = place.mask, request.dtype is torch.float32 or card.family == "turing"
+    # With 8 warps, each thread of an AMD GPU would have too few registers for a large head.
+    is_wide = in_float32 or (code.tile > 128 and card.family != "amd")
     shared_launcher(
         attention.attend_and_append,
         request.device,
-        warps=8 if in_float32 or code.tile > 128 else 4,
+        warps=8 if is_wide else 4,
         registers=None if card.family == "amd" else 255,
         HEADS=code,
         BLOCK=32 if in_float32 else 64,

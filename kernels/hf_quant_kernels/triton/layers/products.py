@@ -23,6 +23,7 @@ from .code import tile_for
 MOST_ROWS_IN_TURN = 8
 SMALL_WEIGHTS = 1 << 21
 GATE_BLOCK = 512
+LARGEST_GATED_TILE = 16 * 32  # a program holds two such tiles of results, and more would spill
 
 
 class _Epilogue(NamedTuple):
@@ -97,6 +98,8 @@ class Products:
     ) -> None:
         (rows, columns), layout = x.shape, _layout(matrices[0])
         plan = _plan(self._request, self._card, layout, sum(outputs), columns)
+        if epilogue.gate and plan.rows * plan.outputs > LARGEST_GATED_TILE:
+            plan = replace(plan, outputs=LARGEST_GATED_TILE // plan.rows)
         tensors: list[Tensor | None] = []
         # The first matrix fills the spare places, so that all counts share one compiled kernel.
         for weight, bias in (*matrices, matrices[0], matrices[0])[:3]:
