@@ -90,7 +90,8 @@ def _rehearse(fused: FusedLayers, step: Rehearsed, device: torch.device) -> None
     kinds, angles = fused.buffer_kinds(step.batch), zeros(1, 1, step.angles, dtype=step.angle_dtype)
     room = {
         kind: StaticSpan(
-            *(zeros(kind.batch, kind.heads, 1, kind.key_size) for _ in range(2)),
+            zeros(kind.batch, kind.heads, 1, kind.key_size),
+            zeros(kind.batch, kind.heads, 1, kind.value_size),
             zeros(dtype=torch.int64),
         )
         for kind in set(kinds)
@@ -166,7 +167,7 @@ def _is_rehearsed(step: Rehearsed, x: Tensor, arguments: Arguments, layer: Any) 
     mask = arguments["attention_mask"]
     if type(mask) is not Tensor or mask.dtype != (step.dtype if step.is_eager else torch.bool):
         return False
-    expected = [(mask, (1, 1, layer.keys.shape[2]))]
+    expected: list[tuple[Tensor, tuple[int, ...]]] = [(mask, (1, 1, layer.keys.shape[2]))]
     for angles in arguments["position_embeddings"]:
         if angles.dtype != step.angle_dtype:
             return False

@@ -109,8 +109,10 @@ class FusedLayerList(RunsAllLayers):
         ):
             return None
         cos, reader = calls[-1]["position_embeddings"][0], reader_of(self, whole)
+        if reader is None:  # another thread has just changed the model
+            return None
         try:
-            return reader and compiled.recipe_for(self, reader, *shares[whole], token, cos)
+            return compiled.recipe_for(self, reader, *shares[whole], token, cos)
         except NotFusable as refusal:
             self._note(refusal)
             return None

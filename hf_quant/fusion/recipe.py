@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
     parent: int  # the number of the step that found its parent; 0 stands for the list of layers
     name: str
-    module_class: type
+    module_class: type[nn.Module]
     has_hub_kernel: bool  # the only `forward` of its own that a fused module can have
     settings: tuple[tuple[str, Any], ...]
     tensors: tuple[tuple[str, int], ...]  # the name of each, and its place among the weights

@@ -47,7 +47,7 @@ def is_offloaded_module(module: nn.Module) -> bool:
 def moving_hook(module: nn.Module) -> Any:
     """Accelerate's hook, if all that the module's call does beside its class's `forward` is to move
     its arguments to a device. A model that is spread over GPUs has one on every module."""
-    state = vars(module)
+    state: Any = vars(module)
     hook, outer, inner = state.get("_hf_hook"), state.get("forward"), state.get("_old_forward")
     if type(hook) is not AlignDevicesHook or hook.offload or hook.io_same_device:
         return None

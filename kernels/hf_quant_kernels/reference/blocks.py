@@ -127,7 +127,7 @@ def decoder_layers(
     x: Tensor,
     layers: Sequence[DecoderLayer],
     positions: Sequence[Positions],
-    spans: Iterable[CacheSpan] | Iterable[StaticSpan],
+    spans: Iterable[CacheSpan | StaticSpan],
     step: Callable[[str], Kernel] = _ALL_STEPS.__getitem__,
 ) -> Tensor:
     """Run x [batch, tokens, width] through the layers, which add keys and values to `spans`.
