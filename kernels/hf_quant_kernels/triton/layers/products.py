@@ -129,7 +129,10 @@ def _plan(
         return TilePlan("float", 1, 64 if card is INTERPRETER else 2, min(tile_for(columns), 2048))
     linear = replace(request, op="linear", layout=replace(layout, rows=outputs))
     plan = plan_for(linear, card)
-    return plan if plan.kernel == "few_rows" else plan_for(replace(linear, rows=1), card)
+    if plan.kernel != "few_rows":
+        return plan_for(replace(linear, rows=1), card)
+    # Without a limit, ptxas spills for an MX format so as to fit one more program.
+    return replace(plan, registers=255) if layout.format.is_mx else plan
 
 
 @functools.cache
