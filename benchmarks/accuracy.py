@@ -22,8 +22,9 @@ from models import bits_per_weight
 from timing import GRANITE, SMOL, SMOL_LARGE, Cost, machine, print_table
 
 from hf_quant import HfQuantConfig
+from hf_quant.data import Reader
 from hf_quant_cli import evaluation
-from hf_quant_cli.texts import read_texts
+from hf_quant_cli.text_windows import cut_windows
 
 WINDOW, TEXT_WINDOWS, CODE_WINDOWS = 512, 8, 4
 GPT2, ENCODER = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -79,7 +80,7 @@ def measure(
         "code": ([inspect.getsource(argparse.HelpFormatter)], CODE_WINDOWS),
     }
     windows = {
-        kind: evaluation.cut_windows(tokenizer, texts, WINDOW, count * WINDOW)
+        kind: cut_windows(tokenizer, texts, WINDOW, count * WINDOW)
         for kind, (texts, count) in sources.items()
     }
     original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -104,9 +105,7 @@ def measure(
 @torch.no_grad()
 def encoder_table(text: Path) -> None:
     """A model that cannot write is calibrated on Python's reference manual."""
-    paragraphs = [
-        each for line in read_texts(text) for each in line.splitlines() if len(each) > 200
-    ]
+    paragraphs = [each for line in Reader(text) for each in line.splitlines() if len(each) > 200]
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
     inputs = tokenizer(paragraphs[:64], max_length=48, truncation=True, padding=True)
     dataset = [each for topic in topics.values() for each in topic.split("\n\n")][:400]

@@ -17,6 +17,7 @@ from workloads import Workload, best_speeds, through_generate
 
 from hf_quant import HfQuantConfig
 from hf_quant_cli import evaluation
+from hf_quant_cli.text_windows import cut_windows
 from hf_quant_kernels.formats import FAMILIES
 
 WINDOW = 512
@@ -45,7 +46,7 @@ def measure(
 
 def formats_table(name: str, text: str, window_count: int, labels: list[str]) -> None:
     tokenizer, needed = transformers.AutoTokenizer.from_pretrained(name), window_count * WINDOW
-    windows = evaluation.cut_windows(tokenizer, [text], WINDOW, needed)
+    windows = cut_windows(tokenizer, [text], WINDOW, needed)
     if (found := sum(map(len, windows))) < needed:
         raise SystemExit(f"The text has {found} tokens; {needed} are needed.")
     original = load(name, dtype=torch.float32)

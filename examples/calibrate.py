@@ -1,6 +1,7 @@
-"""Calibrate a model at 3.5 bits a weight, and save it: calibrate.py [MODEL] [OUT] [TEXT_FILE]
+"""Calibrate a model at 3.5 bits a weight, and save it: calibrate.py [MODEL] [OUT] [DATA]
 
-Without a file, the model writes its own text. On a CPU, this takes some minutes.
+DATA is a file of texts or conversations. Without one, the model writes its own text. On a CPU, this
+takes some minutes.
 """
 
 import sys
@@ -12,9 +13,9 @@ import hf_quant
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 out = sys.argv[2] if len(sys.argv) > 2 else "out/calibrated"
-texts = [Path(sys.argv[3]).read_text(encoding="utf-8-sig")] if len(sys.argv) > 3 else None
+data = Path(sys.argv[3]) if len(sys.argv) > 3 else None
 
-config = hf_quant.HfQuantConfig(method="calibrated", target_bits=3.5, dataset=texts)
+config = hf_quant.HfQuantConfig(method="calibrated", target_bits=3.5, dataset=data)
 model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config, device_map="auto")
 print(hf_quant.report(model))  # the layers that matter most have the wider formats
 model.save_pretrained(out)

@@ -15,8 +15,9 @@ from ..methods.calibrated import DEVICE_CHUNK, Calibrated, calibrate_weight
 from ..nn.embedding import PackedEmbedding
 from ..nn.sites import Site, install
 from ..plan import Plan
+from .batches import Batch
 from .blocks import find_blocks, visit_blocks
-from .data import Batch, model_inputs
+from .data import model_inputs
 from .float_block import FloatBlock, ReadMatrices, work_device
 from .notes import some, warn
 

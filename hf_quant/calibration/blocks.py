@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..nn.sites import Site
-from .data import Batch, first_examples, run
+from .batches import Batch
+from .data import first_examples, run
 from .float_block import FloatBlock
 from .paused_passes import PausedPass, pausing_at
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import host
 from ..nn.float_product import float_product
 from ..nn.sites import Site
-from .data import Batch
+from .batches import Batch
 from .probes import probing, routing_weights
 from .statistics import ExpertStatistics, LinearStatistics
 

@@ -9,7 +9,8 @@ from .. import host
 from ..plan import Plan
 from ..plan.budget import TOLERANCE, Budget, Option
 from . import sensitivity
-from .data import Batch, model_inputs
+from .batches import Batch
+from .data import model_inputs
 from .float_block import ReadMatrices
 from .notes import some, warn
 

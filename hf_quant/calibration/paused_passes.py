@@ -17,7 +17,7 @@ from torch import nn
 
 from .. import host
 from . import data
-from .data import Batch
+from .batches import Batch
 
 
 class _Abandoned(BaseException):

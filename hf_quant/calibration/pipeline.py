@@ -15,7 +15,8 @@ from ..plan import Plan
 from ..plan.budget import Budget
 from ..plan.roles import Role
 from . import block_calibration, sampled_text, sensitivity
-from .data import Batch, batch_sequences, read_dataset
+from .batches import Batch, batch_sequences
+from .dataset import read_dataset
 from .draft import calibrated_weights, draft_plan
 from .float_block import ReadMatrices, work_device
 from .format_choice import choose_formats, warn_of_a_missed_target

@@ -19,7 +19,8 @@ from ..methods import method_for
 from ..methods.grid import layout_that_holds, store
 from ..nn.sites import Site
 from ..plan.budget import Option
-from .data import Batch, run, single_examples
+from .batches import Batch
+from .data import run, single_examples
 from .probes import probing
 
 TOKENS, MOST_EXAMPLES = 3072, 64

@@ -1,79 +1,134 @@
-"""From the user's texts to sequences that fit the model."""
+"""Finding a model's tokenizer and processor, and turning texts into its tokens."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from ..data import Conversation
+from ..data.items import is_text
+from ..host import Origin
 from .windows import split_into_windows
 
 WINDOW = 512
-MOST_TOKENS = 1 << 17
+LOADING_ERRORS = (OSError, ValueError, TypeError, KeyError, ImportError)
 
 
-def _text_setting(model: nn.Module, name: str) -> Any:
+def text_setting(model: nn.Module, name: str) -> Any:
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
     return getattr(config, name, None)
 
 
 def window_length(model: nn.Module) -> int:
-    positions = _text_setting(model, "max_position_embeddings")
+    positions = text_setting(model, "max_position_embeddings")
     # RoBERTa's positions start at 2.
     return min(WINDOW, positions - 2) if positions and positions > 4 else WINDOW
 
 
-def tokenize(model: nn.Module, texts: list[str], tokenizer: Any) -> list[Tensor]:
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise ValueError(
-            f"{type(model).__name__} reads {model.main_input_name}, not text. Give dataset as "
-            "batches from its processor."
+def reads_media(model: nn.Module) -> bool:
+    """Whether the model takes images, video or sound beside its text."""
+    kinds = getattr(model, "input_modalities", "text")
+    is_declared = {kinds} != {"text"} if isinstance(kinds, str) else set(kinds) != {"text"}
+    return is_declared or "pixel_values" in inspect.signature(model.forward).parameters
+
+
+class Tokenizers:
+    """A model's tokenizer and processor. Each is loaded when it is first needed."""
+
+    def __init__(
+        self, model: nn.Module, origins: Sequence[Origin], advice: str, given: Any = None
+    ) -> None:
+        """They come from the first of `origins` that has them, unless the user has `given` one.
+
+        `advice` starts the error that says that there is none.
+        """
+        self.model, self._origins, self._advice, self._given = model, origins, advice, given
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self._given is not None:
+            return getattr(self._given, "tokenizer", self._given)  # A processor holds a tokenizer.
+        return self._load(load_tokenizer, self._advice)
+
+    @cached_property
+    def processor(self) -> Any:
+        """This is for conversations with images."""
+        advice = "Conversations with images need the model's processor, given as its tokenizer."
+        found = self._load(_load_processor, advice) if self._given is None else self._given
+        if not hasattr(found, "tokenizer"):
+            raise ValueError(f"{advice} There is only a {type(found).__name__}.")
+        return found
+
+    @cached_property
+    def chat_formatter(self) -> Any:
+        """The tokenizer, or the processor if only that has the chat template."""
+        if getattr(self.tokenizer, "chat_template", None):
+            return self.tokenizer
+        may_have_processor = hasattr(self._given, "tokenizer") or (
+            self._given is None and reads_media(self.model)
         )
-    tokenizer = _find_tokenizer(model, tokenizer)
-    sequences, total = [], 0
-    for window in _windows(texts, tokenizer, window_length(model)):
-        sequences.append(torch.tensor(window))
-        total += len(window)
-        if total >= MOST_TOKENS:
-            break
-    size = _text_setting(model, "vocab_size")
-    if size and any(each.max() >= size for each in sequences):
-        raise ValueError(f"The tokenizer is not the model's: it gives ids past {size - 1}.")
-    return sequences
+        if may_have_processor and self.processor.chat_template:
+            return self.processor
+        raise ValueError(
+            "The data holds conversations, and the tokenizer has no chat template. Give a "
+            "tokenizer that has one, or plain texts."
+        )
 
+    def needed_by(self, items: Sequence[Any]) -> Any:
+        """The one object that can tokenize all these items, or None if none needs it."""
+        chats = [each for each in items if isinstance(each, Conversation)]
+        if reads_media(self.model) and any(each.has_media for each in chats):
+            return self.processor
+        if chats:
+            return self.chat_formatter
+        return self.tokenizer if any(map(is_text, items)) else None
 
-def _windows(texts: list[str], tokenizer: Any, length: int) -> Iterator[list[int]]:
-    """Cut each text into windows, and put the tokenizer's special tokens around each window."""
-    bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
-    start = whole.index(bare[0]) if bare else 0
-    before, after = whole[:start], whole[start + len(bare) :]
-    for text in texts:
-        # Tokenizers refuse a lone surrogate, such as half an emoji in JSON, so it becomes U+FFFD.
-        valid = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        ids = tokenizer(valid, add_special_tokens=False, verbose=False)["input_ids"]
-        yield from split_into_windows(ids, length, before, after)
+    def _load(self, load: Callable[..., Any], advice: str) -> Any:
+        errors = []
+        for name, options in self._origins:
+            try:
+                return load(name, **options)
+            except ValueError as error:
+                errors.append(error)
+        if not errors:
+            raise ValueError(f"{advice} The model does not say where it came from.")
+        raise ValueError(f"{advice} {errors[0]}") from errors[0]
 
+    @cached_property
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that the tokenizer puts before a text, and those after it."""
+        bare, whole = (
+            self.tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True)
+        )
+        start = whole.index(bare[0]) if bare else 0
+        return whole[:start], whole[start + len(bare) :]
 
-def _find_tokenizer(model: nn.Module, tokenizer: Any) -> Any:
-    if callable(tokenizer):
-        return getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds a tokenizer
-    advice = "The texts in dataset need a tokenizer; pass tokenizer=."
-    source = tokenizer or getattr(model, "name_or_path", None)
-    if not source:
-        raise ValueError(f"{advice} The model does not say where it came from.")
-    try:
-        return load_tokenizer(source)
-    except ValueError as error:
-        raise ValueError(f"{advice} {error}") from error
+    def ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def windows(self, text: str, length: int) -> Iterator[list[int]]:
+        """Cut a text into windows, and put the tokenizer's special tokens around each."""
+        return split_into_windows(self.ids(text), length, *self.special_tokens)
 
 
 def load_tokenizer(source: Any, **options: Any) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
-    except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
+    except LOADING_ERRORS as error:
         raise ValueError(f"{source} has no tokenizer that loads: {error}") from error
     # Without its files, a tokenizer may load with only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ValueError(f"{source} has no tokenizer.")
     return tokenizer
+
+
+def _load_processor(source: Any, **options: Any) -> Any:
+    from transformers import AutoProcessor  # This import is slow, and few loads need it.
+
+    try:
+        return AutoProcessor.from_pretrained(source, **options)
+    except LOADING_ERRORS as error:
+        raise ValueError(f"{source} has no processor that loads: {error}") from error

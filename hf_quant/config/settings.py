@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,7 +15,7 @@ from hf_quant_kernels.choose import backend_names
 from hf_quant_kernels.formats.cache_codes import CACHE_BITS
 
 from .. import host
-from .dataset import take_items
+from ..data import take_items
 from .manifest import Manifest, read_manifest, write_manifest
 from .recipe import (
     SETTINGS,
@@ -34,7 +35,8 @@ SAVED = (
     "kv_cache",
 )
 LOAD_ONLY = ("backend", "dequantize", "fused")
-DATA = ("dataset", "tokenizer")  # may be large or private, so they are neither copied nor saved
+# These may be large or private, so they are neither copied nor saved.
+DATA = ("dataset", "dataset_column", "tokenizer")
 ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
 # "float" turns off, on loading, the setting that a checkpoint holds. None would keep it.
 KV_CACHES = (None, *CACHE_BITS, "float")
@@ -58,9 +60,11 @@ class HfQuantConfig(QuantizationConfigMixin):
         activations: "int8" for integer products, or an MX format, which is emulated.
         method: "search", the best without data; "calibrated", the best; or "nearest", plain
             min-max rounding.
-        dataset: Texts or batches, for "calibrated" and `target_bits`. Without it a generative
-            model writes its own. Not saved.
-        tokenizer: For the texts, as an object or a name. By default the model's own. Not saved.
+        dataset: For "calibrated" and `target_bits`: texts, conversations, token ids or batches, a
+            table of them, or a path. Without it a generative model writes its own. Not saved.
+        dataset_column: The column to read, or several to join. By default "input_ids", "text",
+            "messages", or "prompt" and "completion". Not saved.
+        tokenizer: A tokenizer or a processor, or its name. By default the model's own. Not saved.
         embeddings: A format, or a dict of the settings above, for the token embedding.
         lm_head: The same for the output head. For a tied pair, either sets both.
         modules_to_not_convert: Names or globs of further modules to leave float.
@@ -77,6 +81,7 @@ class HfQuantConfig(QuantizationConfigMixin):
     # These serve the configs in release 1's pickles, which lack the attributes.
     fused = True
     kv_cache: str | None = None
+    dataset_column: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -87,7 +92,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         compact_scales: bool | None = None,
         activations: str | None = None,
         method: str = "search",
-        dataset: str | Iterable[Any] | None = None,
+        dataset: str | os.PathLike[str] | Iterable[Any] | None = None,
+        dataset_column: str | Iterable[str] | None = None,
         tokenizer: Any = None,
         embeddings: Settings | None = None,
         lm_head: Settings | None = None,
@@ -109,7 +115,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.compact_scales = tidy(compact_scales)
         self.activations = tidy(activations)
         self.method = tidy(method)
-        self.dataset = None if dataset is None else take_items(dataset)
+        self.dataset_column = _column_names(dataset_column)
+        self.dataset = None if dataset is None else take_items(dataset, self.dataset_column)
         self.tokenizer = tokenizer
         self.embeddings = _tidy_optional("embeddings", embeddings)
         self.lm_head = _tidy_optional("lm_head", lm_head)
@@ -165,6 +172,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         methods = {each["method"] for each in (base, *variants.values())}
         if self.dataset is not None and not needs_data(methods, self.target_bits):
             raise ValueError("dataset is read only by method='calibrated' and by target_bits.")
+        if self.dataset_column and self.dataset is None:
+            raise ValueError("dataset_column names a column of dataset, so give that too.")
 
     def _top_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTINGS}
@@ -229,7 +238,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         """A separate copy. Making it checks any attribute that was set after construction."""
         attributes = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         del attributes["quant_method"]
-        data = {name: attributes.pop(name) for name in DATA}
+        data = {name: attributes.pop(name, None) for name in DATA}
         duplicate = HfQuantConfig(**copy.deepcopy(attributes), **(data if keep_data else {}))
         duplicate.manifest = self.manifest
         return duplicate
@@ -332,6 +341,16 @@ def _pairs(overrides: Any) -> Iterable[Any]:
     if overrides is not None and not is_saved_form:
         raise TypeError(f"overrides must be a dict of patterns to settings, not {overrides!r}.")
     return overrides or ()
+
+
+def _column_names(given: Any) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = tuple(given) if is_several else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"dataset_column takes a column's name or several, not {given!r:.80}.")
+    return names
 
 
 def _tidy_bits(bits: Any) -> float | None:

@@ -63,6 +63,7 @@ from .offload import (
     placement,
     replace_offloaded,
 )
+from .origin import Origin, origin_of
 from .patches import (
     ATTENTION_PATCHES,
     CACHE_PATCHES,
@@ -112,6 +113,7 @@ __all__ = [
     "KeyMapping",
     "LoadOperation",
     "LocalTensorsUnderParallelism",
+    "Origin",
     "PatchSet",
     "PostponedUpload",
     "ReadingHooks",
@@ -162,6 +164,7 @@ __all__ = [
     "nested_configs",
     "never_saved_keys",
     "offload_files",
+    "origin_of",
     "original_names",
     "own_conversions",
     "placement",

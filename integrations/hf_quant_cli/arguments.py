@@ -24,7 +24,8 @@ CHOICES = {
 }
 MODEL = "a folder, or a model's id on the Hub"
 OUT = "a new or an empty folder"
-TEXTS = 'plain text, or JSON Lines with a "text" field'
+DATA = "a text, JSON, CSV or Parquet file, or a saved data set"
+COLUMN = "to read; repeat it to join several (default: text, messages or the like)"
 ENCODING = "of the text files, such as cp1250 (default: detected)"
 
 
@@ -80,7 +81,8 @@ def _add_eval(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--original", metavar="MODEL", help="the float model (default: the one in MODEL's card)")
     _add_place(parser, "--original-", "the original")
-    add("--text", metavar="FILE", help=f"{TEXTS} (default: the original writes its own)")
+    add("--text", metavar="PATH", help=f"{DATA} (default: the original writes its own)")
+    add("--text-column", metavar="NAME", action="append", help=f"the column of --text {COLUMN}")
     add("--tokens", metavar="N", type=_at_least(2), default=4096, help="to use (default: 4096)")
     add("--window", metavar="N", type=_at_least(2), default=512, help="to a pass (default: 512)")
     add("--json", action="store_true", help="print JSON, with each layer's error")
@@ -113,7 +115,8 @@ def _add_settings(parser: ArgumentParser, title: str) -> None:
     add_choice("activations", "quantize each layer's input too")
     add_choice("method", "how the numbers are picked (default: search)")
     add("--target-bits", metavar="BITS", type=float, help="pick formats to meet this average")
-    add("--dataset", metavar="FILE", help=f"for calibrated and --target-bits: {TEXTS}")
+    add("--dataset", metavar="PATH", help=f"for calibrated and --target-bits: {DATA}")
+    add("--dataset-column", metavar="NAME", action="append", help=f"its column {COLUMN}")
     add("--tokenizer", metavar="MODEL", help="for --dataset (default: the model's)")
     _add_place(group, "--tokenizer-", "--tokenizer")
     add("--encoding", metavar="NAME", default=None, help=ENCODING)

@@ -1,6 +1,7 @@
 """How far a quantized model is from its original.
 
 A window is a 1-D tensor of tokens. Each is run alone, and every token but its first is predicted.
+A conversation with images is a `MediaWindow`, of which only the text is predicted.
 """
 
 import contextlib
@@ -14,9 +15,9 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from hf_quant import host
-from hf_quant.calibration.windows import split_into_windows
 from hf_quant.nn.sites import find_sites
 
 ROWS_AT_ONCE = 64  # A window's log-probabilities are large, and the sums make several copies.
@@ -31,39 +32,47 @@ class Comparison:
     original_perplexity: float
 
 
-def cut_windows(tokenizer: Any, texts: list[str], length: int, tokens: int) -> list[Tensor]:
-    """The first `tokens` of the texts, joined by line ends, in windows of up to `length`."""
-    start = tokenizer.bos_token_id
-    # A model whose tokenizer adds a start token may predict nonsense without one.
-    prefix = [start] if tokenizer("a").input_ids[:1] == [start] else []
-    text, characters = "\n".join(texts), 8 * tokens
-    # A file may be far longer than is needed, so only its start is tokenized. The spare tokens are
-    # there because the cut may have split a word.
-    while True:
-        ids = tokenizer(text[:characters], add_special_tokens=False, verbose=False).input_ids
-        if characters >= len(text) or len(ids) > tokens + 64:
-            break
-        characters *= 2
-    windows = split_into_windows(ids[:tokens], length, before=prefix)
-    return [torch.tensor(window) for window in windows if len(window) > 1]
+@dataclass(frozen=True)
+class MediaWindow:
+    inputs: dict[str, Any]  # What a processor has made of one conversation.
+    is_text: Tensor  # For each token, whether it is not the placeholder of an image.
+
+
+Window = Tensor | MediaWindow
+
+
+def text_tokens(window: Window) -> Tensor:
+    return window if isinstance(window, Tensor) else window.inputs["input_ids"][0, window.is_text]
+
+
+def _predicted(window: Window) -> tuple[Tensor, Tensor | slice]:
+    """The tokens that are predicted, and which of all but the last position predict them."""
+    if isinstance(window, Tensor):
+        return window[1:].cpu(), slice(None)
+    return window.inputs["input_ids"][0, 1:][window.is_text[1:]], window.is_text[1:]
 
 
 @torch.no_grad()
-def _logits(model: nn.Module, window: Tensor) -> Tensor:
-    tokens = window[None].to(host.execution_device(model))
-    return model(input_ids=tokens, use_cache=False).logits[0]
+def _logits(model: Any, window: Window) -> Tensor:
+    def place(tensor: Tensor) -> Tensor:
+        dtype = model.dtype if tensor.is_floating_point() else None
+        return tensor.to(host.execution_device(model), dtype)
+
+    inputs = {"input_ids": window[None]} if isinstance(window, Tensor) else window.inputs
+    return model(**tree_map_only(Tensor, place, inputs), use_cache=False).logits[0]
 
 
-def log_probabilities(model: nn.Module, window: Tensor) -> Tensor:
-    """Float32 [tokens - 1, vocabulary], on the CPU."""
-    return _logits(model, window)[:-1].log_softmax(-1, dtype=torch.float32).cpu()
+def log_probabilities(model: nn.Module, window: Window) -> Tensor:
+    """Float32 [predicted tokens, vocabulary], on the CPU."""
+    logits = _logits(model, window)[:-1][_predicted(window)[1]]
+    return logits.log_softmax(-1, dtype=torch.float32).cpu()
 
 
 def compare(
-    original: nn.Module | Iterable[Tensor], model: nn.Module, windows: Iterable[Tensor]
+    original: nn.Module | Iterable[Tensor], model: nn.Module, windows: Iterable[Window]
 ) -> Comparison:
     """`original` is a model, or its `log_probabilities` for each window, which can be reused."""
-    pairs: Iterator[tuple[Tensor, Tensor]] = (
+    pairs: Iterator[tuple[Window, Tensor]] = (
         ((window, log_probabilities(original, window)) for window in windows)
         if isinstance(original, nn.Module)
         else zip(windows, original, strict=True)
@@ -76,7 +85,8 @@ def compare(
                 f"The original's predictions have shape {tuple(expected.shape)} and the model's "
                 f"{tuple(actual.shape)}, so they are not of one model and one text."
             )
-        pieces = (each.split(ROWS_AT_ONCE) for each in (expected, actual, window[1:, None].cpu()))
+        targets = _predicted(window)[0][:, None]
+        pieces = (each.split(ROWS_AT_ONCE) for each in (expected, actual, targets))
         for piece in zip(*pieces, strict=True):
             sums += per_token(*piece).sum(1, dtype=torch.float64)
         count += len(actual)
@@ -96,7 +106,7 @@ def per_token(expected: Tensor, actual: Tensor, targets: Tensor) -> Tensor:
 
 
 def layer_errors(
-    original: nn.Module, model: nn.Module, windows: Iterable[Tensor]
+    original: nn.Module, model: nn.Module, windows: Iterable[Window]
 ) -> dict[str, float]:
     """The relative error of each quantized module's output, in the order in which they run.
 

@@ -11,12 +11,13 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedModel
 
-from hf_quant.calibration.tokenizing import load_tokenizer
+from hf_quant.calibration.tokenizing import Tokenizers, load_tokenizer
 from hf_quant.checkpoint.card import auto_class_for_own_code
 from hf_quant.checkpoint.files import CONFIG, read_json_object
 from hf_quant.checkpoint.meta_model import meta_model
 from hf_quant.checkpoint.model_ref import ModelRef
 from hf_quant.config import QUANT_METHOD, HfQuantConfig
+from hf_quant.host import Origin
 
 from .settings import quantizing_flags
 
@@ -139,23 +140,25 @@ class NamedModel:
     def tokenizer(self) -> Any:
         return load_tokenizer(self.ref.name, **self._options)
 
+    @property
+    def origins(self) -> list[Origin]:
+        """The places in which to look for the model's tokenizer."""
+        return Origin(self.ref.name, self._options).and_its_top()
+
     def add_tokenizer(self, config: HfQuantConfig) -> None:
         """Give `config` the tokenizer for its dataset: that of --tokenizer, or the model's own.
 
-        Calibration would otherwise look for it only after the load, and at the newest commit.
+        Calibration would otherwise look for it only after the weights are downloaded.
         """
-        arguments = self.arguments
         if config.dataset is None:
             return
+        arguments, origins = self.arguments, self.origins
+        advice = "--dataset needs a tokenizer; give --tokenizer."
         if "tokenizer" in arguments:
-            config.tokenizer = load_tokenizer(
-                arguments.tokenizer,
-                revision=arguments.tokenizer_revision,
-                subfolder=arguments.tokenizer_subfolder or "",
-                trust_remote_code=arguments.trust_remote_code,
-            )
-            return
-        try:
-            config.tokenizer = self.tokenizer()
-        except ValueError as error:
-            raise ValueError(f"--dataset needs a tokenizer; give --tokenizer. {error}") from error
+            options = {
+                "revision": arguments.tokenizer_revision,
+                "subfolder": arguments.tokenizer_subfolder or "",
+                "trust_remote_code": arguments.trust_remote_code,
+            }
+            origins, advice = [Origin(arguments.tokenizer, options)], "Cannot use --tokenizer."
+        config.tokenizer = Tokenizers(self.meta_model(), origins, advice).needed_by(config.dataset)

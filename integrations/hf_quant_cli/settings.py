@@ -1,11 +1,10 @@
 """From flags to an `HfQuantConfig`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from hf_quant.config import ARGUMENTS, LOAD_ONLY, HfQuantConfig
-from hf_quant.config.dataset import take_items
-
-from .texts import read_texts
+from hf_quant.data import take_items
 
 
 def read_config(arguments: Namespace) -> HfQuantConfig:
@@ -13,8 +12,12 @@ def read_config(arguments: Namespace) -> HfQuantConfig:
     if "tokenizer" not in given and (arguments.tokenizer_revision or arguments.tokenizer_subfolder):
         raise ValueError("--tokenizer-revision and --tokenizer-subfolder are for --tokenizer.")
     if "dataset" in given:
-        # The lines are joined into one text, as each alone would be too short a window.
-        given["dataset"] = "\n".join(take_items(read_texts(given["dataset"], arguments.encoding)))
+        columns = tuple(given.get("dataset_column", ()))
+        given["dataset"] = take_items(
+            Path(given["dataset"]), columns, option="--dataset-column", encoding=arguments.encoding
+        )
+    elif "dataset_column" in given:
+        raise ValueError("--dataset-column is for --dataset.")
     return HfQuantConfig(**given)
 
 

@@ -15,11 +15,12 @@ from hf_quant.calibration import sampled_text
 from hf_quant.config import ARGUMENTS
 from hf_quant.config.recipe import FP6_LLM, METHODS
 from hf_quant.config.settings import KV_CACHES
+from hf_quant.data import Reader
 from hf_quant_cli.arguments import CHOICES
 from hf_quant_cli.commands import eval as eval_command
-from hf_quant_cli.evaluation import compare, cut_windows
+from hf_quant_cli.evaluation import compare
 from hf_quant_cli.plot import by_kind
-from hf_quant_cli.texts import read_texts
+from hf_quant_cli.text_windows import cut_windows
 from hf_quant_kernels.choose import backend_names
 from hf_quant_kernels.formats.table import ACTIVATIONS, FAMILIES
 from hf_quant_kernels.native import advice, bindings
@@ -61,7 +62,7 @@ def test_eval_on_a_text(cli, llama, int4, text):
     flags = ["--text", text, "--tokens", 150, "--window", 64]
     result = json.loads(cli("eval", int4, "--original", llama, "--json", *flags).out)
     original, model = load(llama), load(int4)
-    windows = cut_windows(word_tokenizer(), read_texts(text), 64, 150)
+    windows = cut_windows(word_tokenizer(), Reader(text), 64, 150)
     expected = asdict(compare(original, model, windows))
     assert expected["tokens"] == 147 and expected["kl"] > 0
     assert expected.pop("perplexity") == result["quantized"]["perplexity"]

@@ -4,7 +4,8 @@ import pytest
 import torch
 from tokenizers import processors
 
-from hf_quant_cli.evaluation import compare, cut_windows, layer_errors, log_probabilities
+from hf_quant_cli.evaluation import compare, layer_errors, log_probabilities
+from hf_quant_cli.text_windows import cut_windows
 from support.tiny import TOKENS, logits, packed_entries, quantized, tiny_model
 from support.words import word_tokenizer
 

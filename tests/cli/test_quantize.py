@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import hf_quant
 from hf_quant import HfQuantConfig
+from hf_quant.data import Reader
 from hf_quant_cli.commands import quantize
 from hf_quant_cli.spill import SMALLEST_BYTES
-from hf_quant_cli.texts import read_texts
 from support.tiny import load, packed_entries, saved, tiny_model
 from support.words import word_tokenizer
 
@@ -164,7 +164,7 @@ def test_calibration_and_its_budget(cli, llama, text, tmp_path):
     plan = cli("quantize", llama, "out", "--dry-run", "--overrides", "v_proj=int6", *flags).out
     assert "to be chosen" in plan and "int6" in plan and "at 4.00 bits each" in plan
     cli("quantize", llama, "out", *flags)
-    config = HfQuantConfig(method="calibrated", target_bits=4, dataset="\n".join(read_texts(text)))
+    config = HfQuantConfig(method="calibrated", target_bits=4, dataset="\n".join(Reader(text)))
     assert contents(tmp_path / "out") == contents(saved(load(llama, config), tmp_path / "expected"))
 
 

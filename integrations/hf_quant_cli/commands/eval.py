@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,35 +15,40 @@ from transformers.utils.logging import tqdm
 
 from hf_quant import host
 from hf_quant.calibration import sampled_text
+from hf_quant.calibration.tokenizing import Tokenizers
 from hf_quant.calibration.windows import split_into_windows
 from hf_quant.checkpoint.model_ref import ModelRef
+from hf_quant.data import Reader
 from hf_quant.reporting import report
 
 from .. import plot
 from ..cache_evaluation import compare_caches
 from ..card import original_in_card
-from ..evaluation import compare, cut_windows, layer_errors
+from ..evaluation import Window, compare, layer_errors, text_tokens
 from ..named_model import NamedModel
 from ..settings import read_config
-from ..texts import read_texts
+from ..text_windows import read_windows
 from ..weights_check import check_weights
 
 # With calibration's seed, a calibrated model would be judged on the text that it has seen.
 SEED = 1
 LAYER_WINDOWS = 2
+SPLITS = ("validation", "test", "train")  # Calibration reads "train", so that comes last.
 PROMPT_TOKENS, NEW_TOKENS, TURNS = 128, 32, 3
 
 
 def run(arguments: Namespace) -> None:
     if arguments.plot:
         plot.check(arguments.plot)
+    if arguments.text_column and not arguments.text:
+        raise ValueError("--text-column is for --text.")
     config = read_config(arguments)
     named = NamedModel.of(arguments)
     named.refuse_quantizing_twice()
     if not sampled_text.can_write(named.meta_model()):
         raise ValueError(f"eval needs a causal language model, and {named.name} is not one.")
     named_original = _find_original(named, arguments)
-    windows = _read_windows(named, arguments) if arguments.text else None
+    windows = _read_windows(named, named_original, arguments) if arguments.text else None
     named.add_tokenizer(config)
     for each in dict.fromkeys([named, named_original]):
         check_weights(each, download=True)
@@ -61,7 +67,7 @@ def run(arguments: Namespace) -> None:
             (named_original, named),
             (original, model),
             perplexities,
-            _speeds([original, model], windows[0]),
+            _speeds([original, model], text_tokens(windows[0])),
             strict=True,
         )
     ]
@@ -75,7 +81,7 @@ def run(arguments: Namespace) -> None:
         "layer_errors": layer_errors(original, model, windows[:LAYER_WINDOWS]),
     }
     if cache_results:
-        progress = tqdm(windows, desc="Comparing caches")
+        progress = tqdm([text_tokens(each) for each in windows], desc="Comparing caches")
         measured = compare_caches(model, cache_results["format"], progress)
         results["kv_cache"] = cache_results | asdict(measured)
     print(json.dumps(_finite(results), indent=2) if arguments.json else _table(results))
@@ -107,16 +113,17 @@ def _find_original(model: NamedModel, arguments: Namespace) -> NamedModel:
     return original
 
 
-def _read_windows(model: NamedModel, arguments: Namespace) -> list[Tensor]:
+def _read_windows(model: NamedModel, original: NamedModel, arguments: Namespace) -> list[Window]:
+    columns = arguments.text_column or ()
+    reader = Reader(Path(arguments.text), columns, "--text-column", arguments.encoding, SPLITS)
+    # A model that `save_pretrained` alone has written has no tokenizer, but its original has.
+    origins = [origin for each in dict.fromkeys([model, original]) for origin in each.origins]
+    tokenizers = Tokenizers(model.meta_model(), origins, "--text needs a tokenizer.")
     length = min(arguments.window, model.positions or arguments.window)
-    texts = read_texts(arguments.text, arguments.encoding)
-    windows = cut_windows(model.tokenizer(), texts, length, arguments.tokens)
-    if not windows:
-        raise ValueError(f"{arguments.text} is too short: it needs at least two tokens.")
-    return windows
+    return read_windows(reader, tokenizers, length, arguments.tokens)
 
 
-def _write_windows(original: Any, arguments: Namespace) -> list[Tensor]:
+def _write_windows(original: Any, arguments: Namespace) -> list[Window]:
     enough = sampled_text.LENGTH * math.ceil(arguments.tokens / sampled_text.LENGTH)
     with tqdm(total=enough, desc="Writing text", unit="token") as progress:
         sequences = sampled_text.write(original, enough, progress, SEED)

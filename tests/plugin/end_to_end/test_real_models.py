@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 import hf_quant
 from hf_quant import HfQuantConfig
 from hf_quant_cli import evaluation
+from hf_quant_cli.text_windows import cut_windows
 from support.processes import run, run_python
 from support.tiny import load, logits, packed_entries, saved
 
@@ -66,7 +67,7 @@ def test_the_default_keeps_the_accuracy_that_the_readme_gives():
     """
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = " ".join((ROOT / "LICENSE").read_text().split())
-    windows = evaluation.cut_windows(AutoTokenizer.from_pretrained(name), [text], 512, 2048)
+    windows = cut_windows(AutoTokenizer.from_pretrained(name), [text], 512, 2048)
     model = load(name, HfQuantConfig(backend="native"), dtype=torch.bfloat16).to(torch.float32)
     assert {entry.backend for entry in packed_entries(model).values()} == {"native"}
     result = evaluation.compare(load(name, dtype=torch.float32), model, windows)

@@ -1,8 +1,9 @@
+import gzip
 import json
 
 import pytest
 
-from hf_quant_cli.texts import read_texts
+from hf_quant.data import Reader, take_items
 
 TEXTS = ["Un café, s\u2019il vous plaît, et de quoi écrire.", "    indented = 1", '{not} "JSON"']
 PLAIN = "\n".join(TEXTS) + "\n"
@@ -13,7 +14,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 def read(tmp_path, data, name="texts.txt"):
     (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return read_texts(tmp_path / name)
+    return list(Reader(tmp_path / name))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -29,6 +30,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("a.txt", PLAIN + "\x1a"),
         ("a.txt", "".join(f"\ufeff{text}\n" for text in TEXTS)),
         ("a.txt", LINES),
+        ("a.json.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.jsonl", LINES.replace("}\n", "},\n")),
         ("A.JSON", json.dumps(RECORDS, indent=2)),
         ("a.json", json.dumps(TEXTS)),
@@ -41,7 +43,8 @@ def test_other_forms(tmp_path, name, content):
 
 
 def test_a_record_keeps_its_own_lines(tmp_path):
-    assert read(tmp_path, '{"text": "a\\r\\nb\u2028c"}', "a.jsonl") == ["a\nb\u2028c"]
+    read(tmp_path, '{"text": "a\\r\\nb\u2028c"}\n"d"', "a.jsonl")
+    assert take_items(tmp_path / "a.jsonl") == ["a\nb\u2028c\nd"]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +62,12 @@ def test_western_text_in_windows_1252(tmp_path, text):
 
 
 def test_another_code_page_is_read_only_when_it_is_named(tmp_path):
-    with pytest.raises(ValueError, match="give --encoding"):
+    with pytest.raises(ValueError, match="its --encoding"):
         read(tmp_path, POLISH.encode("cp1250"))
-    assert read_texts(tmp_path / "texts.txt", "cp1250") == [POLISH]
+    assert list(Reader(tmp_path / "texts.txt", encoding="cp1250")) == [POLISH]
     for encoding in ("utf-8", "no-such-encoding"):
         with pytest.raises(ValueError, match=f"texts.txt as {encoding}"):
-            read_texts(tmp_path / "texts.txt", encoding)
+            Reader(tmp_path / "texts.txt", encoding=encoding)
 
 
 def test_a_quoted_charset_is_not_believed(tmp_path):
@@ -88,13 +91,18 @@ def test_half_of_an_emoji_is_replaced(tmp_path):
         ("a.txt", "Вчера я пошёл в магазин.".encode("cp1251"), "not text in UTF-8"),
         ("a.txt", PLAIN.encode() + b"\xe9", "not text in UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0", "not a text file"),
-        ("a.csv", "id,text\n1,a\n", "is a table"),
+        ("a.xlsx", b"PK\x03\x04\0\0", "Save it as CSV"),
+        ("a.txt.gz", b"plain", "a.txt.gz as gzip"),
         ("a.jsonl", LINES + '{"text": "cut', "not JSON at line 4"),
-        ("a.jsonl", LINES + '{"content": "a"}', "no \"text\" string at line 4: {'content'"),
-        ("a.txt", '{"content": "a"}\n{"content": "b"}', 'no "text" string at line 1'),
-        ("a.jsonl", '{"text": 3}', 'no "text" string at line 1'),
+        ("a.jsonl", "[" * 100_000, "nested too deeply at line 1"),
+        ("a.jsonl", LINES + '{"content": "a"}', "line 4 has no column .* only 'content'"),
+        ("a.txt", '{"q": "a", "a": "b"}\n{"q": "c"}', "line 1 has no column .* only 'q', 'a'"),
+        ("a.jsonl", '{"text": 3}', "line 1 has no text.* in its column 'text', but 3"),
+        ("a.jsonl", '"a"\n3.5', "line 2 has no text"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_refusals(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
     with pytest.raises(ValueError, match=message):
-        read(tmp_path, data, name)
+        take_items(tmp_path / name)

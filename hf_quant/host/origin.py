@@ -1,0 +1,40 @@
+"""Where a model came from, so that its tokenizer can be read from the same place."""
+
+import inspect
+from typing import Any, NamedTuple
+
+from torch import nn
+
+DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+class Origin(NamedTuple):
+    name: str  # A folder or a Hub id.
+    options: dict[str, Any]  # With these, any class's `from_pretrained` reads the same files.
+
+    def and_its_top(self) -> list["Origin"]:
+        """A repository with a model in each subfolder often has one tokenizer, at its top."""
+        top = Origin(self.name, self.options | {"subfolder": ""})
+        return [self, top] if self.options.get("subfolder") else [self]
+
+
+def origin_of(model: nn.Module) -> Origin | None:
+    """While `from_pretrained` loads the model, this is exact. Afterwards, only its name is left,
+    and in some releases its commit."""
+    name = getattr(model, "name_or_path", None)
+    if not name or name == "None":  # That is the name of a model that came from a state dict.
+        return None
+    commit = getattr(getattr(model, "config", None), "_commit_hash", None)
+    options = _loading_options(model) | ({"revision": commit} if commit else {})
+    return Origin(name, {key: value for key, value in options.items() if value})
+
+
+def _loading_options(model: nn.Module) -> dict[str, Any]:
+    """Transformers shows a quantizer none of these, so they are read from the loader's frame."""
+    frame = inspect.currentframe()
+    while frame := frame.f_back if frame else None:
+        if frame.f_code.co_name == "from_pretrained" and frame.f_locals.get("model") is model:
+            given = frame.f_locals.get("download_kwargs", {})
+            options = {name: given.get(name) for name in DOWNLOAD_OPTIONS}
+            return options | {"trust_remote_code": frame.f_locals.get("trust_remote_code")}
+    return {}

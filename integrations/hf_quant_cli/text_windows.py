@@ -1,0 +1,119 @@
+"""From the data of `eval --text` to the windows on which two models are compared."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant.calibration.chats import Chats
+from hf_quant.calibration.examples import require_known_ids
+from hf_quant.calibration.tokenizing import Tokenizers
+from hf_quant.calibration.windows import split_into_windows
+from hf_quant.data import Completion, Conversation, Reader, token_ids
+
+from .evaluation import MediaWindow, Window
+
+SPARE_TOKENS = 64  # A text is tokenized this far past what is needed, as a cut may split a word.
+
+# The special tokens that start each of a passage's windows, and the passage's own tokens.
+Passage = tuple[list[int], list[int]]
+
+
+def read_windows(reader: Reader, tokenizers: Tokenizers, length: int, tokens: int) -> list[Window]:
+    """The data's first `tokens`, in windows of up to `length`.
+
+    Plain texts are joined by line ends. Any other row starts a window of its own.
+    """
+    windows: list[Window] = []
+    left, is_cut = tokens, False
+    for passage in _passages(reader, tokenizers, tokens):
+        if is_cut := left <= 0:
+            break
+        if isinstance(passage, MediaWindow):
+            windows.append(passage)
+            left -= int(passage.is_text.sum())
+            continue
+        start, ids = passage
+        require_known_ids(tokenizers.model, torch.tensor(ids[:left]), reader.name)
+        windows += _cut(ids[:left], length, start)
+        left -= len(ids)
+        if is_cut := left < 0:
+            break
+    if not windows:
+        raise ValueError(f"{reader.name} is too short: it needs at least two tokens.")
+    reader.warn_of_ignored_columns()
+    if is_cut:
+        note = f"only the first {tokens:,} tokens of {reader.name} are used. --tokens takes more."
+        warnings.warn(f"hf_quant: {note}", stacklevel=1)
+    return windows
+
+
+def cut_windows(tokenizer: Any, texts: Iterable[str], length: int, tokens: int) -> list[Tensor]:
+    """The first `tokens` of the texts, joined by line ends, in windows of up to `length`."""
+    start, ids = _joined(tokenizer, texts, tokens)
+    return _cut(ids[:tokens], length, start)
+
+
+def _cut(ids: list[int], length: int, start: list[int]) -> list[Tensor]:
+    windows = split_into_windows(ids, length, before=start)
+    return [torch.tensor(window) for window in windows if len(window) > 1]
+
+
+def _passages(
+    reader: Reader, tokenizers: Tokenizers, tokens: int
+) -> Iterator[Passage | MediaWindow]:
+    chats = Chats(tokenizers)
+    for is_plain, items in itertools.groupby(reader, lambda item: isinstance(item, str)):
+        if is_plain:
+            yield _joined(tokenizers.tokenizer, items, tokens)
+            continue
+        for item in items:
+            if isinstance(item, Completion):
+                yield _joined(tokenizers.tokenizer, [item.prompt + item.answer], tokens)
+            elif not isinstance(item, Conversation):
+                yield from (([], ids) for ids in _rows_of_ids(item, reader))
+            elif chats.needs_processor(item):
+                yield _media_window(chats.inputs(item), tokenizers.model.config)
+            else:
+                yield chats.ids(item)
+
+
+def _joined(tokenizer: Any, texts: Iterable[str], tokens: int) -> Passage:
+    """More than `tokens` of the texts, if they have more. A file may be far longer than is needed,
+    so only its start is read and tokenized."""
+    first = tokenizer.bos_token_id
+    # A model whose tokenizer adds a start token may predict nonsense without one.
+    start = [first] if tokenizer("a").input_ids[:1] == [first] else []
+    unread, pieces, size, characters = iter(texts), [], -1, 8 * tokens
+    while True:
+        while size <= characters and (piece := next(unread, None)) is not None:
+            pieces.append(piece.replace("\r\n", "\n"))
+            size += 1 + len(pieces[-1])
+        text = "\n".join(pieces)[:characters]
+        ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        if size <= characters or len(ids) > tokens + SPARE_TOKENS:
+            return start, ids
+        characters *= 2
+
+
+def _rows_of_ids(item: Any, reader: Reader) -> Iterator[list[int]]:
+    ids = token_ids(item)
+    if ids is None:
+        raise ValueError(f"{reader.name} holds no text, conversation or token ids: {item!r:.80}")
+    inputs = item if isinstance(item, Mapping) else {}
+    reader.ignore(name for name in inputs if name not in ("input_ids", "attention_mask"))
+    mask = inputs.get("attention_mask")
+    if not (isinstance(mask, Tensor) and mask.shape == ids.shape):
+        mask = torch.ones_like(ids)
+    for row, real in zip(torch.atleast_2d(ids), torch.atleast_2d(mask), strict=True):
+        yield row[real.bool()].tolist()
+
+
+def _media_window(inputs: dict[str, Any], config: Any) -> MediaWindow:
+    kinds = ("image", "video", "audio")
+    marks = (getattr(config, f"{kind}_token_id", None) for kind in kinds)
+    known = torch.tensor([each for each in marks if each is not None], dtype=torch.int64)
+    return MediaWindow(inputs, ~torch.isin(inputs["input_ids"][0], known))

@@ -1,0 +1,88 @@
+"""`--dataset` and `--text` on conversations, token ids and tables."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from hf_quant import HfQuantConfig
+from hf_quant_cli.commands import eval as eval_command
+from support.chats import IMAGE_TOKEN, TEMPLATE, chat, picture, random_ids, save_vlm, spelt
+from support.tiny import load, same_tensors, saved
+from support.words import word_tokenizer
+
+IDS = random_ids(12, 24)
+CHAT_IDS = [[1, *row[:4], 3, 2, *row[4:], 3] for row in IDS]
+ROWS = [
+    {"id": index, "messages": chat(spelt(row[:4]), spelt(row[4:])), "t": row, "s": spelt(row)}
+    for index, row in enumerate(IDS)
+]
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.fixture
+def chatty(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "chatty")
+    word_tokenizer(chat_template=TEMPLATE).save_pretrained(folder)
+    write_rows(tmp_path / "rows.jsonl", ROWS)
+    return folder
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """The windows that `eval` compares. It neither times the models nor looks at their layers."""
+    seen = []
+    speeds = {"prefill_tokens_per_second": 1, "decode_tokens_per_second": 1}
+    compare = eval_command.compare
+    monkeypatch.setattr(eval_command, "_speeds", lambda *_: [speeds, speeds])
+    monkeypatch.setattr(
+        eval_command, "compare", lambda a, b, each: seen.extend(each) or compare(a, b, seen)
+    )
+    return seen
+
+
+def test_quantize_on_conversations(cli, chatty):
+    flags = ["--overrides", "o_proj=method=calibrated", "--dataset", "rows.jsonl"]
+    said = cli("quantize", chatty, "out", *flags).err
+    assert "'messages', and 'id', 't', 's' are ignored. --dataset-column names" in said
+    config = HfQuantConfig(overrides={"o_proj": {"method": "calibrated"}}, dataset=CHAT_IDS)
+    assert same_tensors(load("out").state_dict(), load(chatty, config).state_dict())
+    said = cli("quantize", chatty, "no", *flags, "--dataset-column", "body", status=1).err
+    assert "rows.jsonl at line 1 has no column 'body', only 'id', 'messages', 't', 's'" in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "note"),
+    [
+        ([], CHAT_IDS, "'id', 't', 's' are ignored. --text-column"),
+        (["--text-column", "t", "--tokens", 288], IDS, None),
+        (["--text-column", "t", "--tokens", 30], [IDS[0], IDS[1][:6]], "only the first 30 tokens"),
+        (["--text-column", "s", "--tokens", 30], [IDS[0] + IDS[1][:6]], "only the first 30 tokens"),
+    ],
+)
+def test_eval_with_the_originals_tokenizer(cli, chatty, tmp_path, windows, flags, expected, note):
+    saved(load(chatty, "int8"), tmp_path / "bare")
+    said = cli("eval", "bare", "--original", chatty, "--text", "rows.jsonl", *flags).err
+    assert [each.tolist() for each in windows] == expected
+    assert note in said if note else "warning" not in said
+
+
+def test_eval_on_images_predicts_only_the_text(cli, tmp_path):
+    folder = save_vlm(tmp_path / "vlm")
+    picture(1).save(tmp_path / "one.png")
+    write_rows(tmp_path / "rows.jsonl", [{"messages": ROWS[0]["messages"], "image": "one.png"}])
+    result = json.loads(cli("eval", folder, "--text", "rows.jsonl", "--json").out)
+    text = spelt(CHAT_IDS[0]).replace("w1 ", "w1 <image> ", 1)
+    inputs = AutoProcessor.from_pretrained(folder)(picture(1), text, return_tensors="pt")
+    labels = inputs.input_ids.masked_fill(inputs.input_ids == IMAGE_TOKEN, -100)
+    with torch.no_grad():
+        loss = load(folder, auto=AutoModelForImageTextToText)(**inputs, labels=labels).loss
+    assert result["tokens"] == len(CHAT_IDS[0]) - 1
+    assert result["original"]["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
+    assert any("vision_tower" in name for name in result["layer_errors"])
