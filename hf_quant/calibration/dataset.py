@@ -37,8 +37,8 @@ def read_dataset(model: nn.Module, dataset: list[Any], tokenizer: Any) -> list[B
     batches += batch_rows(rows)
     _require_enough_text(batches, dataset)
     if examples.ignored:
-        name = type(model).__name__
-        warn(f"dataset's {listed(examples.ignored)} is ignored, as {name} has no such input.")
+        name, columns = type(model).__name__, listed(examples.ignored)
+        warn(f"dataset has columns that are no inputs of {name}, and are ignored: {columns}.")
     if is_cut:
         warn(f"calibration reads only the first {read} of dataset. Shuffle it if it is in order.")
     return batches

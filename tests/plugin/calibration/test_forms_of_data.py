@@ -129,7 +129,7 @@ def test_a_column_beside_the_ids_is_named_and_kept_from_the_model(model):
     rows = [
         {"input_ids": ids, "messages": one, "id": 7} for ids, one in zip(IDS, CHATS, strict=True)
     ]
-    with pytest.warns(UserWarning, match="'messages', 'id' is ignored, as LlamaForCausalLM"):
+    with pytest.warns(UserWarning, match="are ignored: 'messages', 'id'"):
         batches = batches_of(model, rows)
     assert rows_of(batches) == sorted(IDS)
     assert rows_of(batches_of(model, rows, columns=("messages",))) == sorted(CHAT_IDS)
