@@ -32,10 +32,17 @@ class Handover(NamedTuple):
 @functools.cache
 def on_this_machine(isa: str, dtype: torch.dtype) -> Handover | None:
     """What this build hands over on this machine, for a model of this dtype."""
+    if not _pytorch_multiplies_bfloat16():
+        dtype = torch.float32
     has = {**torch.cpu.get_capabilities(), "amd": bindings.processor_has(("amd",))}
     # PyTorch lists AMX even where the operating system does not allow its use.
     has["amx_bf16"] = dtype is torch.bfloat16 and bindings.processor_has(("amx-bf16",))
     return rule(isa, dtype, has, sys.platform)
+
+
+def _pytorch_multiplies_bfloat16() -> bool:
+    """PyTorch's quick bfloat16 product is oneDNN's, which a build may lack and a user may limit."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def rule(isa: str, dtype: torch.dtype, has: Mapping[str, Any], system: str) -> Handover | None:
@@ -47,6 +54,9 @@ def rule(isa: str, dtype: torch.dtype, has: Mapping[str, Any], system: str) -> H
         return Handover(dtype, 128)
     if is_bfloat16 and has.get("amx_bf16") and isa != "amx":
         return Handover(dtype, 64)
+    # Intel's processors run the bfloat16 instructions no faster than the float32 ones.
+    if is_bfloat16 and has.get("avx512_bf16") and has["amd"] and isa != "avx512_bf16":
+        return Handover(dtype, 128 if isa.startswith("avx512") else 64)
     if isa == "baseline" and has.get("avx2"):
         return Handover(torch.float32, 64)
     # PyTorch's float32 product gains from AVX-512 on Intel's processors alone.

@@ -35,7 +35,9 @@ ARM = {"amd": False, "neon": True}
         ("amx", WITH_AMX, "linux", (None, None)),
         ("baseline", {"amd": False}, "linux", (None, None)),
         ("neon_dot", ARM, "linux", (None, None)),
-        ("avx2", ZEN_4, "linux", (None, None)),
+        ("avx512", {**SKYLAKE, "avx512_bf16": True}, "linux", (None, None)),
+        ("avx2", ZEN_4, "linux", (None, BFLOAT16)),
+        ("avx512", ZEN_4, "linux", (None, BFLOAT16)),
         ("baseline", ZEN_3, "linux", (FLOAT32, FLOAT32)),
         ("avx2", SKYLAKE, "linux", (FLOAT32, FLOAT32)),
         ("avx512", WITH_AMX, "linux", (None, BFLOAT16)),
@@ -54,6 +56,13 @@ def test_only_a_build_that_lacks_the_processors_instructions_hands_over(isa, has
 @pytest.mark.skipif("avx2" not in BUILDS, reason="needs a processor with AVX2")
 def test_the_rule_sees_this_processors_features():
     assert on_this_machine("baseline", FLOAT32).dtype is FLOAT32
+
+
+def test_bfloat16_is_not_handed_to_a_pytorch_without_onednn(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**ARM, "bf16": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(handover.sys, "platform", "linux")
+    assert on_this_machine.__wrapped__("neon_dot", BFLOAT16) is None
 
 
 @pytest.fixture
