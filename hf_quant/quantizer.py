@@ -20,6 +20,7 @@ from .host.entry_points import activate_integrations
 from .loading.base import Load
 from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
+from .nn import resizing  # noqa: F401 (it registers its wrappers)
 from .nn.module import PackedModule
 from .nn.restore import dequantize_model
 from .nn.ties import link_tied_slots

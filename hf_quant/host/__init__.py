@@ -89,6 +89,7 @@ from .saving import (
     saves_only_adapter,
     set_quantizer,
     state_key,
+    unwrapped_name,
     wait_for_saving_rank,
 )
 from .tensors import CONTENT_TABLES, call_as_plain_tensors, submodule_table, tensor_table
@@ -190,6 +191,7 @@ __all__ = [
     "takes_argument",
     "tensor_table",
     "unsupported_parallelism",
+    "unwrapped_name",
     "user_conversions",
     "uses_attention_interface",
     "uses_experts_interface",

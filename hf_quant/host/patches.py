@@ -142,6 +142,10 @@ MODEL_PATCHES = PatchSet(
             "`load_state_dict` must accept the markers in a saved file, also on the parent of a "
             "quantized part, where no hook can be registered."
         ),
+        "transformers:PreTrainedModel._get_resized_embeddings": (
+            "`resize_token_embeddings` writes to the embedding, so a packed one must become float."
+        ),
+        "transformers:PreTrainedModel._get_resized_lm_head": "The same holds for the output head.",
     },
 )
 
@@ -227,12 +231,44 @@ PEFT_PATCHES = PatchSet(
             "PEFT's wrapper for a parameter would make a float copy of all the experts at each "
             "step."
         ),
+        "peft:PeftModel._setup_prompt_encoder": (
+            "Prompt learning finds the token embedding in `named_parameters` too."
+        ),
+        "peft.utils.save_and_load:_find_mismatched_keys": (
+            "An adapter may carry a float copy of a packed weight, such as an embedding with "
+            "trained rows, which would be dropped."
+        ),
+        "transformers:PreTrainedModel._load_pretrained_model": (
+            "Transformers' own `load_adapter` would drop that copy too."
+        ),
+        "peft:GloraModel._create_and_replace": "GLoRA takes only plain float layers.",
+        "peft:LNTuningModel._create_and_replace": (
+            "It trains a copy of each layer that it targets."
+        ),
+        "peft:PacaModel._create_and_replace": "PaCA writes to the weight at each step.",
+        "peft:ShadowModel._init_shadow_backbone": (
+            "It takes the first parameter's dtype for the model's, and a packed embedding's is an "
+            "integer."
+        ),
+    },
+)
+
+SENTENCE_PATCHES = PatchSet(
+    "When there is a quantized model and sentence-transformers has been imported",
+    {
+        "sentence_transformers.base.modules:Module.parameters": (
+            "Later stages are cast to the dtype of the first one's first parameter, and a packed "
+            "embedding's is an integer."
+        ),
+        "sentence_transformers.base.model:BaseModel.parameters": (
+            "The model's `dtype` is that of its first parameter too."
+        ),
     },
 )
 
 PATCH_SETS = (
     *(CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, FORWARD_PATCH),
-    *(CACHE_PATCHES, INPUTS_PATCH, PEFT_PATCHES),
+    *(CACHE_PATCHES, INPUTS_PATCH, PEFT_PATCHES, SENTENCE_PATCHES),
 )
 
 # These lasting changes are made on single objects that the user has handed to hf_quant.

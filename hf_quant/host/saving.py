@@ -29,6 +29,7 @@ _MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "hqq_quantized"
 # of a state dict. Those of `torch.compile` and PEFT do not, so no load would find their weights.
 _HIDDEN_WRAPPER = "_checkpoint_wrapped_module"
 _VISIBLE_WRAPPERS = ("_orig_mod", "base_layer")
+_ADAPTER_WRAPPERS = ("base_layer", "original_module", "token_adapter")
 
 
 def quantizer_of(module: nn.Module) -> Any:
@@ -115,6 +116,11 @@ def save_arguments(save: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[
 def state_key(name: str) -> str:
     """The key in a state dict of the parameter at this path."""
     return name.replace(f"{_HIDDEN_WRAPPER}.", "")
+
+
+def unwrapped_name(name: str) -> str:
+    """The name that the parameter at this path had before its module was wrapped."""
+    return ".".join(step for step in state_key(name).split(".") if step not in _ADAPTER_WRAPPERS)
 
 
 def is_wrapped_key(key: str) -> bool:

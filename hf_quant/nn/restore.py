@@ -1,5 +1,7 @@
 """Turning a quantized model back into a float one, or some of its weights."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -16,18 +18,45 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None
     _require_whole(model, sites)
     if dtype is not None:
         model.to(dtype)
-    tie_float_weights(model, sites)
-    identities = [identity(site) for site in sites]
-    decoded: dict[tuple[int, ...], nn.Parameter] = {}
-    for site, key in zip(sites, identities, strict=True):
-        if key not in decoded:
-            decoded[key] = nn.Parameter(site.module.decode(site.attribute))
-        remove_slot(site, decoded[key])
+    dequantize_with_partners(model, sites, requires_grad=True)
     host.remove_quantizer(model)
     for _, submodel in host.submodels(model):
         host.mark_float(submodel)
         if dtype is not None:
             submodel.config.dtype = dtype
+
+
+def with_partners(model: nn.Module, sites: list[Site]) -> list[Site]:
+    """These packed weights, and those that are tied to them."""
+    keys = set(map(identity, sites))
+    every = find_sites(model).values() if sites else ()
+    return [site for site in every if site.is_packed and identity(site) in keys]
+
+
+def dequantize_with_partners(model: nn.Module, sites: list[Site], requires_grad: bool) -> None:
+    """Make these weights float. They include their partners, to which they stay tied."""
+    _require_whole(model, sites)
+    # The ties were declared before any adapter wrapped their modules.
+    tie_float_weights(model, [site._replace(name=host.unwrapped_name(site.name)) for site in sites])
+    identities = [identity(site) for site in sites]
+    decoded: dict[tuple[int, ...], nn.Parameter] = {}
+    for site, key in zip(sites, identities, strict=True):
+        if key not in decoded:
+            decoded[key] = nn.Parameter(site.module.decode(site.attribute), requires_grad)
+        remove_slot(site, decoded[key])
+
+
+def warn_of_growth(cause: str, sites: list[Site], advice: str) -> None:
+    """Tell the user that these weights have become float."""
+    weights = {id(site.float_parameter): site.float_parameter for site in sites}.values()
+    size = sum(each.nbytes for each in weights if each is not None) / 2**20
+    names = " and ".join(host.unwrapped_name(site.name) for site in sites[:2])
+    more = f" and {len(sites) - 2} more" if len(sites) > 2 else ""
+    warnings.warn(
+        f"hf_quant: {cause} turns {names}{more} from quantized into float ({size:,.1f} MiB). "
+        f"{advice}",
+        stacklevel=2,
+    )
 
 
 def check_restorable(model: nn.Module, sites: list[Site]) -> None:
@@ -83,7 +112,8 @@ def _require_whole(model: nn.Module, sites: list[Site]) -> None:
     if host.is_offloaded(model) or any(site.module.is_split(site.attribute) for site in sites):
         raise ValueError(
             "A model that is offloaded or split across ranks cannot be dequantized, nor have an "
-            "adapter merged. Load it in one process, with every weight in memory."
+            "adapter merged or any of its quantized weights made float. Load it in one process, "
+            "with every weight in memory."
         )
 
 

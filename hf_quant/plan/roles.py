@@ -31,6 +31,7 @@ class Role(Enum):
     TASK_HEAD = "task head"
     ROUTER = "router: a small error would pick other experts"
     RESCALED = "the model rescales this weight in place"
+    SENTENCE_STAGE = "sentence-transformers saves and loads this stage itself, as floats"
     FLOAT32 = "the model keeps it in float32"
 
 
@@ -45,6 +46,8 @@ def find_roles(model: nn.Module, sites: dict[str, Site]) -> dict[str, Role]:
     def role(site: Site) -> Role:
         path = site.name.split(".")[:-1]
         leaf = path[-1] if path else ""
+        if _is_sentence_stage(site.parent):
+            return Role.SENTENCE_STAGE
         if site.kind is PackedEmbedding and type(site.parent).__name__ not in EXPERTS_AS_EMBEDDINGS:
             is_tokens = (
                 id(site.module) in inputs
@@ -82,6 +85,12 @@ def _ask_submodels(model: nn.Module, getter: str) -> set[int]:
         if isinstance(module, nn.Module):
             found.update(map(id, module.modules()))
     return found
+
+
+def _is_sentence_stage(module: nn.Module | None) -> bool:
+    return any(
+        each.__module__.startswith("sentence_transformers.") for each in type(module).__mro__
+    )
 
 
 def _is_task_head(path: list[str]) -> bool:

@@ -22,6 +22,18 @@ SIGNATURES = {
     "peft.tuners.mixed:MixedModel._unload_and_optionally_merge": (
         "self merge progressbar safe_merge adapter_names"
     ),
+    **{
+        f"peft:{name}Model._create_and_replace": f"self {config} adapter_name target"
+        for name, config in (
+            ("Glora", "peft_config"),
+            ("LNTuning", "peft_config"),
+            ("Paca", "paca_config"),
+        )
+    },
+    "peft:PeftModel._setup_prompt_encoder": "self",
+    "peft:ShadowModel._init_shadow_backbone": "self",
+    "peft.utils.save_and_load:_find_mismatched_keys": "model peft_model_state_dict",
+    "transformers:PreTrainedModel._load_pretrained_model": "model state_dict checkpoint_files",
     "peft.utils:ModulesToSaveWrapper.update": "self adapter_name tied_module",
     "peft.utils.other:prepare_model_for_kbit_training": "model",
     "peft.utils.save_and_load:get_embedding_layer_name": "model layer",

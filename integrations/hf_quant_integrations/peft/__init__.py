@@ -26,6 +26,6 @@ def activate() -> None:
         raise ImportError(f"It needs peft {_OLDEST_PEFT} or later, and found {peft.__version__}.")
     from hf_quant.host.patches import PEFT_PATCHES
 
-    from . import _layers, _merging, _parameters  # noqa: F401 (they register the wrappers)
+    from . import _base_weights, _layers, _merging, _parameters  # noqa: F401 (they register the wrappers)
 
     PEFT_PATCHES.apply()

@@ -1,7 +1,7 @@
 """The places where PEFT would take a quantized layer for a float one, or for another library's."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_quant import host
 from hf_quant.host.patches import PEFT_PATCHES
+from hf_quant.nn.counting import with_a_float_first
 from hf_quant.nn.module import PackedModule
 from hf_quant.nn.restore import dequantize_model
 
@@ -45,7 +46,7 @@ def _embedding_to_save(
 ) -> str | None:
     """Keep a packed embedding out of a saved adapter.
 
-    PEFT saves a targeted embedding in case it was resized, which a packed one cannot have been.
+    PEFT saves a targeted embedding in case it was resized, and resizing makes a packed one float.
     """
     base = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
     if isinstance(base, nn.Module) and _has_packed_weights(base):
@@ -65,6 +66,17 @@ def _prepare_for_training(
         return original(model, *args, **kwargs)
     with host.replaced(model, "hqq_quantized", True):
         return original(model, *args, **kwargs)
+
+
+@PEFT_PATCHES.wraps("ShadowModel._init_shadow_backbone")
+def _init_shadow(original: Callable[..., None], tuner: Any, *args: Any, **kwargs: Any) -> None:
+    own = tuner.model.parameters
+
+    def parameters(recurse: bool = True) -> Iterator[nn.Parameter]:
+        return with_a_float_first(own(recurse))
+
+    with host.replaced(tuner.model, "parameters", parameters):
+        original(tuner, *args, **kwargs)
 
 
 def _has_packed_weights(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""LoRA through `target_parameters`, which is how it reaches fused experts."""
+"""Where PEFT looks for weights by name. Above all, that is how LoRA reaches fused experts."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -72,6 +72,14 @@ def _inject_parameters(
 ) -> Any:
     with _listed_as_float(model):
         return original(tuner, peft_config, model, *args, **kwargs)
+
+
+@PEFT_PATCHES.wraps("PeftModel._setup_prompt_encoder")
+def _setup_prompt_encoder(
+    original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    with _listed_as_float(model):
+        original(model, *args, **kwargs)
 
 
 @PEFT_PATCHES.wraps("LoraModel._create_and_replace")

@@ -24,6 +24,8 @@ SIGNATURES = {
     f"{MODEL}._adjust_missing_and_unexpected_keys": "self loading_info",
     f"{MODEL}._from_config": "config",
     f"{MODEL}._get_dtype_plan": "self dtype",
+    f"{MODEL}._get_resized_embeddings": "self old_embeddings new_num_tokens pad_to_multiple_of",
+    f"{MODEL}._get_resized_lm_head": "self old_lm_head new_num_tokens",
     f"{MODEL}._load_from_state_dict": "self state_dict prefix",
     f"{MODEL}._upload_modified_files": "self working_dir repo_id files_timestamps",
     f"{MODEL}.barrier_after_gathered_checkpoint_save": "self distributed_config",

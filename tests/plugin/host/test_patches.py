@@ -43,6 +43,7 @@ def test_only_listed_functions_change_and_none_early(llama):
 
         def is_ours(value):
             function = value.fget if type(value) is property else value
+            function = function.__func__ if type(function) is staticmethod else function
             if type(function) is not type(is_ours):
                 return False
             return function.__globals__.get("__name__", "").startswith("hf_quant")

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+import hf_quant
 from hf_quant import HfQuantConfig
 from support.backends import relative_error
 from support.tiny import load, logits, packed_entries, quantized, saved, tiny_model, twin
@@ -93,9 +94,25 @@ def test_a_large_vocabulary_shrinks_and_stays_small(tmp_path):
     assert torch.equal(logits(reloaded), logits(model))
 
 
-def test_resizing_a_packed_embedding_raises_and_changes_nothing():
-    model = quantized(tiny_model(), embeddings="int8")
-    before = logits(model)
-    with pytest.raises(RuntimeError, match="dequantize"):
-        model.resize_token_embeddings(200, mean_resizing=False)
-    assert torch.equal(logits(model), before)
+@pytest.mark.parametrize(
+    ("model_type", "role"),
+    [("llama", "embeddings"), ("llama", "lm_head"), ("gemma", "embeddings"), ("t5", "embeddings")],
+)
+def test_resizing_makes_the_vocabulary_float_and_it_can_be_packed_again(model_type, role, tmp_path):
+    auto = AutoModelForSeq2SeqLM if model_type == "t5" else AutoModelForCausalLM
+    config = HfQuantConfig(**{role: "int8"})
+    model = hf_quant.quantize(tiny_model(model_type, auto), config)
+    before, packed = logits(model), packed_entries(model).keys()
+    model.resize_token_embeddings(before.shape[-1])
+    assert packed_entries(model).keys() == packed and torch.equal(logits(model), before)
+
+    with pytest.warns(UserWarning, match="resizing the vocabulary turns .* into float"):
+        model.resize_token_embeddings(150, pad_to_multiple_of=32, mean_resizing=False)
+    after, embedding = logits(model), model.get_input_embeddings().weight
+    assert after.shape[-1] == len(embedding) == 160 and embedding.requires_grad
+    torch.testing.assert_close(after[..., : before.shape[-1]], before, rtol=1e-4, atol=1e-4)
+    assert (model.lm_head.weight is embedding) == (model_type != "llama")
+    torch.testing.assert_close(logits(load(saved(model, tmp_path), auto=auto)), after)
+
+    hf_quant.quantize(model, config)
+    assert packed_entries(load(saved(model, tmp_path), auto=auto)).keys() == packed

@@ -1,0 +1,80 @@
+"""Adapters that carry some of the base model's weights, and methods that write to them.
+
+Such a weight becomes float. PEFT and Transformers would otherwise drop the adapter's copy as an
+unexpected key, and rounding it could erase what was trained.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from peft.tuners.tuners_utils import BaseTuner
+from torch import nn
+from transformers.modeling_utils import load_state_dict
+
+from hf_quant import host
+from hf_quant.host.patches import PEFT_PATCHES
+from hf_quant.nn.restore import dequantize_with_partners, warn_of_growth, with_partners
+from hf_quant.nn.sites import Site, find_sites
+
+SAVED_PREFIX = "base_model.model."
+
+
+@PEFT_PATCHES.wraps("_find_mismatched_keys")
+def _load_through_peft(
+    original: Callable[..., Any],
+    model: nn.Module,
+    peft_model_state_dict: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """PEFT calls this once the adapter's keys are the model's, just before it loads them."""
+    _make_room(model, peft_model_state_dict)
+    return original(model, peft_model_state_dict, *args, **kwargs)
+
+
+@PEFT_PATCHES.replaces("PreTrainedModel._load_pretrained_model")
+def _load_through_transformers(original: Callable[..., Any]) -> Any:
+    def load(
+        model: nn.Module, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # The mark is set by `load_adapter`, and never while a model's own weights are read.
+        if host.saves_only_adapter(model) and _packed_sites(model):  # type: ignore[arg-type]
+            files = (load_state_dict(each, map_location="meta") for each in checkpoint_files or ())
+            keys = [key for state in (state_dict or {}, *files) for key in state]
+            _make_room(model, {key.removeprefix(SAVED_PREFIX) for key in keys})
+        return original(model, state_dict, checkpoint_files, *args, **kwargs)
+
+    return staticmethod(load)
+
+
+def _make_room(model: nn.Module, keys: Collection[str]) -> None:
+    sites = [site for site in _packed_sites(model) if host.state_key(site.name) in keys]
+    _make_float(model, sites, "an adapter that holds its own copy")
+
+
+@PEFT_PATCHES.wraps("GloraModel._create_and_replace")
+@PEFT_PATCHES.wraps("LNTuningModel._create_and_replace")
+@PEFT_PATCHES.wraps("PacaModel._create_and_replace")
+def _adapt_float_layer(
+    original: Callable[..., None],
+    tuner: BaseTuner,
+    config: Any,
+    adapter_name: str,
+    target: nn.Module,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    targeted = set(target.modules())
+    sites = [site for site in _packed_sites(tuner.model) if site.module in targeted]
+    _make_float(tuner.model, sites, f"{type(config).__name__}, which needs float layers,")
+    original(tuner, config, adapter_name, target, *args, **kwargs)
+
+
+def _packed_sites(model: nn.Module) -> list[Site]:
+    return [site for site in find_sites(model).values() if site.is_packed]
+
+
+def _make_float(model: nn.Module, sites: list[Site], cause: str) -> None:
+    if sites := with_partners(model, sites):
+        dequantize_with_partners(model, sites, requires_grad=False)
+        warn_of_growth(cause, sites, "The other layers stay packed.")
