@@ -20,10 +20,12 @@ from .host.entry_points import activate_integrations
 from .loading.base import Load
 from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
-from .nn import resizing  # noqa: F401 (it registers its wrappers)
+from .nn import counting, resizing  # noqa: F401 (they register their wrappers)
 from .nn.module import PackedModule
 from .nn.restore import dequantize_model
+from .nn.sites import find_sites
 from .nn.ties import link_tied_slots
+from .plan.roles import Role, find_roles
 
 
 @register_quantizer(QUANT_METHOD)
@@ -32,6 +34,7 @@ class HfQuantQuantizer(HfQuantizer):
     # These are set only while `from_pretrained` runs.
     _start_load: Callable[[list[Any]], Load] | None = None
     _load: Load | None = None
+    _has_task_head = False
 
     def __init__(self, quantization_config: HfQuantConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config.checked_copy(), **kwargs)
@@ -105,6 +108,7 @@ class HfQuantQuantizer(HfQuantizer):
         self._follow_cache_setting()
         self.quantization_config = self.quantization_config.checked_copy(keep_data=False)
         link_tied_slots(model)
+        self._has_task_head = Role.TASK_HEAD in find_roles(model, find_sites(model)).values()
         marked: list[str] = []
         host.set_quantizer(model, self)
         for prefix, submodel in host.submodels(model):
@@ -144,6 +148,12 @@ class HfQuantQuantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        """Whether Trainer accepts the model without an adapter. A float head is worth training
+        alone, whereas the user of any other model has most likely forgotten the adapter."""
+        return self._has_task_head
 
     @property
     def is_compileable(self) -> bool:

@@ -146,6 +146,7 @@ MODEL_PATCHES = PatchSet(
             "`resize_token_embeddings` writes to the embedding, so a packed one must become float."
         ),
         "transformers:PreTrainedModel._get_resized_lm_head": "The same holds for the output head.",
+        "transformers:PreTrainedModel.num_parameters": "It would count packed words, not weights.",
     },
 )
 
@@ -213,6 +214,7 @@ PEFT_PATCHES = PatchSet(
         "peft.tuners.tuners_utils:BaseTuner.merge_adapter": (
             "A packed weight must become float before an adapter is added to it."
         ),
+        "peft.tuners.tuners_utils:BaseTuner.unmerge_adapter": "It must restore the packed weight.",
         "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge": (
             "It merges too, and the model's config must then list the weights that are still "
             "packed."
@@ -231,6 +233,8 @@ PEFT_PATCHES = PatchSet(
             "PEFT's wrapper for a parameter would make a float copy of all the experts at each "
             "step."
         ),
+        "peft:PeftModel.get_nb_trainable_parameters": "Its total would count packed words.",
+        "peft:PeftMixedModel.get_nb_trainable_parameters": "So would this copy of it.",
         "peft:PeftModel._setup_prompt_encoder": (
             "Prompt learning finds the token embedding in `named_parameters` too."
         ),
@@ -298,6 +302,7 @@ OBJECT_CHANGES = {
         "Hooks on a fused model find its cache, and one on its head multiplies a few rows."
     ),
     "cache.layers[i].__class__": "A dynamic cache's layers get a subclass that grows in place.",
+    "tuner.hf_quant_kept_weights": "It holds the packed weights while an adapter is merged.",
     "trainer.train": (
         "`quantize_gradients` must learn which checkpoint training resumes from, to restore its "
         "error buffers."

@@ -1,8 +1,38 @@
 """Answers for code that takes a model's parameters for float weights."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
+
+from ..host.patches import MODEL_PATCHES
+from .module import PackedModule
+
+
+@MODEL_PATCHES.wraps("PreTrainedModel.num_parameters")
+def _num_parameters(
+    original: Callable[..., int],
+    model: nn.Module,
+    only_trainable: bool = False,
+    exclude_embeddings: bool = False,
+) -> int:
+    count = original(model, only_trainable, exclude_embeddings)
+    return count if only_trainable else count + uncounted_weights(model, exclude_embeddings)
+
+
+def uncounted_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:
+    """What to add to the number of a model's parameters' elements, to get its float model's."""
+    difference, seen = 0, set()
+    for module in model.modules():
+        for slot in module.slots.values() if isinstance(module, PackedModule) else ():
+            parts = [getattr(module, name, None) for name in slot.names]
+            if id(parts[0]) in seen:  # A tied weight counts once.
+                continue
+            seen.add(id(parts[0]))
+            difference -= sum(part.numel() for part in parts if part is not None)
+            if not (exclude_embeddings and isinstance(module, nn.Embedding)):
+                difference += math.prod(slot.shape)
+    return difference
 
 
 def with_a_float_first(parameters: Iterable[nn.Parameter]) -> Iterator[nn.Parameter]:

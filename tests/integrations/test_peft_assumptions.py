@@ -30,6 +30,9 @@ SIGNATURES = {
             ("Paca", "paca_config"),
         )
     },
+    f"{TUNER}.unmerge_adapter": "self",
+    "peft:PeftMixedModel.get_nb_trainable_parameters": "self",
+    "peft:PeftModel.get_nb_trainable_parameters": "self",
     "peft:PeftModel._setup_prompt_encoder": "self",
     "peft:ShadowModel._init_shadow_backbone": "self",
     "peft.utils.save_and_load:_find_mismatched_keys": "model peft_model_state_dict",

@@ -115,6 +115,43 @@ def test_merging_in_place_and_undoing_it(tmp_path):
     assert_keeps_and_reloads(model.unload(), before, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:.*merging turns")
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mixtral", EVERYWHERE),
+        ("dbrx", {"target_modules": [], "target_parameters": ["w1", "v1", "w2"]}),
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
+    ],
+)
+def test_unmerging_gives_the_packed_model_back(model_type, settings, tmp_path):
+    tied = {"tied": True, "embeddings": "int8"} if model_type == "llama" else {}
+    model = adapted(packed_model(model_type, **tied), **settings)
+    state, size, expected = model.state_dict(), model.get_memory_footprint(), logits(model)
+    for _ in range(2):
+        model.merge_adapter()
+        assert model.get_memory_footprint() > size
+        model.unmerge_adapter()
+        assert model.get_memory_footprint() == size and same_tensors(model.state_dict(), state)
+        assert torch.equal(logits(model), expected)
+    reloaded = load(saved(model.unload(), tmp_path))
+    assert same_tensors(reloaded.state_dict(), packed_model(model_type, **tied).state_dict())
+    assert reloaded.config.tie_word_embeddings or not tied
+
+
+@pytest.mark.filterwarnings("ignore:.*merging turns")
+def test_a_weight_that_is_written_while_merged_keeps_its_value():
+    model = adapted(packed_model("llama"), target_modules=["q_proj"])
+    total, layer = len(packed_entries(model)), model.get_base_model().model.layers[0].self_attn
+    model.merge_adapter()
+    layer.q_proj.weight.data[0, 0] += 1
+    expected = logits(model)
+    with pytest.warns(UserWarning, match="1 weights, such as model.layers.0.self_attn.q_proj"):
+        model.unmerge_adapter()
+    assert len(packed_entries(model)) == total - 1
+    assert relative_error(logits(model), expected) < 1e-5
+
+
 @pytest.mark.parametrize("config", [lora(**EVERYWHERE), IA3Config()])
 def test_unloading_leaves_the_model_as_it_was(config):
     model = adapted(packed_model(), config).unload()

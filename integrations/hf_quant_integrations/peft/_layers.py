@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hf_quant import host
 from hf_quant.host.patches import PEFT_PATCHES
-from hf_quant.nn.counting import with_a_float_first
+from hf_quant.nn.counting import uncounted_weights, with_a_float_first
 from hf_quant.nn.module import PackedModule
 from hf_quant.nn.restore import dequantize_model
 
@@ -77,6 +77,15 @@ def _init_shadow(original: Callable[..., None], tuner: Any, *args: Any, **kwargs
 
     with host.replaced(tuner.model, "parameters", parameters):
         original(tuner, *args, **kwargs)
+
+
+@PEFT_PATCHES.wraps("PeftModel.get_nb_trainable_parameters")
+@PEFT_PATCHES.wraps("PeftMixedModel.get_nb_trainable_parameters")
+def _count_parameters(
+    original: Callable[..., tuple[int, int]], model: nn.Module
+) -> tuple[int, int]:
+    trainable, total = original(model)
+    return trainable, total + uncounted_weights(model)
 
 
 def _has_packed_weights(module: nn.Module) -> bool:

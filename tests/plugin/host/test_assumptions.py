@@ -30,6 +30,7 @@ SIGNATURES = {
     f"{MODEL}._upload_modified_files": "self working_dir repo_id files_timestamps",
     f"{MODEL}.barrier_after_gathered_checkpoint_save": "self distributed_config",
     f"{MODEL}.get_expanded_tied_weights_keys": "self",
+    f"{MODEL}.num_parameters": "self only_trainable exclude_embeddings",
     f"{MODEL}.save_pretrained": "self save_directory",
     f"{MODEL}.should_save_on_this_rank": "self is_main_process",
     f"{CORE}:WeightConverter.add_tensor": "self target_key source_key source_pattern",
@@ -69,7 +70,8 @@ MENTIONS = {
 HOOKS = [
     name
     for name in vars(HfQuantQuantizer)
-    if not name.startswith(("__", "_abc")) and name not in ("attach", "_load", "_start_load")
+    if not name.startswith(("__", "_abc"))
+    and name not in ("attach", "_load", "_start_load", "_has_task_head", "_follow_cache_setting")
 ]
 
 
