@@ -3,6 +3,7 @@
 from hf_quant_kernels import BackendError
 
 from . import ops
+from .any_module import load, save
 from .config import HfQuantConfig
 from .config.manifest import CheckpointError
 from .in_memory import quantize
@@ -18,9 +19,11 @@ __all__ = [
     "QuantizedCache",
     "convert",
     "export",
+    "load",
     "ops",
     "quantize",
     "report",
+    "save",
 ]
 
 alias_moved_modules()

@@ -1,9 +1,11 @@
 """Quantizing a model that is already in memory."""
 
 import copy
+import warnings
 from typing import TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import PackedWeight
 
@@ -12,7 +14,8 @@ from .calibration import plan_refinement
 from .config import QUANT_METHOD, HfQuantConfig
 from .methods import quantize_weight, require_finite
 from .nn.snapshot import Snapshot
-from .plan import make_plan, warn_of_surprises
+from .plan import Plan, make_plan, warn_of_surprises
+from .plan.roles import is_sentence_stage
 from .quantizer import HfQuantQuantizer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,6 +37,7 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
     warn_of_surprises(plan, config)
     if not plan.layouts:
         return model
+    _warn_of_own_saving(model, plan)
     refinement = plan_refinement(plan, config)
     if refinement:
         plan = refinement.draft
@@ -50,7 +54,7 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
         plan.pack(config.backend, quantized)
         if refinement:
             refinement.run(floats.__getitem__)
-        _copy_configs(model)
+        copy_configs(model)
         HfQuantQuantizer(config, pre_quantized=False).attach(model)
         return model
     except BaseException:
@@ -78,7 +82,22 @@ def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:
     return config
 
 
-def _copy_configs(model: nn.Module) -> None:
+def _warn_of_own_saving(module: nn.Module, plan: Plan) -> None:
+    """Other libraries' loaders know no packed weights, and some would leave the layers random."""
+    if isinstance(module, PreTrainedModel) or is_sentence_stage(module):
+        return
+    if not hasattr(type(module), "save_pretrained"):
+        for child in module.children():
+            _warn_of_own_saving(child, plan)
+    elif not {plan.sites[name].module for name in plan.layouts}.isdisjoint(module.modules()):
+        warnings.warn(
+            f"hf_quant: {type(module).__name__}.save_pretrained does not know quantized weights. "
+            "Use hf_quant.save(module, folder) and hf_quant.load(module, folder).",
+            stacklevel=3,
+        )
+
+
+def copy_configs(model: nn.Module) -> None:
     """Give the model its own copies of its configs, before they are marked as quantized.
 
     Other models may share the originals, and a rollback needs them unchanged.

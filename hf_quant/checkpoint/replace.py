@@ -30,7 +30,7 @@ def replace_checkpoint(staging: Path, target: Path) -> list[str]:
         if (target / name).is_dir():
             raise IsADirectoryError(f"Cannot save to {target}: {name} is a folder there.")
     for name in new if old else ():
-        _flush(staging / name)
+        flush(staging / name)
     aside = target / f".hf-quant-previous-{uuid.uuid4().hex[:8]}"
     moves = [(target / name, aside / name) for name in old]
     moves += [(staging / name, target / name) for name in new]
@@ -60,7 +60,7 @@ def _undo(moves: list[tuple[Path, Path]], aside: Path) -> None:
     shutil.rmtree(aside, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Some file systems report a full disk only here, while the old files can still be kept."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())

@@ -205,13 +205,13 @@ def _marked(model: PreTrainedModel) -> Iterator[None]:
         finally:
             clear_nested_records(model)
     elif method is None:
-        with host.marked_for_one_save(model, _quantizer_of_part(model), add_to_card):
+        with host.marked_for_one_save(model, quantizer_of_part(model), add_to_card):
             yield
     else:
         raise ValueError(f"A model quantized by both hf_quant and {method} cannot be saved.")
 
 
-def _quantizer_of_part(model: nn.Module) -> Any:
+def quantizer_of_part(model: nn.Module) -> Any:
     """The quantizer of the first quantized part, or a new one if no part has brought its own."""
     for quantizer in map(host.quantizer_of, model.modules()):
         if isinstance(getattr(quantizer, "quantization_config", None), HfQuantConfig):

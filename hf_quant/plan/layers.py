@@ -15,7 +15,7 @@ from hf_quant_kernels.implementation import Request
 from ..config import HfQuantConfig, matches
 from ..config.recipe import Recipe, needs_data
 from ..nn.sites import Site, add_slot, find_sites, install
-from ..nn.ties import tie_groups, tie_packed_tensors
+from ..nn.ties import is_part, tie_groups, tie_packed_tensors
 from .roles import Role, find_roles
 
 # The user is warned if more than this share of a model is in matrices that cannot be packed.
@@ -172,7 +172,7 @@ def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:
     unknown = {
         name: each.numel()
         for name, each in unique.items()
-        if each.dim() > 1 and name not in plan.sites
+        if each.dim() > 1 and name not in plan.sites and not is_part(name)
     }
     share = sum(unknown.values()) / max(sum(each.numel() for each in unique.values()), 1)
     if not plan.layouts:

@@ -46,7 +46,7 @@ def find_roles(model: nn.Module, sites: dict[str, Site]) -> dict[str, Role]:
     def role(site: Site) -> Role:
         path = site.name.split(".")[:-1]
         leaf = path[-1] if path else ""
-        if _is_sentence_stage(site.parent):
+        if is_sentence_stage(site.parent):
             return Role.SENTENCE_STAGE
         if site.kind is PackedEmbedding and type(site.parent).__name__ not in EXPERTS_AS_EMBEDDINGS:
             is_tokens = (
@@ -87,7 +87,7 @@ def _ask_submodels(model: nn.Module, getter: str) -> set[int]:
     return found
 
 
-def _is_sentence_stage(module: nn.Module | None) -> bool:
+def is_sentence_stage(module: nn.Module | None) -> bool:
     return any(
         each.__module__.startswith("sentence_transformers.") for each in type(module).__mro__
     )
