@@ -12,9 +12,8 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from hf_quant_kernels.triton import why_unavailable
 
 from . import fusion, host, kv_cache
-from .checkpoint.card import add_to_card
 from .checkpoint.save import write_record
-from .checkpoint.save_pretrained import state_for_current_save
+from .checkpoint.save_pretrained import card_writer, state_for_current_save
 from .config import QUANT_METHOD, HfQuantConfig
 from .host.entry_points import activate_integrations
 from .loading.base import Load
@@ -35,6 +34,7 @@ class HfQuantQuantizer(HfQuantizer):
     _start_load: Callable[[list[Any]], Load] | None = None
     _load: Load | None = None
     _has_task_head = False
+    origin: host.Origin | None = None  # A pushed card takes its licence and base model from there.
 
     def __init__(self, quantization_config: HfQuantConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config.checked_copy(), **kwargs)
@@ -48,6 +48,7 @@ class HfQuantQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         if not self.pre_quantized:
             kv_cache.require_generating_model(model, self.quantization_config)
+        self.origin = host.lasting_origin(model, kwargs.get("checkpoint_files"))
         load = PrequantizedLoad if self.pre_quantized else QuantizingLoad
         self._start_load = functools.partial(
             load,
@@ -107,6 +108,7 @@ class HfQuantQuantizer(HfQuantizer):
         activate_integrations()
         self._follow_cache_setting()
         self.quantization_config = self.quantization_config.checked_copy(keep_data=False)
+        self.origin = self.origin or host.lasting_origin(model)
         link_tied_slots(model)
         self._has_task_head = Role.TASK_HEAD in find_roles(model, find_sites(model)).values()
         marked: list[str] = []
@@ -116,7 +118,7 @@ class HfQuantQuantizer(HfQuantizer):
                 if submodel is model:
                     dequantize_model(model)  # Nothing was quantized, so it is a plain float model.
                 continue
-            host.mark_quantized(submodel, self, add_to_card)
+            host.mark_quantized(submodel, self, card_writer(self))
             if not any(map(prefix.startswith, marked)):
                 write_record(submodel, self.quantization_config)
             marked.append(prefix)

@@ -4,6 +4,7 @@ Transformers writes into a staging folder, and the finished files then replace t
 """
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from ..config import QUANT_METHOD, HfQuantConfig
 from ..config.manifest import CheckpointError
 from ..host.patches import MODEL_PATCHES, HostError
 from ..nn.module import PackedModule
-from .card import add_to_card
+from .card_metadata import complete_card
 from .files import CONFIG, read_json_object
 from .folder import staging_folder
 from .reader import CheckpointReader
@@ -54,6 +55,11 @@ def state_for_current_save(model: PreTrainedModel, settings: HfQuantConfig) -> d
     save.hook_ran = True
     state = model.state_dict() if save.state_dict is None else save.state_dict
     return tensors_to_save(model, settings, state)
+
+
+def card_writer(quantizer: Any) -> Callable[[Any, str], None]:
+    """What a push calls with the saved folder and the repository's id, just before it uploads."""
+    return functools.partial(complete_card, origin=getattr(quantizer, "origin", None))
 
 
 @MODEL_PATCHES.wraps("PreTrainedModel.save_pretrained")
@@ -124,7 +130,7 @@ def _save_whole(
             if not host.saves_only_adapter(model):
                 _require_no_loss(model, arguments.get("state_dict"), staging, target)
             if upload.repo_id is not None:
-                add_to_card(staging, upload.repo_id)
+                card_writer(host.quantizer_of(model))(staging, upload.repo_id)
             names = replace_checkpoint(staging, target)
         upload.send(target, names)
     else:  # This rank writes nothing, but it may have to send its part of each weight.
@@ -205,7 +211,8 @@ def _marked(model: PreTrainedModel) -> Iterator[None]:
         finally:
             clear_nested_records(model)
     elif method is None:
-        with host.marked_for_one_save(model, quantizer_of_part(model), add_to_card):
+        quantizer = quantizer_of_part(model)
+        with host.marked_for_one_save(model, quantizer, card_writer(quantizer)):
             yield
     else:
         raise ValueError(f"A model quantized by both hf_quant and {method} cannot be saved.")

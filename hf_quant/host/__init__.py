@@ -63,7 +63,7 @@ from .offload import (
     placement,
     replace_offloaded,
 )
-from .origin import Origin, origin_of
+from .origin import Origin, lasting_origin, origin_of
 from .patches import (
     ATTENTION_PATCHES,
     CACHE_PATCHES,
@@ -152,6 +152,7 @@ __all__ = [
     "is_watched",
     "is_wrapped_key",
     "key_renamer",
+    "lasting_origin",
     "layer_config",
     "local_tensor",
     "makes_dynamic_cache",

@@ -1,6 +1,9 @@
-"""Where a model came from, so that its tokenizer can be read from the same place."""
+"""Where a model came from, so that its tokenizer and its card can be read from the same place."""
 
 import inspect
+import os
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -27,6 +30,22 @@ def origin_of(model: nn.Module) -> Origin | None:
     commit = getattr(getattr(model, "config", None), "_commit_hash", None)
     options = _loading_options(model) | ({"revision": commit} if commit else {})
     return Origin(name, {key: value for key, value in options.items() if value})
+
+
+def lasting_origin(model: nn.Module, files: Iterable[str] | None = None) -> Origin | None:
+    """An origin to keep with the model. It holds no token, and its revision is a commit or absent.
+
+    `files` are the checkpoint's. The Hub's cache has the commit in their paths.
+    """
+    origin = origin_of(model)
+    if origin is None:
+        return None
+    name, options = str(origin.name), {"subfolder": origin.options.get("subfolder")}
+    if os.path.isdir(name):
+        return Origin(os.path.abspath(name), options)
+    places = [*(files or ()), origin.options.get("revision")]
+    commits = (re.search(r"\b[0-9a-f]{40}\b", str(each)) for each in places)
+    return Origin(name, options | {"revision": next((each[0] for each in commits if each), None)})
 
 
 def _loading_options(model: nn.Module) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def add_commands(parser: ArgumentParser) -> None:
 
     _add_quantize(command("quantize", "quantize a model and save it", model=MODEL, out=OUT))
     _add_loading(command("inspect", "describe a model's weights without loading them", model=MODEL))
-    _add_eval(command("eval", "compare a quantized language model with its original", model=MODEL))
+    _add_eval(command("eval", "compare a quantized model with its original", model=MODEL))
     _add_generate(command("generate", "answer a prompt", model=MODEL, prompt="the text to answer"))
     export = command("export", "write a quantized model for other tools", model=MODEL, out=OUT)
     _add_choice(export, "to", "the kind of checkpoint", required=True)

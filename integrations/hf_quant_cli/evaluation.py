@@ -5,9 +5,10 @@ A conversation with images is a `MediaWindow`, of which only the text is predict
 """
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,18 +54,19 @@ def _predicted(window: Window) -> tuple[Tensor, Tensor | slice]:
 
 
 @torch.no_grad()
-def _logits(model: Any, window: Window) -> Tensor:
+def run_window(model: Any, window: Window) -> Any:
     def place(tensor: Tensor) -> Tensor:
         dtype = model.dtype if tensor.is_floating_point() else None
         return tensor.to(host.execution_device(model), dtype)
 
     inputs = {"input_ids": window[None]} if isinstance(window, Tensor) else window.inputs
-    return model(**tree_map_only(Tensor, place, inputs), use_cache=False).logits[0]
+    options = {"use_cache": False} if model.can_generate() else {}
+    return model(**tree_map_only(Tensor, place, inputs), **options, return_dict=True)
 
 
 def log_probabilities(model: nn.Module, window: Window) -> Tensor:
     """Float32 [predicted tokens, vocabulary], on the CPU."""
-    logits = _logits(model, window)[:-1][_predicted(window)[1]]
+    logits = run_window(model, window).logits[0, :-1][_predicted(window)[1]]
     return logits.log_softmax(-1, dtype=torch.float32).cpu()
 
 
@@ -128,8 +130,23 @@ def layer_errors(
             hook, module = partial(record, name), original.get_submodule(name)
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
         for window in windows:
-            _logits(original, window)
+            run_window(original, window)
     return {name: math.sqrt(errors[name] / size) for name, size in sizes.items() if size}
+
+
+def unmeasured_parts(model: nn.Module, measured: Collection[str]) -> list[str]:
+    """The largest parts, such as a vision tower, in which no quantized module was `measured`."""
+
+    def ancestors(name: str) -> list[str]:
+        return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+    reached = {each for name in measured for each in ancestors(name)}
+    parts = {
+        next(each for each in ancestors(name) if each not in reached)
+        for name in _quantized_modules(model) - reached
+    }
+    # An expert that is a module of its own may get no token in a few windows, and is no tower.
+    return sorted(part for part in parts if "expert" not in part)
 
 
 def _quantized_modules(model: nn.Module) -> set[str]:

@@ -2,14 +2,15 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_quant.calibration.chats import Chats
 from hf_quant.calibration.examples import require_known_ids
+from hf_quant.calibration.sampled_text import can_write
 from hf_quant.calibration.tokenizing import Tokenizers
 from hf_quant.calibration.windows import split_into_windows
 from hf_quant.data import Completion, Conversation, Reader, token_ids
@@ -18,14 +19,17 @@ from .evaluation import MediaWindow, Window
 
 SPARE_TOKENS = 64  # A text is tokenized this far past what is needed, as a cut may split a word.
 
-# The special tokens that start each of a passage's windows, and the passage's own tokens.
-Passage = tuple[list[int], list[int]]
+
+class Passage(NamedTuple):
+    start: list[int]  # These special tokens start each of its windows.
+    ids: list[int]
+    end: Sequence[int] = ()
 
 
 def read_windows(reader: Reader, tokenizers: Tokenizers, length: int, tokens: int) -> list[Window]:
     """The data's first `tokens`, in windows of up to `length`.
 
-    Plain texts are joined by line ends. Any other row starts a window of its own.
+    For a language model, plain texts are joined by line ends. Any other row starts a window.
     """
     windows: list[Window] = []
     left, is_cut = tokens, False
@@ -36,9 +40,9 @@ def read_windows(reader: Reader, tokenizers: Tokenizers, length: int, tokens: in
             windows.append(passage)
             left -= int(passage.is_text.sum())
             continue
-        start, ids = passage
+        ids = passage.ids
         require_known_ids(tokenizers.model, torch.tensor(ids[:left]), reader.name)
-        windows += _cut(ids[:left], length, start)
+        windows += _cut(passage, length, left)
         left -= len(ids)
         if is_cut := left < 0:
             break
@@ -53,12 +57,13 @@ def read_windows(reader: Reader, tokenizers: Tokenizers, length: int, tokens: in
 
 def cut_windows(tokenizer: Any, texts: Iterable[str], length: int, tokens: int) -> list[Tensor]:
     """The first `tokens` of the texts, joined by line ends, in windows of up to `length`."""
-    start, ids = _joined(tokenizer, texts, tokens)
-    return _cut(ids[:tokens], length, start)
+    return _cut(_joined(tokenizer, texts, tokens), length, tokens)
 
 
-def _cut(ids: list[int], length: int, start: list[int]) -> list[Tensor]:
-    windows = split_into_windows(ids, length, before=start)
+def _cut(passage: Passage, length: int, tokens: int) -> list[Tensor]:
+    if length <= len(passage.start) + len(passage.end):
+        raise ValueError(f"A window of {length} has no room beside the special tokens.")
+    windows = split_into_windows(passage.ids[:tokens], length, passage.start, passage.end)
     return [torch.tensor(window) for window in windows if len(window) > 1]
 
 
@@ -66,19 +71,25 @@ def _passages(
     reader: Reader, tokenizers: Tokenizers, tokens: int
 ) -> Iterator[Passage | MediaWindow]:
     chats = Chats(tokenizers)
-    for is_plain, items in itertools.groupby(reader, lambda item: isinstance(item, str)):
-        if is_plain:
+    writes = can_write(tokenizers.model)
+    for joins, items in itertools.groupby(reader, lambda item: writes and isinstance(item, str)):
+        if joins:
             yield _joined(tokenizers.tokenizer, items, tokens)
             continue
         for item in items:
-            if isinstance(item, Completion):
-                yield _joined(tokenizers.tokenizer, [item.prompt + item.answer], tokens)
+            if isinstance(item, str | Completion):
+                text = item if isinstance(item, str) else item.prompt + item.answer
+                passage = _joined(tokenizers.tokenizer, [text], tokens)
+                if not writes:  # An encoder expects its special tokens on both sides.
+                    start, end = tokenizers.special_tokens
+                    passage = Passage(start, passage.ids, end)
+                yield passage
             elif not isinstance(item, Conversation):
-                yield from (([], ids) for ids in _rows_of_ids(item, reader))
+                yield from (Passage([], ids) for ids in _rows_of_ids(item, reader))
             elif chats.needs_processor(item):
                 yield _media_window(chats.inputs(item), tokenizers.model.config)
             else:
-                yield chats.ids(item)
+                yield Passage(*chats.ids(item))
 
 
 def _joined(tokenizer: Any, texts: Iterable[str], tokens: int) -> Passage:
@@ -95,7 +106,7 @@ def _joined(tokenizer: Any, texts: Iterable[str], tokens: int) -> Passage:
         text = "\n".join(pieces)[:characters]
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         if size <= characters or len(ids) > tokens + SPARE_TOKENS:
-            return start, ids
+            return Passage(start, ids)
         characters *= 2
 
 

@@ -144,7 +144,9 @@ def test_models_of_the_wrong_kind(fails, tmp_path):
     fails("has no tokenizer", "generate", folder, "w5")
     word_tokenizer().save_pretrained(folder)
     fails("does not generate", "generate", folder, "w5")
-    fails("needs a causal language model", "eval", folder)
+    fails("cannot write its own text, so give --text", "eval", folder)
+    t5 = saved(tiny_model("t5", AutoModel), tmp_path / "t5")
+    fails("needs a causal language model or a text encoder", "eval", t5)
     fails("prompt is empty", "generate", folder, " ")
 
 

@@ -6,12 +6,18 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from tokenizers import processors
+from transformers import (
+    AutoModel,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+)
 
 from hf_quant import HfQuantConfig
 from hf_quant_cli.commands import eval as eval_command
 from support.chats import IMAGE_TOKEN, TEMPLATE, chat, picture, random_ids, save_vlm, spelt
-from support.tiny import load, same_tensors, saved
+from support.tiny import load, logits, same_tensors, saved, tiny_model
 from support.words import word_tokenizer
 
 IDS = random_ids(12, 24)
@@ -86,3 +92,29 @@ def test_eval_on_images_predicts_only_the_text(cli, tmp_path):
     assert result["tokens"] == len(CHAT_IDS[0]) - 1
     assert result["original"]["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
     assert any("vision_tower" in name for name in result["layer_errors"])
+    assert result["unmeasured"] == []
+
+
+def test_eval_says_that_a_tower_went_unmeasured(cli, tmp_path, windows):
+    write_rows(tmp_path / "rows.jsonl", IDS[:1])
+    table = cli("eval", save_vlm(tmp_path / "vlm"), "--text", "rows.jsonl").out
+    assert "does not reach them: model.multi_modal_projector, model.vision_tower." in table
+
+
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForSequenceClassification])
+def test_eval_on_an_encoder(cli, tmp_path, auto):
+    folder, tokenizer = saved(tiny_model("bert", auto), tmp_path / "bert"), word_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "w1 $A w2", special_tokens=[("w1", 1), ("w2", 2)]
+    )
+    tokenizer.save_pretrained(folder)
+    (tmp_path / "lines.txt").write_text("\n".join(map(spelt, IDS[:3])))
+    result = json.loads(cli("eval", folder, "--text", "lines.txt", "--json").out)
+    tokens = torch.tensor([[1, *row, 2] for row in IDS[:3]])
+    expected, actual = (logits(load(folder, each, auto), tokens) for each in (None, "int4"))
+    drift = float((actual - expected).norm() / expected.norm())
+    assert result["tokens"] == tokens.numel() and result["drift"] == pytest.approx(drift, rel=1e-3)
+    cosine = float(torch.cosine_similarity(actual, expected, dim=-1).mean())
+    assert result["cosine_similarity"] == pytest.approx(cosine, abs=1e-6)
+    assert (result["top1_agreement"] is None) == (auto is AutoModel) and result["layer_errors"]
+    assert f"{drift:.2%}" in cli("eval", folder, "--text", "lines.txt").out

@@ -15,16 +15,17 @@ from transformers.utils.logging import tqdm
 
 from hf_quant import host
 from hf_quant.calibration import sampled_text
-from hf_quant.calibration.tokenizing import Tokenizers
+from hf_quant.calibration.tokenizing import Tokenizers, reads_media
 from hf_quant.calibration.windows import split_into_windows
+from hf_quant.checkpoint.card_metadata import original_in_card
 from hf_quant.checkpoint.model_ref import ModelRef
 from hf_quant.data import Reader
 from hf_quant.reporting import report
 
 from .. import plot
 from ..cache_evaluation import compare_caches
-from ..card import original_in_card
-from ..evaluation import Window, compare, layer_errors, text_tokens
+from ..encoder_evaluation import measure_drift, reading_speeds
+from ..evaluation import MediaWindow, Window, compare, layer_errors, text_tokens, unmeasured_parts
 from ..named_model import NamedModel
 from ..settings import read_config
 from ..text_windows import read_windows
@@ -36,6 +37,9 @@ LAYER_WINDOWS = 2
 SPLITS = ("validation", "test", "train")  # Calibration reads "train", so that comes last.
 PROMPT_TOKENS, NEW_TOKENS, TURNS = 128, 32, 3
 
+# The figures that compare the two models, and then those of each one.
+Results = tuple[dict[str, Any], list[dict[str, float]]]
+
 
 def run(arguments: Namespace) -> None:
     if arguments.plot:
@@ -45,8 +49,7 @@ def run(arguments: Namespace) -> None:
     config = read_config(arguments)
     named = NamedModel.of(arguments)
     named.refuse_quantizing_twice()
-    if not sampled_text.can_write(named.meta_model()):
-        raise ValueError(f"eval needs a causal language model, and {named.name} is not one.")
+    writes = _is_language_model(named, arguments)
     named_original = _find_original(named, arguments)
     windows = _read_windows(named, named_original, arguments) if arguments.text else None
     named.add_tokenizer(config)
@@ -59,18 +62,16 @@ def run(arguments: Namespace) -> None:
     if windows is None:
         windows = _write_windows(original, arguments)
 
-    quality = asdict(compare(original, model, tqdm(windows, desc="Comparing")))
-    perplexities = quality.pop("original_perplexity"), quality.pop("perplexity")
+    quality, figures = (_compare_texts if writes else _compare_outputs)(original, model, windows)
     sides = [
-        {"name": each.name, "nbytes": report(loaded).nbytes, "perplexity": perplexity, **speed}
-        for each, loaded, perplexity, speed in zip(
-            (named_original, named),
-            (original, model),
-            perplexities,
-            _speeds([original, model], text_tokens(windows[0])),
-            strict=True,
+        {"name": each.name, "nbytes": report(loaded).nbytes, **own}
+        for each, loaded, own in zip(
+            (named_original, named), (original, model), figures, strict=True
         )
     ]
+    # One window with images is added, so that a tower is measured whenever the data reaches it.
+    media = [each for each in windows[LAYER_WINDOWS:] if isinstance(each, MediaWindow)]
+    errors = layer_errors(original, model, windows[:LAYER_WINDOWS] + media[:1])
     results = {
         "text": arguments.text,
         **quality,
@@ -78,7 +79,8 @@ def run(arguments: Namespace) -> None:
         "backends": sorted({each.backend for each in report(model).entries if each.backend}),
         "original": sides[0],
         "quantized": sides[1],
-        "layer_errors": layer_errors(original, model, windows[:LAYER_WINDOWS]),
+        "layer_errors": errors,
+        "unmeasured": unmeasured_parts(model, errors),
     }
     if cache_results:
         progress = tqdm([text_tokens(each) for each in windows], desc="Comparing caches")
@@ -87,6 +89,34 @@ def run(arguments: Namespace) -> None:
     print(json.dumps(_finite(results), indent=2) if arguments.json else _table(results))
     if arguments.plot:
         plot.draw(results["layer_errors"], named.name, arguments.plot)
+
+
+def _is_language_model(model: NamedModel, arguments: Namespace) -> bool:
+    """Whether the model is a causal one. Any other must be an encoder of text."""
+    meta = model.meta_model()
+    if sampled_text.can_write(meta):
+        return True
+    if meta.config.is_encoder_decoder or meta.main_input_name != "input_ids" or reads_media(meta):
+        raise ValueError(
+            f"eval needs a causal language model or a text encoder, and {model.name} is neither."
+        )
+    if not arguments.text:
+        raise ValueError(f"{model.name} cannot write its own text, so give --text.")
+    return False
+
+
+def _compare_texts(original: Any, model: Any, windows: list[Window]) -> Results:
+    quality = asdict(compare(original, model, tqdm(windows, desc="Comparing")))
+    perplexities = quality.pop("original_perplexity"), quality.pop("perplexity")
+    speeds = _speeds([original, model], text_tokens(windows[0]))
+    pairs = zip(perplexities, speeds, strict=True)
+    return quality, [{"perplexity": perplexity, **speed} for perplexity, speed in pairs]
+
+
+def _compare_outputs(original: Any, model: Any, windows: list[Window]) -> Results:
+    drift = measure_drift(original, model, tqdm(windows, desc="Comparing"))
+    longest = max(windows, key=lambda window: len(text_tokens(window)))
+    return asdict(drift), reading_speeds([original, model], longest)
 
 
 def _cache_entry(model: Any) -> dict[str, Any]:
@@ -120,6 +150,8 @@ def _read_windows(model: NamedModel, original: NamedModel, arguments: Namespace)
     origins = [origin for each in dict.fromkeys([model, original]) for origin in each.origins]
     tokenizers = Tokenizers(model.meta_model(), origins, "--text needs a tokenizer.")
     length = min(arguments.window, model.positions or arguments.window)
+    if model.positions and not sampled_text.can_write(tokenizers.model):
+        length = min(length, max(model.positions - 2, 1))  # RoBERTa's positions start at 2.
     return read_windows(reader, tokenizers, length, arguments.tokens)
 
 
@@ -186,6 +218,26 @@ def _table(results: dict[str, Any]) -> str:
         cells = (f"{results[side][key] / unit:12.{digits}f}" for side in ("original", "quantized"))
         return f"{label:18}{''.join(cells)}"
 
+    def single(label: str, key: str, form: str) -> list[str]:
+        return [] if results[key] is None else [f"{label:30}{results[key]:12{form}}"]
+
+    def text_rows() -> list[str]:
+        return [
+            pair("perplexity", "perplexity", 3),
+            *single("KL (nats a token)", "kl", ".4f"),
+            *single("top-1 agreement", "top1_agreement", ".1%"),
+            pair("prefill tokens/s", "prefill_tokens_per_second", 1),
+            pair("decode tokens/s", "decode_tokens_per_second", 1),
+        ]
+
+    def drift_rows() -> list[str]:
+        return [
+            *single(f"drift of {results['output']}", "drift", ".2%"),
+            *single("cosine similarity", "cosine_similarity", ".5f"),
+            *single("top-1 agreement", "top1_agreement", ".1%"),
+            pair("tokens/s", "prefill_tokens_per_second", 1),
+        ]
+
     errors = results["layer_errors"]
     worst = sorted(errors, key=errors.get, reverse=True)[:3]
     lines = [
@@ -194,11 +246,7 @@ def _table(results: dict[str, Any]) -> str:
         "",
         f"{'':18}{'original':>12}{'quantized':>12}",
         pair("size (MiB)", "nbytes", 1, 2**20),
-        pair("perplexity", "perplexity", 3),
-        f"{'KL (nats a token)':30}{results['kl']:12.4f}",
-        f"{'top-1 agreement':30}{results['top1_agreement']:12.1%}",
-        pair("prefill tokens/s", "prefill_tokens_per_second", 1),
-        pair("decode tokens/s", "decode_tokens_per_second", 1),
+        *(text_rows() if "kl" in results else drift_rows()),
         f"{'backend':30}{', '.join(results['backends']) or 'none':>12}",
     ]
     if cache := results.get("kv_cache"):
@@ -206,4 +254,6 @@ def _table(results: dict[str, Any]) -> str:
     if worst:
         lines += ["", "Largest errors in a layer's output:"]
         lines += [f"{errors[name]:7.1%}  {name}" for name in worst]
+    if parts := results["unmeasured"]:
+        lines += ["", f"Not measured, as the data does not reach them: {', '.join(parts)}."]
     return "\n".join(lines)

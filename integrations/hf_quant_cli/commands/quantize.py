@@ -11,6 +11,7 @@ from pathlib import Path
 from transformers import GenerationConfig
 
 from hf_quant.checkpoint.card import add_to_card
+from hf_quant.checkpoint.card_metadata import start_card
 from hf_quant.checkpoint.companions import copy_companions
 from hf_quant.checkpoint.files import CARD
 from hf_quant.checkpoint.folder import new_folder
@@ -19,7 +20,6 @@ from hf_quant.plan import make_plan, warn_of_surprises
 from hf_quant.reporting import report
 
 from .. import hub
-from ..card import start_card
 from ..named_model import NamedModel
 from ..preview import preview_quantizing
 from ..settings import read_config

@@ -69,6 +69,17 @@ CLIENT = """
     for _ in range(2):
         push(load(source, HfQuantConfig(modules_to_not_convert=awkward)), "awkward")
 
+    from hf_quant.checkpoint.card_metadata import start_card
+    from hf_quant.checkpoint.model_ref import ModelRef
+
+    place = {"revision": "other", "subfolder": "sub"}
+    start_card(ModelRef("me/original", **place), folder)
+    results["command"] = (folder / "README.md").read_text()
+    inheriting = load("me/original", "int8", **place)
+    inheriting.push_to_hub("me/inherits")
+    inheriting.save_pretrained(folder / "inherits-saved", push_to_hub=True, repo_id="me/twice-2")
+    load("me/inherits").push_to_hub("me/inherits-again")
+
     example = {}
     exec(re.search(r"```python(.*?)```", ModelCard.load("me/pushed").text, re.S)[1], example)
     results["example"] = logits(example["model"].cpu())
@@ -84,11 +95,17 @@ def hub(mixtral, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     repos = {
         "me/twice": {"README.md": OWN_CARD.encode()},
+        "me/original": {"README.md": b"Another model."},
+        "me/original@other": {
+            **{f"sub/{path.name}": path.read_bytes() for path in mixtral.iterdir()},
+            "sub/README.md": b"---\nlicense: apache-2.0\nbase_model: me/older\n---\n",
+        },
+        "me/twice-2": {"README.md": OWN_CARD.encode()},
         "me/refused": {"README.md": f"---\nlicense: {UNKNOWN_LICENCE}\n---\n".encode()},
     }
     run_client(repos, folder / "home", CLIENT, mixtral, folder, json.dumps(AWKWARD))
     files = {repo.removeprefix("me/"): each for repo, each in repos.items()}
-    cards = {name: each["README.md"].decode() for name, each in files.items()}
+    cards = {name: each["README.md"].decode() for name, each in files.items() if "@" not in name}
     return SimpleNamespace(files=files, cards=cards, results=torch.load(folder / "results.pt"))
 
 
@@ -143,8 +160,18 @@ def test_the_example_in_the_card_runs(hub):
 
 def test_an_existing_card_is_kept(hub):
     card = ModelCard(hub.cards["twice"])
-    assert card.data.to_dict() == {"license": "mit", "tags": ["mine"]}
+    expected = {"license": "mit", "tags": ["mine", "hf_quant"], "library_name": "transformers"}
+    assert card.data.to_dict() == expected
     assert OWN_TEXT in card.text
+
+
+def test_a_push_from_python_has_the_commands_metadata(hub):
+    expected = ModelCard(hub.results["command"]).data.to_dict()
+    assert (expected["base_model"], expected["license"]) == ("me/original", "apache-2.0")
+    for name in ("inherits", "inherits-again"):
+        assert ModelCard(hub.cards[name]).data.to_dict() == expected
+    own = {"license": "mit", "tags": ["mine", "hf_quant"]}
+    assert ModelCard(hub.cards["twice-2"]).data.to_dict() == expected | own
 
 
 def test_a_second_push_replaces_the_section(hub):

@@ -71,7 +71,8 @@ HOOKS = [
     name
     for name in vars(HfQuantQuantizer)
     if not name.startswith(("__", "_abc"))
-    and name not in ("attach", "_load", "_start_load", "_has_task_head", "_follow_cache_setting")
+    and name
+    not in ("attach", "_load", "_start_load", "_has_task_head", "origin", "_follow_cache_setting")
 ]
 
 

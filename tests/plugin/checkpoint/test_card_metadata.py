@@ -5,8 +5,8 @@ import warnings
 import pytest
 from huggingface_hub.repocard import metadata_load
 
+from hf_quant.checkpoint.card_metadata import start_card
 from hf_quant.checkpoint.model_ref import ModelRef
-from hf_quant_cli.card import start_card
 
 CARD = "---\nlicense: mit\nlanguage:\n- no\n- fr\n{}---\nUn café, et de quoi écrire.\n"
 

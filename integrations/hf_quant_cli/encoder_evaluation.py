@@ -1,0 +1,69 @@
+"""How far the outputs of a quantized model that does not write text drift from its original's."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .evaluation import Window, run_window, text_tokens
+
+TURNS = 3
+
+
+@dataclass(frozen=True)
+class Drift:
+    tokens: int  # How many were read.
+    output: str  # The name of the output that is compared, such as "last_hidden_state".
+    drift: float  # The norm of the output's error, over the norm of the original's output.
+    cosine_similarity: float | None  # The mean over the output's vectors, unless they are scores.
+    top1_agreement: float | None  # For logits of several classes.
+
+
+def measure_drift(original: Any, model: Any, windows: Iterable[Window]) -> Drift:
+    sums, tokens, vectors = torch.zeros(4, dtype=torch.float64), 0, 0
+    for window in windows:
+        (name, expected), (_, actual) = (_first_output(each, window) for each in (original, model))
+        if actual.shape != expected.shape:
+            raise ValueError(
+                f"The original's {name} has shape {tuple(expected.shape)} and the model's "
+                f"{tuple(actual.shape)}, so they are not of one model."
+            )
+        terms = (
+            (actual - expected).square(),
+            expected.square(),
+            torch.cosine_similarity(actual, expected, dim=-1),
+            actual.argmax(-1) == expected.argmax(-1),
+        )
+        sums += torch.stack([each.sum(dtype=torch.float64) for each in terms])
+        tokens, vectors = tokens + len(text_tokens(window)), vectors + len(expected)
+    error, size, cosines, agreements = sums.tolist()
+    is_vector = expected.shape[-1] > 1  # A reranker gives one score.
+    return Drift(
+        tokens,
+        name,
+        math.sqrt(error / size) if size else math.nan,
+        cosines / vectors if is_vector else None,
+        agreements / vectors if is_vector and "logits" in name else None,
+    )
+
+
+def _first_output(model: Any, window: Window) -> tuple[str, Tensor]:
+    """Without labels, a model's first output is its main one. It is given as rows of vectors."""
+    name, output = next(iter(run_window(model, window).items()))
+    return name, output.reshape(-1, output.shape[-1]).float().cpu()
+
+
+def reading_speeds(models: list[Any], window: Window) -> list[dict[str, float]]:
+    """Each model's best speed in a few turns. They alternate, so that a busy spell slows both."""
+
+    def speed(model: Any) -> float:
+        start = time.perf_counter()
+        _first_output(model, window)
+        return len(text_tokens(window)) / (time.perf_counter() - start)
+
+    turns = [[speed(model) for model in models] for _ in range(TURNS)]
+    return [{"prefill_tokens_per_second": max(own)} for own in zip(*turns, strict=True)]
