@@ -14,9 +14,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hf_quant.methods.whole_stack import rules_for
 from hf_quant_kernels import Layout, PackedWeight, Request
 from hf_quant_kernels.choose import size_class
 from hf_quant_kernels.triton import launch, operations, tiles, variants
+from hf_quant_kernels.triton.search import StackSearch
 
 # A card of each architecture: its processors, and the shared memory that one program may have.
 TARGETS = {
@@ -67,6 +69,13 @@ class Compiled:
         """Instructions that threads issue in the loop, for each weight that it decodes."""
         weights = self.constants["OUTPUTS"] * self.constants["COLUMNS"]
         return len(self.loop) * self.threads / weights
+
+    def whole_per_weight(self, columns: int) -> float:
+        """The same for the whole kernel, on rows of this length. What lies outside the loop counts
+        once, on both sides of every branch. The padding at the end never runs."""
+        steps = -(-columns // self.constants["COLUMNS"])
+        once = sum(not each.startswith("NOP") for each in self.instructions) - len(self.loop)
+        return (once + steps * len(self.loop)) * self.threads / self.constants["OUTPUTS"] / columns
 
     @property
     def mix(self) -> list[tuple[str, int]]:
@@ -139,6 +148,20 @@ def compile_request(
         arguments = _arguments(op, layout, dtype, rows, settings)
     with compiling_for(target) as launches:
         operations.build(request, plan, settings)(*arguments)
+    return launches
+
+
+def compile_search(target: str, layout: Layout, dtype: torch.dtype) -> list[Compiled]:
+    """Every launch that quantizes a stack. Each result is read back at the end, which meta tensors
+    do not allow, so this stack has memory."""
+    stack = torch.empty(layout.shape, dtype=dtype)
+    kernels = StackSearch(
+        stack.device, layout, rules_for(layout.format, portable=False), card(target)
+    )
+    with compiling_for(target) as launches:
+        grids = kernels.fit(stack, ((1.0, 1.0),), 2)
+        kernels.plain_errors(stack, [1.0])
+        kernels.store(stack, grids, PackedWeight.empty(layout, stack.device))
     return launches
 
 
