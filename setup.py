@@ -1,4 +1,4 @@
-"""Builds the native CPU library once per instruction set. pyproject.toml holds the rest.
+"""Builds the native CPU library once per instruction set, and places the start-up file.
 
 The library is plain C++ that ctypes loads: it needs neither Python's headers nor PyTorch. Where it
 cannot be built the install still succeeds, and hf_quant says so at first use. A wheel that is made
@@ -16,13 +16,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from setuptools import Extension, setup
+from setuptools import Command, Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError, CompileError
 
 NATIVE = Path("kernels/hf_quant_kernels/native")
 BUILDS = runpy.run_path(str(NATIVE / "builds.py"))
+STARTUP_FILE = "hf_quant.pth"
 PREFIX = "hf_quant_kernels.native._"
 IS_REQUIRED = os.environ.get("HF_QUANT_REQUIRE_NATIVE") == "1"
 
@@ -64,9 +66,9 @@ class BuildNative(build_ext):
 
     def build_extensions(self) -> None:
         units = {}
-        for isa, build in BUILDS["builds_for_this_machine"]().items():
-            if self._accepts(build.flags, []):
-                units[PREFIX + isa] = BUILDS["units"](build.flags, NATIVE / "src")
+        for isa, each in BUILDS["builds_for_this_machine"]().items():
+            if self._accepts(each.flags, []):
+                units[PREFIX + isa] = BUILDS["units"](each.flags, NATIVE / "src")
             else:
                 self._do_without(PREFIX + isa)
         self.extensions = [extension for extension in self.extensions if extension.name in units]
@@ -113,6 +115,30 @@ class BuildNative(build_ext):
         self.compiler.link_shared_object(objects, target, extra_postargs=flags, target_lang="c++")
 
 
+class BuildStartupFile(Command):
+    """Puts the start-up file at the top of the wheel, which pyproject.toml cannot ask for."""
+
+    editable_mode = False  # setuptools sets this for an editable install
+
+    def initialize_options(self) -> None:
+        self.build_lib = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build", ("build_lib", "build_lib"))
+
+    def run(self) -> None:
+        # An editable wheel holds nothing from the build folder, only what is installed directly.
+        folder = self.build_lib
+        if self.editable_mode:
+            folder = self.get_finalized_command("install").install_lib
+        self.mkpath(folder)
+        self.copy_file(STARTUP_FILE, folder)
+
+
+class Build(build):
+    sub_commands = (*build.sub_commands, ("build_startup_file", None))
+
+
 class WheelForAnyPython(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
         _, _, platform_tag = super().get_tag()
@@ -120,7 +146,12 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
-    cmdclass={"build_ext": BuildNative, "bdist_wheel": WheelForAnyPython},
+    cmdclass={
+        "build": Build,
+        "build_ext": BuildNative,
+        "build_startup_file": BuildStartupFile,
+        "bdist_wheel": WheelForAnyPython,
+    },
     ext_modules=[
         Extension(
             PREFIX + isa,

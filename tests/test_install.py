@@ -13,9 +13,14 @@ from packaging.metadata import Metadata
 from support.processes import run, run_python
 
 ROOT = Path(__file__).parents[1]
-SHIPPED = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"]
-SOURCE_ROOTS = {"hf_quant": "hf_quant", "kernels": "", "integrations": ""}  # and where they go
-PACKAGES = ["hf_quant", "hf_quant_cli", "hf_quant_integrations", "hf_quant_kernels"]
+SHIPPED = ["pyproject.toml", "setup.py", "MANIFEST.in", "hf_quant.pth", "README.md", "LICENSE"]
+SOURCE_ROOTS = {  # and where they go
+    "hf_quant": "hf_quant",
+    "hf_quant_startup": "hf_quant_startup",
+    "kernels": "",
+    "integrations": "",
+}
+PACKAGES = [f"hf_quant{end}" for end in ("", "_cli", "_integrations", "_kernels", "_startup")]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +50,7 @@ def test_contents(folder):
         for path in (ROOT / name).rglob("*.py"):
             assert (site / place / path.relative_to(ROOT / name)).is_file()
     assert all((site / package / "py.typed").is_file() for package in PACKAGES)
+    assert (site / "hf_quant.pth").is_file()
     # Optimum's folders are a namespace, which any other file there could break.
     assert [path.name for path in site.glob("optimum/**/*.py")] == ["hf_quant.py"]
     with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
@@ -59,9 +65,12 @@ def test_metadata(folder):
     assert metadata.license_expression == "Apache-2.0"
     assert "Apache License" in (info / "licenses" / "LICENSE").read_text()
     markers = {each.name: each.marker for each in metadata.requires_dist}
-    platforms = ("linux", "darwin", "win32")
-    has_triton = [markers["triton"].evaluate({"sys_platform": each}) for each in platforms]
-    assert has_triton == [True, False, False]
+    installs = [("linux", "triton"), ("linux", ""), ("darwin", "triton"), ("win32", "triton")]
+    has_triton = [
+        markers["triton"].evaluate({"sys_platform": system, "extra": extra})
+        for system, extra in installs
+    ]
+    assert has_triton == [True, False, False, False]
     assert str(markers["matplotlib"]) == 'extra == "plot"'
 
 

@@ -44,7 +44,8 @@ def project(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    shutil.copy(ROOT / "setup.py", tmp_path)
+    for name in ("setup.py", "hf_quant.pth"):
+        shutil.copy(ROOT / name, tmp_path)
     return tmp_path
 
 
@@ -141,3 +142,11 @@ def test_an_editable_install_replaces_the_earlier_libraries(project):
     build(project, "build_editable", rejected="-DNEW")
     (library,) = (project / NATIVE).glob("*.so")
     assert library.name == "_baseline.so" and ctypes.CDLL(library).has_openmp()
+
+
+@pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])
+def test_a_wheel_lists_the_start_up_file_so_that_uninstalling_removes_it(project, hook):
+    build(project, hook)
+    with zipfile.ZipFile(next(project.glob("dist/*.whl"))) as wheel:
+        assert wheel.read("hf_quant.pth") == (ROOT / "hf_quant.pth").read_bytes()
+        assert "hf_quant.pth," in wheel.read("stand_in-1.dist-info/RECORD").decode()

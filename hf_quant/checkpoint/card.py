@@ -87,15 +87,15 @@ The weights take {size / 2**20:,.1f} MiB. They were made with these settings:
 {_literal(settings)}
 ```
 
-Install the `hf-quant` package{release}, and import it before loading:
+Install the `hf-quant` package{release}, and load the model as usual:
 
 ```python
-import hf_quant
+import hf_quant  # optional, except with hf-quant 0.1
 from transformers import {loader}
 
 model = {loader}.from_pretrained({_literal(repo_id)}, device_map="auto"{options})
 ```
 
-Without `import hf_quant`, loading fails with a size mismatch. Do not pass
+Without the package, loading fails with a size mismatch. Do not pass
 `ignore_mismatched_sizes=True` to get past that error: the layers would be left random.
 """

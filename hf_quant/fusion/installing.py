@@ -3,6 +3,8 @@
 Pickles name `before_forward`, so it must stay importable.
 """
 
+import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +23,8 @@ from .fused_block import FusedBlock
 from .fused_layers import FusedLayerList
 from .head import HeadHook
 from .stand_ins import wrap_forward
+
+PAGED_CACHE = "PagedAttentionCache"  # that of continuous batching, which is no `Cache`
 
 
 def install(model: nn.Module, backend: str) -> None:
@@ -91,6 +95,19 @@ def before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, Cache):
             make_growing(argument)
+        elif type(argument).__name__ == PAGED_CACHE:
+            _warn_of_continuous_batching()
+
+
+@functools.cache
+def _warn_of_continuous_batching() -> None:
+    """Warn once. Whoever runs a server has no `report` to look at."""
+    warnings.warn(
+        "hf_quant: Continuous batching keeps its own cache, in float, so only a model's MLPs, "
+        "experts and head can run fused, and `kv_cache` has no effect. One request at a time is "
+        "faster without it.",
+        stacklevel=2,
+    )
 
 
 def _own_hooks(module: nn.Module) -> list[int]:

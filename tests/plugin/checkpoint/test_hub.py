@@ -138,7 +138,7 @@ def test_a_failed_upload_leaves_the_local_save(hub):
 def test_the_example_in_the_card_runs(hub):
     (sent, _), _ = hub.results["pushed"]
     assert torch.equal(hub.results["example"], sent)
-    assert "import hf_quant\n" in hub.cards["pushed"]
+    assert "import hf_quant " in hub.cards["pushed"]
 
 
 def test_an_existing_card_is_kept(hub):

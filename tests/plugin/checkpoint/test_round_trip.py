@@ -128,6 +128,7 @@ def test_without_the_plugin_a_dequantized_model_loads_and_a_quantized_one_raises
         """,
         plain,
         checkpoint,
+        HF_QUANT_AUTOLOAD="0",
     )
     assert "install the hf-quant package and `import hf_quant`" in output
     assert relative_error(torch.load(plain / "logits.pt"), expected) < 1e-5

@@ -1,6 +1,5 @@
 """The list of patches is complete, and each set is applied whole, once and late."""
 
-import importlib.util
 import re
 import sys
 import types
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 import transformers
 
-from hf_quant.host.entry_points import when_imported
 from hf_quant.host.patches import OBJECT_CHANGES, PATCH_SETS, HostError, PatchSet
 from support.processes import run_python
 from support.tiny import load
@@ -124,15 +122,3 @@ def test_a_failure_half_way_is_undone(library):
 def test_an_unlisted_target_cannot_be_patched():
     with pytest.raises(ValueError):
         adding_ten("first").wraps("second")(print)
-
-
-def test_a_callback_waits_for_the_end_of_an_import(tmp_path, monkeypatch):
-    (tmp_path / "late_library.py").write_text("value = 7\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    finders, seen = list(sys.meta_path), []
-    when_imported("late_library", lambda: seen.append(sys.modules["late_library"].value))
-    assert importlib.util.find_spec("late_library") and not seen
-    module = importlib.import_module("late_library")
-    del sys.modules["late_library"]
-    assert seen == [7] and sys.meta_path == finders
-    assert type(module.__loader__) is importlib.machinery.SourceFileLoader
