@@ -1,7 +1,6 @@
 """From the data of `eval --text` to the windows on which two models are compared."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,8 +25,10 @@ class Passage(NamedTuple):
     end: Sequence[int] = ()
 
 
-def read_windows(reader: Reader, tokenizers: Tokenizers, length: int, tokens: int) -> list[Window]:
-    """The data's first `tokens`, in windows of up to `length`.
+def read_windows(
+    reader: Reader, tokenizers: Tokenizers, length: int, tokens: int
+) -> tuple[list[Window], bool]:
+    """The data's first `tokens`, in windows of up to `length`, and whether it goes on.
 
     For a language model, plain texts are joined by line ends. Any other row starts a window.
     """
@@ -49,10 +50,7 @@ def read_windows(reader: Reader, tokenizers: Tokenizers, length: int, tokens: in
     if not windows:
         raise ValueError(f"{reader.name} is too short: it needs at least two tokens.")
     reader.warn_of_ignored_columns()
-    if is_cut:
-        note = f"only the first {tokens:,} tokens of {reader.name} are used. --tokens takes more."
-        warnings.warn(f"hf_quant: {note}", stacklevel=1)
-    return windows
+    return windows, is_cut
 
 
 def cut_windows(tokenizer: Any, texts: Iterable[str], length: int, tokens: int) -> list[Tensor]:

@@ -68,15 +68,24 @@ def test_quantize_on_conversations(cli, chatty):
     [
         ([], CHAT_IDS, "'id', 't', 's' are ignored. --text-column"),
         (["--text-column", "t", "--tokens", 288], IDS, None),
-        (["--text-column", "t", "--tokens", 30], [IDS[0], IDS[1][:6]], "only the first 30 tokens"),
-        (["--text-column", "s", "--tokens", 30], [IDS[0] + IDS[1][:6]], "only the first 30 tokens"),
+        (
+            ["--text-column", "t", "--tokens", 30],
+            [IDS[0], IDS[1][:6]],
+            "Only the start of the text",
+        ),
+        (
+            ["--text-column", "s", "--tokens", 30],
+            [IDS[0] + IDS[1][:6]],
+            "Only the start of the text",
+        ),
     ],
 )
 def test_eval_with_the_originals_tokenizer(cli, chatty, tmp_path, windows, flags, expected, note):
     saved(load(chatty, "int8"), tmp_path / "bare")
-    said = cli("eval", "bare", "--original", chatty, "--text", "rows.jsonl", *flags).err
+    said = cli("eval", "bare", "--original", chatty, "--text", "rows.jsonl", *flags)
     assert [each.tolist() for each in windows] == expected
-    assert note in said if note else "warning" not in said
+    assert note in said.out + said.err if note else "Only" not in said.out
+    assert ("warning" in said.err) == (not flags)
 
 
 def test_eval_on_images_predicts_only_the_text(cli, tmp_path):

@@ -51,7 +51,9 @@ def run(arguments: Namespace) -> None:
     named.refuse_quantizing_twice()
     writes = _is_language_model(named, arguments)
     named_original = _find_original(named, arguments)
-    windows = _read_windows(named, named_original, arguments) if arguments.text else None
+    windows, is_cut = None, False
+    if arguments.text:
+        windows, is_cut = _read_windows(named, named_original, arguments)
     named.add_tokenizer(config)
     for each in dict.fromkeys([named, named_original]):
         check_weights(each, download=True)
@@ -74,6 +76,7 @@ def run(arguments: Namespace) -> None:
     errors = layer_errors(original, model, windows[:LAYER_WINDOWS] + media[:1])
     results = {
         "text": arguments.text,
+        "text_is_cut": is_cut,
         **quality,
         "dtype": named_original.dtype,
         "backends": sorted({each.backend for each in report(model).entries if each.backend}),
@@ -143,7 +146,9 @@ def _find_original(model: NamedModel, arguments: Namespace) -> NamedModel:
     return original
 
 
-def _read_windows(model: NamedModel, original: NamedModel, arguments: Namespace) -> list[Window]:
+def _read_windows(
+    model: NamedModel, original: NamedModel, arguments: Namespace
+) -> tuple[list[Window], bool]:
     columns = arguments.text_column or ()
     reader = Reader(Path(arguments.text), columns, "--text-column", arguments.encoding, SPLITS)
     # A model that `save_pretrained` alone has written has no tokenizer, but its original has.
@@ -254,6 +259,8 @@ def _table(results: dict[str, Any]) -> str:
     if worst:
         lines += ["", "Largest errors in a layer's output:"]
         lines += [f"{errors[name]:7.1%}  {name}" for name in worst]
+    if results["text_is_cut"]:
+        lines += ["", "Only the start of the text is used. --tokens takes more of it."]
     if parts := results["unmeasured"]:
         lines += ["", f"Not measured, as the data does not reach them: {', '.join(parts)}."]
     return "\n".join(lines)
