@@ -75,6 +75,7 @@ from .offload import (
     placement,
     replace_offloaded,
 )
+from .origin import Origin, lasting_origin, origin_of
 from .patches import (
     ATTENTION_PATCHES,
     CACHE_PATCHES,
@@ -100,6 +101,7 @@ from .saving import (
     saves_only_adapter,
     set_quantizer,
     state_key,
+    unwrapped_name,
     wait_for_saving_rank,
 )
 from .tensors import CONTENT_TABLES, call_as_plain_tensors, submodule_table, tensor_table
@@ -126,6 +128,7 @@ __all__ = [
     "KeyMapping",
     "LoadOperation",
     "LocalTensorsUnderParallelism",
+    "Origin",
     "PatchSet",
     "PostponedUpload",
     "ReadingHooks",
@@ -165,6 +168,7 @@ __all__ = [
     "is_watched",
     "is_wrapped_key",
     "key_renamer",
+    "lasting_origin",
     "layer_config",
     "local_tensor",
     "makes_dynamic_cache",
@@ -179,6 +183,7 @@ __all__ = [
     "nested_configs",
     "never_saved_keys",
     "offload_files",
+    "origin_of",
     "original_names",
     "own_conversions",
     "placement",
@@ -204,6 +209,7 @@ __all__ = [
     "takes_argument",
     "tensor_table",
     "unsupported_parallelism",
+    "unwrapped_name",
     "user_conversions",
     "uses_attention_interface",
     "uses_experts_interface",

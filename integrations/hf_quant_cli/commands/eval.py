@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,35 +15,45 @@ from transformers.utils.logging import tqdm
 
 from hf_quant import host
 from hf_quant.calibration import sampled_text
+from hf_quant.calibration.tokenizing import Tokenizers, reads_media
 from hf_quant.calibration.windows import split_into_windows
+from hf_quant.checkpoint.card_metadata import original_in_card
 from hf_quant.checkpoint.model_ref import ModelRef
+from hf_quant.data import Reader
 from hf_quant.reporting import report
 
 from .. import plot
 from ..cache_evaluation import compare_caches
-from ..card import original_in_card
-from ..evaluation import compare, cut_windows, layer_errors
+from ..encoder_evaluation import measure_drift, reading_speeds
+from ..evaluation import MediaWindow, Window, compare, layer_errors, text_tokens, unmeasured_parts
 from ..named_model import NamedModel
 from ..settings import read_config
-from ..texts import read_texts
+from ..text_windows import read_windows
 from ..weights_check import check_weights
 
 # With calibration's seed, a calibrated model would be judged on the text that it has seen.
 SEED = 1
 LAYER_WINDOWS = 2
+SPLITS = ("validation", "test", "train")  # Calibration reads "train", so that comes last.
 PROMPT_TOKENS, NEW_TOKENS, TURNS = 128, 32, 3
+
+# The figures that compare the two models, and then those of each one.
+Results = tuple[dict[str, Any], list[dict[str, float]]]
 
 
 def run(arguments: Namespace) -> None:
     if arguments.plot:
         plot.check(arguments.plot)
+    if arguments.text_column and not arguments.text:
+        raise ValueError("--text-column is for --text.")
     config = read_config(arguments)
     named = NamedModel.of(arguments)
     named.refuse_quantizing_twice()
-    if not sampled_text.can_write(named.meta_model()):
-        raise ValueError(f"eval needs a causal language model, and {named.name} is not one.")
+    writes = _is_language_model(named, arguments)
     named_original = _find_original(named, arguments)
-    windows = _read_windows(named, arguments) if arguments.text else None
+    windows, is_cut = None, False
+    if arguments.text:
+        windows, is_cut = _read_windows(named, named_original, arguments)
     named.add_tokenizer(config)
     for each in dict.fromkeys([named, named_original]):
         check_weights(each, download=True)
@@ -53,34 +64,62 @@ def run(arguments: Namespace) -> None:
     if windows is None:
         windows = _write_windows(original, arguments)
 
-    quality = asdict(compare(original, model, tqdm(windows, desc="Comparing")))
-    perplexities = quality.pop("original_perplexity"), quality.pop("perplexity")
+    quality, figures = (_compare_texts if writes else _compare_outputs)(original, model, windows)
     sides = [
-        {"name": each.name, "nbytes": report(loaded).nbytes, "perplexity": perplexity, **speed}
-        for each, loaded, perplexity, speed in zip(
-            (named_original, named),
-            (original, model),
-            perplexities,
-            _speeds([original, model], windows[0]),
-            strict=True,
+        {"name": each.name, "nbytes": report(loaded).nbytes, **own}
+        for each, loaded, own in zip(
+            (named_original, named), (original, model), figures, strict=True
         )
     ]
+    # One window with images is added, so that a tower is measured whenever the data reaches it.
+    media = [each for each in windows[LAYER_WINDOWS:] if isinstance(each, MediaWindow)]
+    errors = layer_errors(original, model, windows[:LAYER_WINDOWS] + media[:1])
     results = {
         "text": arguments.text,
+        "text_is_cut": is_cut,
         **quality,
         "dtype": named_original.dtype,
         "backends": sorted({each.backend for each in report(model).entries if each.backend}),
         "original": sides[0],
         "quantized": sides[1],
-        "layer_errors": layer_errors(original, model, windows[:LAYER_WINDOWS]),
+        "layer_errors": errors,
+        "unmeasured": unmeasured_parts(model, errors),
     }
     if cache_results:
-        progress = tqdm(windows, desc="Comparing caches")
+        progress = tqdm([text_tokens(each) for each in windows], desc="Comparing caches")
         measured = compare_caches(model, cache_results["format"], progress)
         results["kv_cache"] = cache_results | asdict(measured)
     print(json.dumps(_finite(results), indent=2) if arguments.json else _table(results))
     if arguments.plot:
         plot.draw(results["layer_errors"], named.name, arguments.plot)
+
+
+def _is_language_model(model: NamedModel, arguments: Namespace) -> bool:
+    """Whether the model is a causal one. Any other must be an encoder of text."""
+    meta = model.meta_model()
+    if sampled_text.can_write(meta):
+        return True
+    if meta.config.is_encoder_decoder or meta.main_input_name != "input_ids" or reads_media(meta):
+        raise ValueError(
+            f"eval needs a causal language model or a text encoder, and {model.name} is neither."
+        )
+    if not arguments.text:
+        raise ValueError(f"{model.name} cannot write its own text, so give --text.")
+    return False
+
+
+def _compare_texts(original: Any, model: Any, windows: list[Window]) -> Results:
+    quality = asdict(compare(original, model, tqdm(windows, desc="Comparing")))
+    perplexities = quality.pop("original_perplexity"), quality.pop("perplexity")
+    speeds = _speeds([original, model], text_tokens(windows[0]))
+    pairs = zip(perplexities, speeds, strict=True)
+    return quality, [{"perplexity": perplexity, **speed} for perplexity, speed in pairs]
+
+
+def _compare_outputs(original: Any, model: Any, windows: list[Window]) -> Results:
+    drift = measure_drift(original, model, tqdm(windows, desc="Comparing"))
+    longest = max(windows, key=lambda window: len(text_tokens(window)))
+    return asdict(drift), reading_speeds([original, model], longest)
 
 
 def _cache_entry(model: Any) -> dict[str, Any]:
@@ -107,16 +146,21 @@ def _find_original(model: NamedModel, arguments: Namespace) -> NamedModel:
     return original
 
 
-def _read_windows(model: NamedModel, arguments: Namespace) -> list[Tensor]:
+def _read_windows(
+    model: NamedModel, original: NamedModel, arguments: Namespace
+) -> tuple[list[Window], bool]:
+    columns = arguments.text_column or ()
+    reader = Reader(Path(arguments.text), columns, "--text-column", arguments.encoding, SPLITS)
+    # A model that `save_pretrained` alone has written has no tokenizer, but its original has.
+    origins = [origin for each in dict.fromkeys([model, original]) for origin in each.origins]
+    tokenizers = Tokenizers(model.meta_model(), origins, "--text needs a tokenizer.")
     length = min(arguments.window, model.positions or arguments.window)
-    texts = read_texts(arguments.text, arguments.encoding)
-    windows = cut_windows(model.tokenizer(), texts, length, arguments.tokens)
-    if not windows:
-        raise ValueError(f"{arguments.text} is too short: it needs at least two tokens.")
-    return windows
+    if model.positions and not sampled_text.can_write(tokenizers.model):
+        length = min(length, max(model.positions - 2, 1))  # RoBERTa's positions start at 2.
+    return read_windows(reader, tokenizers, length, arguments.tokens)
 
 
-def _write_windows(original: Any, arguments: Namespace) -> list[Tensor]:
+def _write_windows(original: Any, arguments: Namespace) -> list[Window]:
     enough = sampled_text.LENGTH * math.ceil(arguments.tokens / sampled_text.LENGTH)
     with tqdm(total=enough, desc="Writing text", unit="token") as progress:
         sequences = sampled_text.write(original, enough, progress, SEED)
@@ -179,6 +223,26 @@ def _table(results: dict[str, Any]) -> str:
         cells = (f"{results[side][key] / unit:12.{digits}f}" for side in ("original", "quantized"))
         return f"{label:18}{''.join(cells)}"
 
+    def single(label: str, key: str, form: str) -> list[str]:
+        return [] if results[key] is None else [f"{label:30}{results[key]:12{form}}"]
+
+    def text_rows() -> list[str]:
+        return [
+            pair("perplexity", "perplexity", 3),
+            *single("KL (nats a token)", "kl", ".4f"),
+            *single("top-1 agreement", "top1_agreement", ".1%"),
+            pair("prefill tokens/s", "prefill_tokens_per_second", 1),
+            pair("decode tokens/s", "decode_tokens_per_second", 1),
+        ]
+
+    def drift_rows() -> list[str]:
+        return [
+            *single(f"drift of {results['output']}", "drift", ".2%"),
+            *single("cosine similarity", "cosine_similarity", ".5f"),
+            *single("top-1 agreement", "top1_agreement", ".1%"),
+            pair("tokens/s", "prefill_tokens_per_second", 1),
+        ]
+
     errors = results["layer_errors"]
     worst = sorted(errors, key=errors.get, reverse=True)[:3]
     lines = [
@@ -187,11 +251,7 @@ def _table(results: dict[str, Any]) -> str:
         "",
         f"{'':18}{'original':>12}{'quantized':>12}",
         pair("size (MiB)", "nbytes", 1, 2**20),
-        pair("perplexity", "perplexity", 3),
-        f"{'KL (nats a token)':30}{results['kl']:12.4f}",
-        f"{'top-1 agreement':30}{results['top1_agreement']:12.1%}",
-        pair("prefill tokens/s", "prefill_tokens_per_second", 1),
-        pair("decode tokens/s", "decode_tokens_per_second", 1),
+        *(text_rows() if "kl" in results else drift_rows()),
         f"{'backend':30}{', '.join(results['backends']) or 'none':>12}",
     ]
     if cache := results.get("kv_cache"):
@@ -199,4 +259,8 @@ def _table(results: dict[str, Any]) -> str:
     if worst:
         lines += ["", "Largest errors in a layer's output:"]
         lines += [f"{errors[name]:7.1%}  {name}" for name in worst]
+    if results["text_is_cut"]:
+        lines += ["", "Only the start of the text is used. --tokens takes more of it."]
+    if parts := results["unmeasured"]:
+        lines += ["", f"Not measured, as the data does not reach them: {', '.join(parts)}."]
     return "\n".join(lines)

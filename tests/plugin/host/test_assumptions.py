@@ -24,10 +24,13 @@ SIGNATURES = {
     f"{MODEL}._adjust_missing_and_unexpected_keys": "self loading_info",
     f"{MODEL}._from_config": "config",
     f"{MODEL}._get_dtype_plan": "self dtype",
+    f"{MODEL}._get_resized_embeddings": "self old_embeddings new_num_tokens pad_to_multiple_of",
+    f"{MODEL}._get_resized_lm_head": "self old_lm_head new_num_tokens",
     f"{MODEL}._load_from_state_dict": "self state_dict prefix",
     f"{MODEL}._upload_modified_files": "self working_dir repo_id files_timestamps",
     f"{MODEL}.barrier_after_gathered_checkpoint_save": "self distributed_config",
     f"{MODEL}.get_expanded_tied_weights_keys": "self",
+    f"{MODEL}.num_parameters": "self only_trainable exclude_embeddings",
     f"{MODEL}.save_pretrained": "self save_directory",
     f"{MODEL}.should_save_on_this_rank": "self is_main_process",
     f"{CORE}:WeightConverter.add_tensor": "self target_key source_key source_pattern",
@@ -67,7 +70,9 @@ MENTIONS = {
 HOOKS = [
     name
     for name in vars(HfQuantQuantizer)
-    if not name.startswith(("__", "_abc")) and name not in ("attach", "_load", "_start_load")
+    if not name.startswith(("__", "_abc"))
+    and name
+    not in ("attach", "_load", "_start_load", "_has_task_head", "origin", "_follow_cache_setting")
 ]
 
 
