@@ -7,6 +7,7 @@ Triton's dispatch, which is slower and always right.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -138,12 +139,13 @@ class Launcher:
         self, grid: Grid, arguments: tuple[Any, ...]
     ) -> tuple[Callable[..., None], tuple[Any, ...]]:
         """The lowest function that makes this launch, and its arguments. The caller must replace
-        `STREAM` with a stream's handle, and each tensor with an address that is as well aligned."""
+        `STREAM` with a stream's handle, and each tensor with an address that is as well aligned.
+        The last argument may be a tuple of further ones."""
         with made_current(self.device):
             compiled = self.compile(grid, arguments)
             run = compiled.run  # reading this loads the kernel on the current device
         kernel, no_hooks = (compiled.function, compiled.packed_metadata), (None, None, None)
-        return run, (*grid, 1, STREAM, *kernel, *no_hooks, *arguments, *self._values)
+        return _unwrapped(run, (*grid, 1, STREAM, *kernel, *no_hooks, *arguments, *self._values))
 
     def _interpret(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
         import numpy
@@ -155,6 +157,22 @@ class Launcher:
         ]
         with numpy.errstate(all="ignore"):  # a GPU does not warn of overflow either
             self.function[grid](*bound, **self.constants)
+
+
+def _unwrapped(run: Any, arguments: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The C function that Triton's launcher ends in, with what it would be given.
+
+    The Python around it costs as much as the function. For a kernel that needs no scratch memory it
+    only rearranges the arguments, in a way that differs by release, so a copy is watched doing so.
+    """
+    needs = (getattr(run, f"{kind}_scratch_size", None) for kind in ("global", "profile"))
+    if any(size != 0 for size in needs) or getattr(run, "gsan_enabled", False):
+        return run, arguments
+    watched, calls = copy.copy(run), []
+    watched.launch = lambda *given: calls.append(given)
+    watched(*arguments)
+    (given,) = calls
+    return run.launch, given
 
 
 # For code that names its kernel at each call. A launcher keeps what Triton has compiled for it.

@@ -27,7 +27,9 @@ class Script:
     ) -> None:
         calls = [launcher.direct_call(grid, arguments) for launcher, grid, arguments in launches]
         known = [each.untyped_storage() if isinstance(each, Tensor) else each for each in given]
-        used = (tensor.untyped_storage() for tensor in results([each for _, each in calls]))
+        used = (
+            tensor.untyped_storage() for tensor in results([each.arguments for each in launches])
+        )
         scratch = list(dict.fromkeys(storage for storage in used if storage not in known))
 
         self._offsets, self.scratch_bytes = [], 0
@@ -48,9 +50,16 @@ class Script:
             self._constants.append(argument)
             return len(variables) + len(self._constants) - 1
 
-        self._launches: list[tuple[Callable[..., None], Callable[..., Any]]] = [
-            (run, operator.itemgetter(*map(position, arguments))) for run, arguments in calls
-        ]
+        def picker(arguments: tuple[Any, ...]) -> Callable[[list[Any]], tuple[Any, ...]]:
+            if type(arguments[-1]) is not tuple:
+                return operator.itemgetter(*map(position, arguments))
+            head, tail = (
+                operator.itemgetter(*map(position, each))
+                for each in (arguments[:-1], arguments[-1])
+            )
+            return lambda values: (*head(values), tail(values))
+
+        self._launches = [(run, picker(arguments)) for run, arguments in calls]
 
     def rest(self, scratch: int, stream: int) -> list[Any]:
         """What follows the given values in a call, for scratch memory at this address."""
