@@ -11,7 +11,6 @@ ORDER = (
     "^generate .* eager",
     "^generate .* static",
     "from_pretrained, generate static",
-    "^fused .* (graph|waits|GPUs)$|fused against unfused",
     "calibrated$",
     "LoRA$",
     "coded_attention",

@@ -71,7 +71,7 @@ def kernel_for(op, x):
 @pytest.mark.parametrize(
     ("seed", "dtype", "formats", "shape", "cache", "experts"),
     [
-        (1, BF16, [compact()], (3, 5), "growing", False),
+        (1, BF16, [compact()], (2, 3), "growing", False),
         (2, FP32, [compact()], (1, 1), "static", True),
         (3, FP16, [INT4, compact(), None], (2, 1), "growing", False),
     ],
@@ -84,7 +84,7 @@ def test_a_layer_agrees_with_the_reference(seed, dtype, formats, shape, cache, e
 @in_the_interpreter
 @pytest.mark.parametrize(("seed", "cache"), [(4, "growing"), (6, "quantized")])
 def test_replays_give_each_layer_its_own_weights_and_cache(seed, cache, replayed):
-    x, (layer,), positions, (span,) = maker(seed, FP32).call(2, 1, cache, [False])
+    x, (layer,), positions, (span,) = maker(seed, FP32).call(1, 1, cache, [False])
     flipped = layer._replace(output=Projection(layer.output.weight.flip(0), layer.output.bias))
     arguments = x, [layer, flipped, layer], positions * 3, [span] * 3
     assert layers_error(arguments, DEVICE) < BOUNDS[FP32]

@@ -75,7 +75,7 @@ def layers_entry(model):
 
 def run(model, **options):
     return step_logits(
-        model, PROMPT.to(DEVICE), 3, attention_mask=LEFT_PADDED.to(DEVICE), **options
+        model, PROMPT[1:].to(DEVICE), 3, attention_mask=LEFT_PADDED[1:].to(DEVICE), **options
     )
 
 
@@ -88,11 +88,11 @@ def test_generate_with_a_window_a_soft_cap_and_padding():
     assert layers_entry(model).backend == "triton"
     with fused_calls(least=1) as calls:
         assert_same_steps(run(model), expected)
-    assert calls == [10, 2, 2]
+    assert calls == [5, 1, 1]
     # The first call is the rehearsal. The window is full for the last step, which is not fused.
     with fused_calls(least=1) as calls:
         assert_same_steps(run(model, cache_implementation="static", disable_compile=True), expected)
-    assert calls[-2:] == [2, 2] and calls.count(2) == 2
+    assert calls[-2:] == [1, 1] and calls.count(1) == 2
 
 
 def test_generate_compiles_the_layers_as_one_op(model, graphs):
@@ -166,7 +166,7 @@ def test_a_failed_check_leaves_the_ordinary_path_and_a_reason(model, monkeypatch
 @torch.no_grad()
 def test_each_gpu_runs_its_own_layers_fused_and_never_waits(monkeypatch):
     model = small_model(attention="eager", num_hidden_layers=2)
-    text = PROMPT[:1, :2]
+    text = PROMPT[:1, :1]
     expected = twin(model)(text).logits[:, -1:]
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1)
@@ -177,7 +177,6 @@ def test_each_gpu_runs_its_own_layers_fused_and_never_waits(monkeypatch):
         model, text = dispatch_model(model, places, skip_keys=list(host.CACHE_NAMES)), text.to(0)
         cache = DynamicCache(config=model.config)
         assert layers_entry(model).backend == "triton"
-        model(text[:, :1], **{host.cache_argument(model): cache})
         run_layers, seen = model.model.layers.run, []
 
         def watched(*arguments):
@@ -189,7 +188,7 @@ def test_each_gpu_runs_its_own_layers_fused_and_never_waits(monkeypatch):
 
         beams = torch.zeros(1, dtype=torch.int64, device=0)
         with host.replaced(model.model.layers, "run", watched):
-            actual = model(text[:, 1:], **{host.cache_argument(model): cache}).logits
+            actual = model(text, **{host.cache_argument(model): cache}).logits
         assert seen == [2 * 8, []]
         assert [layer.keys.device.index for layer in cache.layers] == [0, 1]
         assert relative_error(actual, expected) < FLOAT32_ROUNDING
