@@ -177,6 +177,8 @@ def test_each_gpu_runs_its_own_layers_fused_and_never_waits(monkeypatch):
         model, text = dispatch_model(model, places, skip_keys=list(host.CACHE_NAMES)), text.to(0)
         cache = DynamicCache(config=model.config)
         assert layers_entry(model).backend == "triton"
+        for index, layer in enumerate(cache.layers):  # Transformers copies to the GPU for this
+            layer.lazy_initialization(*torch.empty(2, 1, 1, 0, 16, device=index))
         run_layers, seen = model.model.layers.run, []
 
         def watched(*arguments):
