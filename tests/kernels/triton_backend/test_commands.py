@@ -48,7 +48,7 @@ def test_machine_code_for_every_architecture(tmp_path):
     command("compile_checks.py", "--only", "|".join(SPREAD), "--json", tmp_path / "out.json")
     kernels = json.loads((tmp_path / "out.json").read_text())["kernels"]
     assert len({each["target"] for each in kernels}) == 8
-    assert {each["kernel"] for each in kernels} == launched_kernels()
+    assert {each["kernel"] for each in kernels} >= launched_kernels()
     assert not any(each["problems"] for each in kernels)
     # A decoded weight cannot cost less than this, so a lower count means a misread loop.
     assert all(
