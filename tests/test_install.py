@@ -92,7 +92,7 @@ def test_everything_works_without_a_compiler_or_triton(folder, tmp_path):
     output = run_python(
         """
         import sys
-        sys.modules["triton"] = None
+        sys.modules["triton"] = sys.modules["charset_normalizer"] = None
         sys.path.insert(0, sys.argv[1])
         from optimum.commands import optimum_cli
         assert optimum_cli.load_optimum_namespace_cli_commands() and "hf_quant" not in sys.modules

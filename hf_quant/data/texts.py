@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from .columns import has_usual_column
 from .conversations import is_conversation
 from .items import is_list_of_ids
@@ -44,6 +42,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _decode(data: bytes, path: Path) -> str:
+    import charset_normalizer  # a bare checkout, as the GPU command runs from, may lack it
+
     # Scraped text may quote a web page's "charset=", which the detector would otherwise believe.
     match = charset_normalizer.from_bytes(
         data, cp_isolation=list(ENCODINGS), preemptive_behaviour=False

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from hf_quant_kernels.blocks import Positions, StaticSpan
 from hf_quant_kernels.ops.blocks import FusedLayers
+from hf_quant_kernels.ops.tracing import is_exporting
 from hf_quant_kernels.selfcheck import filled, outline, results
 
 from .. import host
@@ -115,7 +116,7 @@ def run_traced(
     """The layers' result, or None if the ordinary code must be traced."""
     step = recipe.rehearsed
     if (
-        host.is_exporting()
+        is_exporting()
         or torch.is_autocast_enabled(x.device.type)
         or host.is_watched()
         or not static_cache.is_static(cache)

@@ -59,7 +59,6 @@ from .observers import (
     HOOK_TABLES,
     has_hooks,
     hook_tables,
-    is_exporting,
     is_watched,
     remove_hook,
 )
@@ -154,7 +153,6 @@ __all__ = [
     "innermost_forward",
     "is_copy_of",
     "is_equivalent_kernel",
-    "is_exporting",
     "is_kept_in_float32",
     "is_offloaded",
     "is_offloaded_module",

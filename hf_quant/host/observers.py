@@ -55,11 +55,6 @@ def is_watched() -> bool:
     )
 
 
-def is_exporting() -> bool:
-    """Under PyTorch 2.11's `torch.compile`, the public function of this name always says yes."""
-    return getattr(torch.compiler, "_is_exporting_flag", True)
-
-
 def _has_foreign_function_mode() -> bool:
     """`torch.set_default_device` and `with torch.device(...)` are modes that change no result."""
     return any(type(mode) is not _DeviceMode for mode in _function_modes())

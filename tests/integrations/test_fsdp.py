@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+import pytest
+import torch
+
 from support.processes import run
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its FSDP refuses integer parameters")
 def test_two_ranks_match_one_process(tmp_path):
     worker = Path(__file__).with_name("fsdp_worker.py")
     output = run(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 # The private names that this PyTorch lacks.
@@ -81,6 +81,11 @@ def require_no_forward_mode() -> None:
             "This operator cannot run under forward-mode AD (jvp, jacfwd), which would lose its "
             "tangent. Use backward() or torch.autograd.grad."
         )
+
+
+def is_exporting() -> bool:
+    """Under PyTorch 2.11's `torch.compile`, the public function of this name always says yes."""
+    return getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def is_recording() -> bool:
