@@ -49,6 +49,7 @@ class FusedLayerList(RunsAllLayers):
             torch.compiler.is_dynamo_compiling() and self.fusion_memo.for_tracing.is_gathering
         )
         if is_gathering and isinstance(index, slice) and not index.start and not index.step:
+            self.fusion_memo.for_tracing.is_gathering = False  # even if the layers then raise
             return StandIns(self)[index]
         if isinstance(index, slice):  # PyTorch would make a list of this class, with no memo
             return nn.ModuleList(list(host.submodule_table(self).values())[index])

@@ -64,13 +64,13 @@ def _forward(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
     for_tracing = layers.fusion_memo.for_tracing
     if not torch.compiler.is_dynamo_compiling() or for_tracing.recipe is None:
         return original(model, *args, **kwargs)
-    # Dynamo cannot be relied on to follow a view, so the list itself gives the stand-ins. No other
-    # code sees this flag: a trace only notes its changes, and makes the last one.
+    # Dynamo cannot be relied on to follow a view, so the list itself gives the stand-ins, once. No
+    # `finally` may clear the flag: at a graph break inside one, such as a dynamic rotary embedding
+    # makes, Dynamo would run this function eagerly, and then fail on the view.
     for_tracing.is_gathering = True
-    try:
-        return original(model, *args, **kwargs)
-    finally:
-        for_tracing.is_gathering = False
+    out = original(model, *args, **kwargs)
+    for_tracing.is_gathering = False
+    return out
 
 
 class _View:

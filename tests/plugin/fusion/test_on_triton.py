@@ -29,6 +29,7 @@ from support.fusion import (
 from support.simulated_devices import simulated_devices
 from support.simulated_triton import interpret_launches
 from support.tiny import twin
+from support.tiny_configs import rope
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("error:hf_quant is using")]
 
@@ -105,6 +106,18 @@ def test_generate_compiles_the_layers_as_one_op(model, graphs):
         )
     (code,) = graphs.codes
     assert code.count("hf_quant.static_layers") == 1 and "scaled_dot_product" not in code
+
+
+def test_a_graph_break_before_the_layers_leaves_them_one_op(graphs):
+    """A dynamic rotary embedding branches on the positions, as Phi-3's long one does."""
+    model = small_model(num_hidden_layers=1, **rope(rope_type="dynamic", factor=8.0))
+    settings = CompileConfig(backend=graphs.record, mode=None)
+    settings._compile_all_devices = True
+    expected = run(twin(model))
+    assert_same_steps(run(model, cache_implementation="static", compile_config=settings), expected)
+    assert len(graphs.codes) > 1
+    assert sum("hf_quant.static_layers" in code for code in graphs.codes) == 1
+    assert not model.model.layers.fusion_memo.for_tracing.is_gathering
 
 
 @torch.no_grad()
