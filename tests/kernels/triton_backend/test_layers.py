@@ -193,6 +193,13 @@ def test_a_kind_of_layer_is_checked_once_and_never_in_a_capture(checked, replaye
     assert replayed.count("attend_and_append") == 3
 
 
+def test_weights_whose_results_underflow_in_float16_pass_the_check(checked):
+    x, (layer,), *rest = to_device(maker(7, FP16).call(1, 1, "static", [False]), DEVICE)
+    faint = tuple(Projection(each.weight / 4096) for each in layer.mlp.up)
+    kernel_for("static_layers", x)(x, [layer._replace(mlp=layer.mlp._replace(up=faint))], *rest)
+    assert stack._passed and not stack._faults
+
+
 @pytest.mark.parametrize(
     ("broken", "reason"),
     [("add_and_norm", "norm kernel differs"), ("join_parts", "attention kernel differs")],

@@ -82,9 +82,11 @@ class _CheckedSteps:
     def _require_close(self, name: str, actual: Any, expected: Any) -> None:
         pairs = []
         for got, correct in zip(results(actual), results(expected), strict=True):
-            # Weights that overflow on noise show nothing either way.
-            counts = correct.to(got.dtype).isfinite()
-            pairs.append((got[counts], correct[counts]))
+            # Float16 may lack the range for what these weights make of noise, which is no fault of
+            # a kernel. So the reference underflows too, and what overflows does not count.
+            stored = correct.to(got.dtype)
+            counts = stored.isfinite()
+            pairs.append((got[counts], stored[counts]))
         if fault := difference(name, pairs, self._dtype):
             raise FailedCheck(fault)
 
