@@ -109,7 +109,7 @@ def test_generate_compiles_the_layers_as_one_op(model, graphs):
 
 
 def test_a_graph_break_before_the_layers_leaves_them_one_op(graphs):
-    """A dynamic rotary embedding branches on the positions, as Phi-3's long one does."""
+    """A dynamic rotary embedding branches on the positions."""
     model = small_model(num_hidden_layers=1, **rope(rope_type="dynamic", factor=8.0))
     settings = CompileConfig(backend=graphs.record, mode=None)
     settings._compile_all_devices = True
