@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 from huggingface_hub.repocard import metadata_load, metadata_save
 
@@ -92,6 +91,8 @@ def _read_fields(model: ModelRef, names: tuple[str, ...]) -> dict[str, Any]:
     path = model.find(CARD)
     if path is None:
         return {}
+    import charset_normalizer  # a bare checkout, as the GPU command runs from, may lack it
+
     # The fields are nearly always ASCII, so they are right even if the prose's code page is not.
     found = charset_normalizer.from_path(path, preemptive_behaviour=False).best()
     text = str(found or "")

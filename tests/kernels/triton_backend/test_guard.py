@@ -15,7 +15,15 @@ from hf_quant_kernels import BackendError, Layout
 from hf_quant_kernels.choose import choose
 from hf_quant_kernels.implementation import Fault
 from hf_quant_kernels.selfcheck import sample_arguments
-from hf_quant_kernels.triton import OPS, TritonImplementation, guard, launch, tiles, variants
+from hf_quant_kernels.triton import (
+    LAYER_OPS,
+    OPS,
+    TritonImplementation,
+    guard,
+    launch,
+    tiles,
+    variants,
+)
 from support.backends import compact, on
 from support.triton_calls import (
     DEVICE,
@@ -107,7 +115,8 @@ def test_what_it_has_no_kernel_for():
     assert "activations" in TRITON.refusal(request_for("experts_block", Layout(W8A8, 6, 64, 2)))
 
 
-@pytest.mark.parametrize("op", sorted(set(OPS) - {"head"}))
+# Whole layers are checked on their own weights; see test_layers.py.
+@pytest.mark.parametrize("op", sorted(set(OPS) - {"head", *LAYER_OPS}))
 def test_sound_kernels_pass_and_are_checked_once(op, gpu):
     is_packed = not op.startswith(("mx_", "quant_", "group_", "fit_", "coded_"))
     layout = replace(SMALL, experts=2 if op.startswith("experts") else None) if is_packed else None

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_quant_kernels import Layout
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.selfcheck import sample_arguments
-from hf_quant_kernels.triton import OPS, launch, operations, tiles, variants
+from hf_quant_kernels.triton import LAYER_OPS, OPS, launch, operations, tiles, variants
 from support.backends import compact, on
 from support.triton_calls import (
     DEVICE,
@@ -117,7 +117,7 @@ def test_triton_does_not_specialize_on_counts_of_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 4096])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op not in LAYER_OPS])
 def test_every_launch_runs_on_the_requests_device(op, rows, monkeypatch):
     current, devices = [0], []
 
