@@ -4,7 +4,6 @@ Transformers concatenates a layer's whole cache for every token. A growing layer
 room, and has the same interface. Pickles and copies of it are Transformers' own layers.
 """
 
-import functools
 import operator
 from collections.abc import Sequence
 from itertools import repeat
@@ -228,7 +227,9 @@ def make_growing(cache: Any) -> None:
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache) is not DynamicCache or cache.offloading:
         return
-    if _are_unpatched(DynamicCache.update, DynamicLayer.update, DynamicSlidingWindowLayer.update):
+    if host.are_unpatched(
+        DynamicCache.update, DynamicLayer.update, DynamicSlidingWindowLayer.update
+    ):
         for layer in cache.layers:
             if type(layer) in _GROWING:
                 layer.__class__ = _GROWING[type(layer)]
@@ -236,14 +237,6 @@ def make_growing(cache: Any) -> None:
         for layer in cache.layers:
             if isinstance(layer, GrowingLayer):
                 layer.make_ordinary()
-
-
-@functools.lru_cache(maxsize=1)
-def _are_unpatched(*functions: Any) -> bool:
-    return all(map(host.is_unpatched, functions))
-
-
-_is_unpatched = functools.lru_cache(maxsize=1)(host.is_unpatched)
 
 
 def growing_layers(cache: Any, indices: Sequence[int]) -> list[GrowingLayer | QuantizedLayer]:
@@ -257,6 +250,6 @@ def growing_layers(cache: Any, indices: Sequence[int]) -> list[GrowingLayer | Qu
     is_growing = set(map(type, layers)) <= _WRITABLE[type(cache)]
     require(is_growing and len(layers) == len(indices), "the cache has layers of an unknown kind")
     is_patched = any(map(operator.contains, map(vars, [cache, *layers]), repeat("update")))
-    is_patched |= type(cache) is QuantizedCache and not _is_unpatched(QuantizedCache.update)
+    is_patched |= type(cache) is QuantizedCache and not host.are_unpatched(QuantizedCache.update)
     require(not is_patched, "the cache's update has been replaced")
     return layers

@@ -1,6 +1,5 @@
 """Transformers' static cache, as fused layers read it. Dynamo can trace all but `is_unpatched`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +19,7 @@ def is_unpatched(cache: Any) -> bool:
     """Whether skipping the cache's `update` skips only Transformers' own code."""
     classes = StaticCache, StaticLayer, StaticSlidingWindowLayer
     is_replaced = any("update" in vars(each) for each in (cache, *cache.layers))
-    return not is_replaced and _are_unpatched(*(each.update for each in classes))
-
-
-@functools.lru_cache(maxsize=1)
-def _are_unpatched(*functions: Any) -> bool:
-    return all(map(host.is_unpatched, functions))
+    return not is_replaced and host.are_unpatched(*(each.update for each in classes))
 
 
 def writable_layers(cache: Any, indices: Sequence[int], tokens: int) -> list[Any] | None:

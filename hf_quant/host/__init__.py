@@ -36,7 +36,14 @@ from .loading import (
     unsupported_parallelism,
     was_loaded,
 )
-from .model_code import innermost_code, is_copy_of, is_own_code, is_unpatched, modeling_module
+from .model_code import (
+    are_unpatched,
+    innermost_code,
+    is_copy_of,
+    is_own_code,
+    is_unpatched,
+    modeling_module,
+)
 from .models import meta_model, nested_configs, require_no_adapter_or_other_quantizer, submodels
 from .modules import (
     EXPERTS_SETTING,
@@ -134,6 +141,7 @@ __all__ = [
     "accept_loading_attributes",
     "apply_gate",
     "apply_post_expert_norm",
+    "are_unpatched",
     "attention_interface",
     "attention_tables",
     "cache_argument",

@@ -1,5 +1,6 @@
 """Telling whose code a function is, and whether it is a copy of one in Transformers' models."""
 
+import functools
 import inspect
 import pkgutil
 import types
@@ -25,6 +26,12 @@ def is_unpatched(function: Any) -> bool:
         each.__globals__.get("__name__", "").partition(".")[0] in _MODEL_PACKAGES
         for each in _wrapping_chain(function)
     )
+
+
+@functools.lru_cache(maxsize=8)
+def are_unpatched(*functions: Any) -> bool:
+    """`is_unpatched` for them all. The answer is kept, since the caches ask at every token."""
+    return all(map(is_unpatched, functions))
 
 
 def is_own_code(owner: type | types.ModuleType, name: str) -> bool:

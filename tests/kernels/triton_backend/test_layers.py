@@ -1,6 +1,5 @@
 """Fused decoder layers: their values, launches, replays, refusals and first-use check."""
 
-import ctypes
 from unittest import mock
 
 import pytest
@@ -31,30 +30,6 @@ def checked(monkeypatch):
     monkeypatch.setattr(guard, "is_trusted", lambda *_: True)  # a Linear's checks have their tests
     monkeypatch.setattr(stack, "_passed", set())
     monkeypatch.setattr(stack, "_faults", {})
-
-
-@pytest.fixture
-def replayed(monkeypatch):
-    """Lets recordings be replayed in the interpreter, and lists the kernels that then run."""
-    seen = []
-
-    def direct_call(self, grid, recorded):
-        def at(address, like):  # the interpreter takes only the address and the dtype
-            return torch.frombuffer(
-                (ctypes.c_char * like.itemsize).from_address(address), dtype=like.dtype
-            )
-
-        def run(stream, *values):
-            pairs = zip(values, recorded, strict=True)
-            self.launch(grid, [at(a, b) if torch.is_tensor(b) else a for a, b in pairs])
-            seen.append(self.function.__name__)
-
-        return run, (launch.STREAM, *recorded)
-
-    monkeypatch.setattr(launch, "can_skip_dispatch", lambda: True)
-    monkeypatch.setattr(launch, "stream_reader", lambda: lambda index: 0)
-    monkeypatch.setattr(launch.Launcher, "direct_call", direct_call)
-    return seen
 
 
 def maker(seed, dtype, formats=(None,)):

@@ -1,6 +1,5 @@
 """Bound calls, replayed in the interpreter from the bare addresses that a GPU would be given."""
 
-import ctypes
 import gc
 import weakref
 
@@ -12,36 +11,13 @@ from hf_quant_kernels.formats.weight import PackedWeight
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.selfcheck import map_tensors, results, sample_arguments
-from hf_quant_kernels.triton import guard, launch
+from hf_quant_kernels.triton import guard
 from support.triton_calls import INT4, W4A8, W8A8, assert_matches
 
 BF16 = torch.bfloat16
 DENSE, STACK = Layout(INT4, 9, 1104), Layout(INT4, 16, 40, 2)
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu replays on the GPU")
-
-
-@pytest.fixture
-def replayed(monkeypatch):
-    """Lets calls be bound, and lists the kernels that are then launched from addresses."""
-    seen = []
-
-    def direct_call(self, grid, recorded):
-        def at(address, like):
-            memory = (ctypes.c_char * like.nbytes).from_address(address)
-            return torch.frombuffer(memory, dtype=like.dtype)
-
-        def run(stream, *values):
-            pairs = zip(values, recorded, strict=True)
-            self.launch(grid, [at(a, b) if torch.is_tensor(b) else a for a, b in pairs])
-            seen.append(self.function.__name__)
-
-        return run, (launch.STREAM, *recorded)
-
-    monkeypatch.setattr(launch, "can_skip_dispatch", lambda: True)
-    monkeypatch.setattr(launch, "stream_reader", lambda: lambda index: 0)
-    monkeypatch.setattr(launch.Launcher, "direct_call", direct_call)
-    return seen
 
 
 def bound(call, op, layout, dtype, rows):
