@@ -24,20 +24,10 @@ from ..nn.module import part_names
 from ..nn.sites import Site, find_sites
 from . import expert_names
 from .grouping import keys_by_value
-from .readers.awq import AwqReader
+from .readers import reader_for
 from .readers.base import FLOATS, Layer, Reader, refuse
-from .readers.compressed_tensors import CompressedReader
-from .readers.gptq import GptqReader
-from .readers.quark import QuarkReader
 from .stand_ins import row_numbers, stand_in, take_rows
 from .stored_model import StoredModel
-
-READERS: dict[str, type[Reader]] = {
-    "gptq": GptqReader,
-    "awq": AwqReader,
-    "compressed-tensors": CompressedReader,
-    "quark": QuarkReader,
-}
 
 
 def convert(
@@ -82,9 +72,7 @@ def _reader_for(stored: StoredModel) -> Reader:
         refuse(str(stored.ref), "it is not quantized. Quantize it instead")
     if method == QUANT_METHOD:
         refuse(str(stored.ref), "it is in hf_quant's format already")
-    if method not in READERS:
-        refuse(f"quant_method {method!r}", f"hf_quant reads {', '.join(READERS)}")
-    return READERS[method](stored)
+    return reader_for(stored)
 
 
 class Conversion:
@@ -101,11 +89,10 @@ class Conversion:
         self.aliases = host.original_names(self.model, self.sites) if has_towers else {}
         self.manifest: Manifest = {}
         self.unused: list[str] = []
-        ending = f".{reader.parts[0]}"
-        modules = [key.removesuffix(ending) for key in self.stored if key.endswith(ending)]
-        parts = {f"{module}.{part}" for module in modules for part in reader.parts}
-        self.quantized = {f"{module}.weight" for module in modules}
-        floats = set(self.stored) - parts
+        weights = reader.weights()
+        parts = {key for keys in weights.values() for key in keys}
+        self.quantized = set(weights)
+        floats = {key for key in self.stored if key not in parts and not reader.is_dropped(key)}
         if twice := floats & self.quantized:
             refuse(min(twice), "its module is stored both as floats and quantized")
         own_names = {key: self._own_name(key) for key in sorted(floats | self.quantized)}
@@ -113,7 +100,7 @@ class Conversion:
             {key: name for key, name in own_names.items() if name is not None}
         )
         if not any(own_names[key] for key in self.quantized):
-            refuse(str(reader.stored.ref), f"it has no tensor named *{ending}")
+            refuse(str(reader.stored.ref), "it has no quantized weight")
 
     def _own_name(self, key: str) -> str | None:
         """The model's name for a stored key, or None if the tensor can be left out."""

@@ -118,19 +118,11 @@ def int4(tmp_path_factory):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("kv_cache_scheme", {"num_bits": 8}, "kv_cache_scheme"),
         ("transform_config", {"config_groups": {"R1": {}}}, "transform_config"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparsity_config.format"),
-        ("invented", 1, "invented = 1"),
+        ("weight_layout", "tiled", "weight_layout = 'tiled'"),
         ("format", "nvfp4-pack-quantized", "nvfp4"),
-        ("output_activations", TOKENS_INT8, "output_activations"),
-        (
-            "input_activations",
-            {**TOKENS_INT8, "type": "int", "symmetric": True, "dynamic": False},
-            "dynamic = False",
-        ),
-        ("input_activations", {**TOKENS_INT8, "type": "float"}, "type = 'float'"),
-        ("weights", {"num_bits": 7, "strategy": "channel"}, "no int7"),
+        ("weights", {"num_bits": 9, "strategy": "channel"}, "no int9"),
         ("weights", {"num_bits": 4, "strategy": "tensor_group"}, "tensor_group"),
         ("weights", {"num_bits": 8, "strategy": "group", "group_size": 32}, "weight_packed is"),
     ],
@@ -149,7 +141,6 @@ def test_settings_that_cannot_be_held_are_named(int4, tmp_path, path, value, mes
     [
         (f"{UP}.input_scale", torch.ones(1), "no place"),
         ("model.layers.0.self_attn.k_scale", torch.ones(1), "no place"),
-        (f"{UP}.weight_g_idx", torch.arange(128) % 4, "not in group order"),
         (f"{UP}.weight_zero_point", torch.ones(192, 4, dtype=torch.int8), "not all 0"),
     ],
 )

@@ -39,7 +39,7 @@ def test_weights_are_as_their_writer_decodes_them(tmp_path, name, formats):
 
 
 def test_activation_order_is_refused_unless_groups_are_static(tmp_path):
-    with pytest.raises(ValueError, match=r"proj\.g_idx: it is not in group order"):
+    with pytest.raises(ValueError, match=r"proj exactly: .* not in group order"):
         convert(CHECKPOINTS / "gptqmodel_desc_act", tmp_path / "out")
     assert os.listdir(tmp_path) == []
     config, tensors = read_checkpoint(CHECKPOINTS / "gptqmodel_desc_act")
@@ -60,7 +60,6 @@ def test_activation_order_is_refused_unless_groups_are_static(tmp_path):
         ("autogptq", {"rotation": "hadamard"}, "rotation = 'hadamard'"),
         ("autogptq", {"pack_dtype": "int16"}, "pack_dtype"),
         ("autogptq", {"dynamic": {".*": {"adapter": {"rank": 8}}}}, "adapter"),
-        ("autoround_gptq", {"act_bits": 8}, "act_bits = 8"),
         ("autoawq", {"version": "gemv"}, "version = 'gemv'"),
         ("autogptq", {"quant_method": "awq", "bits": 4}, "g_idx.*no place"),
         ("autoawq", {"quant_method": "bitsandbytes"}, "'bitsandbytes': hf_quant reads gptq"),

@@ -94,7 +94,6 @@ def test_a_layer_may_have_its_own_format(tmp_path):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        ("kv_cache_quant_config", {"*k_proj": {}}),
         ("algo_config", [{"name": "rotation"}]),
         ("export.weight_format", "fake_quantized"),
         ("global_quant_config.output_tensors", {"dtype": "fp8_e4m3"}),
@@ -107,5 +106,5 @@ def test_settings_that_cannot_be_held_are_named(tmp_path, path, value):
     _, config, tensors = checkpoint("mxfp6_e2m3")
     *parents, name = path.split(".")
     functools.reduce(dict.get, parents, config["quantization_config"])[name] = value
-    with pytest.raises(ValueError, match=f"Cannot convert .*{path}"):
+    with pytest.raises(ValueError, match=f"Cannot read .*{path}"):
         convert(write_checkpoint(tmp_path, config, tensors), tmp_path / "out")

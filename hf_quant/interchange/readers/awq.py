@@ -3,28 +3,34 @@
 `qweight` [K, N / 8] and `qzeros` [groups, N / 8] both run along the outputs, even ones first.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import PackedWeight
 from hf_quant_kernels.formats.bitstream import split_stream
 
-from ..codes import groups_for
+from ..codes import Codes, Scheme, dtype_name, groups_for
 from ..stored_model import StoredModel
-from .base import FLOATS, Layer, Reader, check_settings, pack_layer, require_group_size
-from .gptq import IGNORED, PLAIN_INTEGERS
+from .base import FLOATS, Found, Layer, Reader
+from .gptq import IGNORED, PLAIN_INTEGERS, drop_activations
+from .names import Modules, is_head, is_in_decoder
+from .settings import check_settings, require_group_size
 
 LAYOUTS = ("gemm", None)
+OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 class AwqReader(Reader):
+    label = "AWQ"
     parts = ("qweight", "scales", "qzeros")
 
     def __init__(self, stored: StoredModel) -> None:
         super().__init__(stored)
+        settings = {OLD_NAMES.get(key, key): each for key, each in stored.quantization.items()}
         check_settings(
             "quantization_config",
-            stored.quantization,
+            settings,
             [*IGNORED, "group_size", "zero_point", "sym"],
             {
                 "bits": (4,),
@@ -32,17 +38,35 @@ class AwqReader(Reader):
                 **PLAIN_INTEGERS,
             },
         )
-        size = stored.quantization.get("group_size")
+        drop_activations(self, settings)
+        size = settings.get("group_size")
         self.group_size = require_group_size("quantization_config.group_size", size)
+        self.floats = Modules("modules_to_not_convert", settings.get("modules_to_not_convert"))
 
-    def read(self, layer: Layer) -> PackedWeight:
-        qweight = self.part(layer, "qweight", [torch.int32], layer.columns, None)
-        groups, words = groups_for(layer.columns, self.group_size), qweight.shape[1]
-        scales = self.part(layer, "scales", FLOATS, groups, words * 8)
-        qzeros = self.part(layer, "qzeros", [torch.int32], groups, words)
-        return pack_layer(
-            layer, "int4", self.group_size, _by_row(qweight), scales.T, _by_row(qzeros)
-        )
+    def expected_scheme(self, layer: Layer) -> Scheme | None:
+        has_head = is_head(layer) and self.stored.quantization.get("lm_head")
+        if layer in self.floats or not (has_head or is_in_decoder(layer)):
+            return None
+        return Scheme("int4", self.group_size, False, "float16")
+
+    def find(self, layer: Layer) -> Found:
+        return find_awq(self, layer, self.group_size)
+
+    def matrices(self, layer: Layer, found: Found) -> Iterator[Codes]:
+        yield awq_codes(self, layer)
+
+
+def find_awq(reader: Reader, layer: Layer, group_size: int) -> Found:
+    words = reader.header(layer, "qweight", [torch.int32], layer.columns, None).shape[1]
+    groups = groups_for(layer.columns, group_size)
+    scales = reader.header(layer, "scales", FLOATS, groups, words * 8)
+    reader.header(layer, "qzeros", [torch.int32], groups, words)
+    return Found(Scheme("int4", group_size, False, dtype_name(scales.dtype)), words * 8)
+
+
+def awq_codes(reader: Reader, layer: Layer) -> Codes:
+    qweight, scales, qzeros = (reader.part(layer, part) for part in AwqReader.parts)
+    return Codes(_by_row(qweight), scales.T, _by_row(qzeros))
 
 
 def _by_row(words: Tensor) -> Tensor:

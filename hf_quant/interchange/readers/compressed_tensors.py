@@ -4,33 +4,33 @@ Packed formats keep each row as one run of bits in `weight_packed`, and the rest
 in `weight`. Integers and their zeros are signed, and packed with 2^(bits - 1) added.
 """
 
-import re
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import PER_ROW, PackedWeight
+from hf_quant_kernels.formats import PER_ROW, Format
 from hf_quant_kernels.formats.bitstream import split_stream, words_for
 
 from ...checkpoint.checks import require_shape
 from ...config.manifest import CheckpointError
-from ..codes import groups_for
+from ..codes import FLOAT_SCALES, Codes, Scheme, dtype_name, groups_for
 from ..stored_model import StoredModel
-from .base import (
-    FLOATS,
-    Layer,
-    Reader,
+from .base import FLOATS, REORDERED, Found, Layer, Reader, not_exact, refuse
+from .names import TOWER, compile_pattern, is_in_tower, matches, require_names
+from .settings import (
+    check_scheme,
     check_settings,
-    pack_layer,
-    refuse,
-    require_group_order,
+    number_kind,
+    require_block,
     require_group_size,
+    require_object,
 )
 
-INTEGERS = {("int", bits): f"int{bits}" for bits in (2, 3, 4, 5, 6, 8)}
+INTEGERS = {("int", bits): f"int{bits}" for bits in range(2, 9)}
 FP8 = {("float", 8): "fp8_e4m3"}
-# For each of the library's storage formats, the hf_quant format of each (type, bits).
+# For each of the library's storage formats, the element of each (type, bits).
 STORAGE = {
     "pack-quantized": INTEGERS,
     "int-quantized": INTEGERS,
@@ -49,120 +49,188 @@ INT8_ACTIVATIONS = {
 IGNORED = ("observer", "observer_kwargs", "zp_dtype", "scale_dtype")
 
 
-class Scheme(NamedTuple):
+class Group(NamedTuple):
+    """One of the config's groups of layers."""
+
     storage: str
-    weights: str
     bits: int
-    symmetric: bool
     block_rows: int | None  # How many rows share a scale. None means that all do.
-    group_size: int
-    activations: str | None
+    is_reordered: bool
+    scheme: Scheme  # Float scales may be stored in another dtype than this one's.
 
 
 class CompressedReader(Reader):
-    parts = (
-        *("weight_scale", "weight", "weight_packed"),
-        *("weight_shape", "weight_zero_point", "weight_g_idx"),
-    )
+    label = "compressed-tensors"
 
     def __init__(self, stored: StoredModel) -> None:
         super().__init__(stored)
-        settings = stored.quantization
-        free = ("quant_method", "version", "format", "config_groups", "ignore", "sparsity_config")
-        check_settings(
-            "quantization_config",
-            settings,
-            [*free, "quantization_status", "global_compression_ratio"],
+        self.parts = (
+            *("weight_scale", "weight", "weight_packed"),
+            *("weight_shape", "weight_zero_point", "weight_g_idx"),
         )
+        settings = stored.quantization
+        free = ("format", "config_groups", "ignore", "sparsity_config", "kv_cache_scheme")
+        check_settings("quantization_config", settings, free)
         if sparsity := settings.get("sparsity_config"):  # Dense storage needs no decoding.
             check_settings("sparsity_config", sparsity, sparsity, {"format": ("dense",)})
         groups = settings.get("config_groups")
         if not groups or not isinstance(groups, dict):
             refuse("quantization_config", "it has no config_groups")
-        self.schemes: dict[str, Scheme] = {}
-        for name, group in groups.items():
-            scheme = _scheme(f"config_groups.{name}", group, settings.get("format"))
-            self.schemes.update(dict.fromkeys(group.get("targets") or (), scheme))
+        self.groups: dict[str, Group] = {}
+        for name, each in groups.items():
+            where = f"config_groups.{name}"
+            if group := self._group(where, each, settings.get("format")):
+                targets = require_names(f"{where}.targets", each.get("targets"))
+                self.groups.update(dict.fromkeys(targets, group))
+        if not self.groups:
+            refuse("quantization_config", "none of its config_groups quantizes any weight")
+        if cache := settings.get("kv_cache_scheme"):
+            self.drop_cache(number_kind(cache))
+        self.has_one_group = len(set(self.groups.values())) == 1
+        self.ignored = set(require_names("ignore", settings.get("ignore")))
+        self.patterns, self.ignored_patterns = (
+            {name: compile_pattern(where, name[3:]) for name in sorted(names) if name[:3] == "re:"}
+            for where, names in (("targets", self.groups), ("ignore", self.ignored))
+        )
+        self.knows_towers = any(map(TOWER.search, [*self.groups, *self.ignored]))
 
-    def _scheme_of(self, layer: Layer) -> Scheme:
-        """The scheme of the first target that matches, in the library's order of precedence:
+    def _group(self, where: str, group: Any, default_storage: Any) -> Group | None:
+        sides = ("input_activations", "output_activations")
+        check_settings(where, group, ["targets", "weights", "format", *sides])
+        weights, inputs = group.get("weights"), group.get("input_activations")
+        if weights is None:  # Such a group quantizes the inputs of attention.
+            self.drop_cache(number_kind(inputs))
+            return None
+        storage = group.get("format") or default_storage
+        found = _weights(where, weights, storage, self.model_dtype)
+        if outputs := group.get("output_activations"):
+            self.drop(f"{number_kind(outputs)} outputs")
+            self._claim("output")
+        if inputs is None:
+            return found
+        require_object(f"{where}.input_activations", inputs)
+        is_int8 = all(inputs.get(key) == value for key, value in INT8_ACTIVATIONS.items())
+        if is_int8 and found.scheme.weights.startswith("int"):
+            return found._replace(scheme=found.scheme._replace(activations="int8"))
+        self.drop(f"{number_kind(inputs)} activations")
+        self._claim("input")
+        return found
+
+    def _claim(self, side: str) -> None:
+        parts = [f"{side}_{part}" for part in ("scale", "zero_point", "global_scale")]
+        self.parts = tuple(dict.fromkeys([*self.parts, *parts]))
+
+    def _target_of(self, layer: Layer) -> Group | None:
+        """The group of the first target that matches, in the library's order of precedence:
         exact names, then patterns in alphabetical order, then classes."""
-        if len(set(self.schemes.values())) == 1:
-            return next(iter(self.schemes.values()))
-        names = (layer.name, layer.own_name)
-        patterns = [
-            target
-            for target in sorted(self.schemes)
-            if target.startswith("re:") and any(re.match(target[3:], name) for name in names)
-        ]
-        for target in (*names, *patterns, *sorted(layer.classes)):
-            if target in self.schemes:
-                return self.schemes[target]
-        refuse(layer.name, "it is quantized, but no target in config_groups matches it")
+        patterns = [target for target, each in self.patterns.items() if matches([each], layer)]
+        targets = (*layer.names, *patterns, *sorted(layer.classes))
+        return next((self.groups[target] for target in targets if target in self.groups), None)
 
-    def read(self, layer: Layer) -> PackedWeight:
-        scheme = self._scheme_of(layer)
-        codes = self._codes(layer, scheme)
-        if self.has(layer, "weight_shape"):
-            shape = self.part(layer, "weight_shape", [torch.int64, torch.int32], 2)
-            require_shape(layer.name, shape.tolist(), codes.shape)
-        if self.has(layer, "weight_g_idx"):
-            order = self.part(layer, "weight_g_idx", [torch.int32, torch.int64], layer.columns)
-            if (order != -1).any():  # All -1 means that the columns were not reordered.
-                require_group_order(f"{layer.name}.weight_g_idx", order, scheme.group_size)
-        block = scheme.block_rows or len(codes)
-        grid = (groups_for(len(codes), block), groups_for(layer.columns, scheme.group_size))
-        dtypes = [torch.uint8] if scheme.weights.startswith("mx") else FLOATS
-        scales, zeros = self._grid(layer, "weight_scale", dtypes, grid), None
-        block_of_row = torch.arange(len(codes)) // block
-        if not scheme.symmetric:
-            zeros = self._zeros(layer, scheme, grid)[block_of_row]
-        elif self.has(layer, "weight_zero_point"):
-            key = f"{layer.name}.weight_zero_point"
-            if self.stored.tensors.read(key).float().any():
-                refuse(key, "the config says that it is symmetric, but these are not all 0")
-        return pack_layer(
-            layer,
-            scheme.weights,
-            scheme.group_size,
-            codes,
-            scales[block_of_row],
-            zeros,
-            scheme.activations,
+    def _group_of(self, layer: Layer) -> Group:
+        if self.has_one_group:
+            return next(iter(self.groups.values()))
+        return self._target_of(layer) or refuse(
+            layer.name, "it is quantized, but no target in config_groups matches it"
         )
 
-    def _codes(self, layer: Layer, scheme: Scheme) -> Tensor:
-        bits, columns = scheme.bits, layer.columns
-        if "pack" in scheme.storage:
-            dtype, size = torch.int32, words_for(columns, bits)
-            if scheme.weights.startswith("mx"):
-                dtype, size = torch.uint8, -(-columns * bits // 8)
-            if self.has(layer, "weight"):
-                refuse(f"{layer.name}.weight", f"{scheme.storage} has no such tensor")
-            return split_stream(
-                self.part(layer, "weight_packed", [dtype], None, size), bits, columns
-            )
-        if scheme.weights.startswith("int"):
-            values = self.part(layer, "weight", [torch.int8], None, columns)
-            return _unsigned(f"{layer.name}.weight", values, bits)
-        codes = self.part(layer, "weight", [torch.float8_e4m3fn], None, columns).view(torch.uint8)
-        if ((codes & 0x7F) == 0x7F).any():
-            raise CheckpointError(f"{layer.name}.weight holds NaN.")
-        return codes
+    def _expected_group(self, layer: Layer) -> Group | None:
+        is_named = not self.ignored.isdisjoint((*layer.names, *layer.classes))
+        if is_named or matches(self.ignored_patterns.values(), layer):
+            return None
+        # Settings that never mention a tower were made for the language model alone.
+        return None if is_in_tower(layer) and not self.knows_towers else self._target_of(layer)
 
-    def _grid(self, layer: Layer, part: str, dtypes: Any, grid: tuple[int, int]) -> Tensor:
+    def expected_scheme(self, layer: Layer) -> Scheme | None:
+        group = self._expected_group(layer)
+        return group and group.scheme
+
+    def expected_format(self, layer: Layer) -> Format | None:
+        if (group := self._expected_group(layer)) and group.is_reordered:
+            not_exact(layer.name, REORDERED)
+        return super().expected_format(layer)
+
+    def find(self, layer: Layer) -> Found:
+        group = self._group_of(layer)
+        scheme, rows = group.scheme, len(self._codes_header(layer, group))
+        grid = _grid(layer, group, rows)
+        if scheme.scale_dtype in FLOAT_SCALES:
+            scales = self._grid_header(layer, "weight_scale", FLOATS, grid)
+            scheme = scheme._replace(scale_dtype=dtype_name(scales.dtype))
+        else:
+            self._grid_header(layer, "weight_scale", [torch.uint8], grid)
+        if not scheme.symmetric:
+            part = "weight_zero_point"
+            if self.header(layer, part, [torch.int8, torch.int32]).dtype == torch.int8:
+                self._grid_header(layer, part, [torch.int8], grid)
+            else:
+                self.header(layer, part, [torch.int32], words_for(grid[0], group.bits), grid[1])
+        if self.has(layer, "weight_shape"):
+            self.header(layer, "weight_shape", [torch.int64, torch.int32], 2)
+        if self.has(layer, "weight_g_idx"):
+            self.header(layer, "weight_g_idx", [torch.int32, torch.int64], layer.columns)
+            if group.is_reordered:
+                return Found(scheme, rows, obstacle=self.reordering(layer, "weight_g_idx", scheme))
+        return Found(scheme, rows)
+
+    def _codes_header(self, layer: Layer, group: Group) -> Tensor:
+        is_integer, columns = group.scheme.weights.startswith("int"), layer.columns
+        if "pack" not in group.storage:
+            dtype = torch.int8 if is_integer else torch.float8_e4m3fn
+            return self.header(layer, "weight", [dtype], None, columns)
+        if self.has(layer, "weight"):
+            refuse(f"{layer.name}.weight", f"{group.storage} has no such tensor")
+        dtype = torch.int32 if is_integer else torch.uint8
+        size = -(-columns * group.bits // (8 * dtype.itemsize))
+        return self.header(layer, "weight_packed", [dtype], None, size)
+
+    def _grid_header(
+        self, layer: Layer, part: str, dtypes: Collection[torch.dtype], grid: tuple[int, int]
+    ) -> Tensor:
         shape = () if grid == (1, 1) else grid  # A single value may be saved in any shape.
-        tensor = self.part(layer, part, dtypes, *shape)
+        tensor = self.header(layer, part, dtypes, *shape)
         require_shape(f"{layer.name}.{part}", [tensor.numel()], [grid[0] * grid[1]])
-        return tensor.view(grid)
+        return tensor
 
-    def _zeros(self, layer: Layer, scheme: Scheme, grid: tuple[int, int]) -> Tensor:
-        part, bits = "weight_zero_point", scheme.bits
-        if self.part(layer, part, [torch.int8, torch.int32]).dtype == torch.int8:
-            values = self._grid(layer, part, [torch.int8], grid)
-            return _unsigned(f"{layer.name}.{part}", values, bits)
-        packed = self.part(layer, part, [torch.int32], words_for(grid[0], bits), grid[1])
-        return split_stream(packed.T, bits, grid[0]).T
+    def matrices(self, layer: Layer, found: Found) -> Iterator[Codes]:
+        group = self._group_of(layer)
+        codes, grid = self._codes(layer, group), _grid(layer, group, found.rows)
+        if self.has(layer, "weight_shape"):
+            require_shape(layer.name, self.part(layer, "weight_shape").tolist(), codes.shape)
+        block_of_row = torch.arange(found.rows) // (group.block_rows or found.rows)
+        zeros = self._zeros(layer, group, grid)
+        yield Codes(
+            codes,
+            self.part(layer, "weight_scale").view(grid)[block_of_row],
+            None if zeros is None else zeros[block_of_row],
+            order=self.order(layer, "weight_g_idx", found.scheme),
+        )
+
+    def _codes(self, layer: Layer, group: Group) -> Tensor:
+        if "pack" in group.storage:
+            return split_stream(self.part(layer, "weight_packed"), group.bits, layer.columns)
+        values = self.part(layer, "weight")
+        if values.dtype == torch.int8:
+            return _unsigned(f"{layer.name}.weight", values, group.bits)
+        return values.view(torch.uint8)
+
+    def _zeros(self, layer: Layer, group: Group, grid: tuple[int, int]) -> Tensor | None:
+        part = "weight_zero_point"
+        if group.scheme.symmetric:
+            if self.has(layer, part) and self.part(layer, part).float().any():
+                why = "the config says that it is symmetric, but these are not all 0"
+                refuse(self.key(layer, part), why)
+            return None
+        zeros = self.part(layer, part)
+        if zeros.dtype == torch.int8:
+            return _unsigned(self.key(layer, part), zeros.view(grid), group.bits)
+        return split_stream(zeros.T, group.bits, grid[0]).T
+
+
+def _grid(layer: Layer, group: Group, rows: int) -> tuple[int, int]:
+    """The shape of a layer's scales."""
+    blocks = groups_for(rows, group.block_rows or rows)
+    return blocks, groups_for(layer.columns, group.scheme.group_size)
 
 
 def _unsigned(key: str, values: Tensor, bits: int) -> Tensor:
@@ -172,30 +240,28 @@ def _unsigned(key: str, values: Tensor, bits: int) -> Tensor:
     return codes
 
 
-def _scheme(where: str, group: Any, default_storage: Any) -> Scheme:
-    check_settings(where, group, ["targets", "weights", "input_activations", "format"])
-    storage = group.get("format") or default_storage
+def _weights(where: str, weights: Any, storage: Any, model_dtype: str) -> Group:
     check_settings(where, {"format": storage}, limited={"format": tuple(STORAGE)})
-    weights, inputs = group.get("weights"), group.get("input_activations")
-    check_settings(
-        f"{where}.weights",
+    where = f"{where}.weights"
+    check_scheme(
+        where,
         weights,
         [*IGNORED, "num_bits", "type", "symmetric", "group_size", "block_structure", "actorder"],
         {"strategy": ("group", "channel", "tensor", "block")},
     )
-    element = (weights.get("type", "int"), weights.get("num_bits", 8))
-    name = STORAGE[storage].get(element)
+    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    name, symmetric = STORAGE[storage.lower()].get((kind, bits)), weights.get("symmetric", True)
     if name is None:
-        refuse(f"{where}.weights", f"hf_quant has no {element[0]}{element[1]} for {storage}")
-    if inputs is not None:
-        limited = {key: (value,) for key, value in INT8_ACTIVATIONS.items()}
-        check_settings(f"{where}.input_activations", inputs, [*IGNORED, "group_size"], limited)
-    rows, size = {
-        "group": (1, weights.get("group_size")),
-        "channel": (1, PER_ROW),
-        "tensor": (None, PER_ROW),
-        "block": weights.get("block_structure") or (1, None),
-    }[weights["strategy"]]
-    size = require_group_size(f"{where}.weights.group_size", size)
-    symmetric = weights.get("symmetric", True)
-    return Scheme(storage, name, element[1], symmetric, rows, size, inputs and "int8")
+        refuse(where, f"{storage} holds no {kind}{bits}")
+    if kind == "float" and not symmetric:
+        refuse(where, "hf_quant reads no floats that have zero points")
+    strategy = weights["strategy"].lower()
+    rows: int | None = None if strategy == "tensor" else 1
+    size = PER_ROW
+    if strategy == "block":
+        rows, size = require_block(f"{where}.block_structure", weights.get("block_structure"))
+    elif strategy == "group":
+        size = require_group_size(f"{where}.group_size", weights.get("group_size"))
+    scheme = Scheme(name, size, bool(symmetric), "e8m0" if name.startswith("mx") else model_dtype)
+    is_reordered = size != PER_ROW and weights.get("actorder") in ("group", "dynamic", True)
+    return Group(storage.lower(), bits, rows, is_reordered, scheme)

@@ -3,18 +3,21 @@
 `weight` is each row's codes as one run of bits, and `weight_scale` an E8M0 byte for 32 of them.
 """
 
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from hf_quant_kernels.formats import FAMILIES, PackedWeight
+from hf_quant_kernels.formats import FAMILIES
 from hf_quant_kernels.formats.bitstream import split_stream
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
-from ..codes import groups_for
+from ..codes import Codes, Scheme, groups_for
 from ..stored_model import StoredModel
-from .base import Layer, Reader, check_settings, pack_layer, refuse
+from .base import Found, Layer, Reader, refuse
+from .names import Modules
+from .settings import check_scheme, check_settings
 
 # These algorithms change only the stored weights. Others, such as rotations, need work at run time.
 FOLDED_ALGORITHMS = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
@@ -42,6 +45,7 @@ Formats = tuple[str, str | None]  # The weights' format, and the activations'.
 
 
 class QuarkReader(Reader):
+    label = "Quark"
     parts = ("weight_scale", "weight")
 
     def __init__(self, stored: StoredModel) -> None:
@@ -54,6 +58,9 @@ class QuarkReader(Reader):
             [*read, "quant_method", "version", "exclude", "export", "algo_config"],
             {"quant_mode": ("eager_mode", None)},
         )
+        if settings.get("kv_cache_quant_config"):
+            self.drop_cache("FP8")
+        self.floats = Modules("exclude", settings.get("exclude"))
         check_settings(
             "export",
             settings.get("export"),
@@ -82,20 +89,30 @@ class QuarkReader(Reader):
         by_class = (self.by_class[name] for name in layer.classes if name in self.by_class)
         return self.by_name[found[0]] if found else next(by_class, self.default)
 
-    def read(self, layer: Layer) -> PackedWeight:
+    def _scheme(self, layer: Layer) -> Scheme:
         weights, activations = self._formats_of(layer)
-        bits, columns = FAMILIES[weights].element.bits, layer.columns
-        packed = self.part(layer, "weight", [torch.uint8], None, -(-columns * bits // 8))
-        groups = groups_for(columns, BLOCK_SIZE)
-        scales = self.part(layer, "weight_scale", [torch.uint8], len(packed), groups)
-        codes = split_stream(packed, bits, columns)
-        return pack_layer(layer, weights, BLOCK_SIZE, codes, scales, activations=activations)
+        return Scheme(weights, BLOCK_SIZE, True, "e8m0", activations)
+
+    def expected_scheme(self, layer: Layer) -> Scheme | None:
+        return None if layer in self.floats else self._scheme(layer)
+
+    def find(self, layer: Layer) -> Found:
+        scheme, columns = self._scheme(layer), layer.columns
+        size = -(-columns * FAMILIES[scheme.weights].element.bits // 8)
+        rows = len(self.header(layer, "weight", [torch.uint8], None, size))
+        self.header(layer, "weight_scale", [torch.uint8], rows, groups_for(columns, BLOCK_SIZE))
+        return Found(scheme, rows)
+
+    def matrices(self, layer: Layer, found: Found) -> Iterator[Codes]:
+        bits = FAMILIES[found.scheme.weights].element.bits
+        codes = split_stream(self.part(layer, "weight"), bits, layer.columns)
+        yield Codes(codes, self.part(layer, "weight_scale"))
 
 
 def _formats(where: str, settings: Any) -> Formats:
-    check_settings(where, settings, ["weight", "input_tensors", "target_device"])
+    check_scheme(where, settings, ["weight", "input_tensors", "target_device"])
     weights, inputs = settings.get("weight"), settings.get("input_tensors")
-    check_settings(f"{where}.weight", weights, IGNORED, STORED)
+    check_scheme(f"{where}.weight", weights, IGNORED, STORED)
     if inputs is not None:
-        check_settings(f"{where}.input_tensors", inputs, IGNORED, DYNAMIC)
+        check_scheme(f"{where}.input_tensors", inputs, IGNORED, DYNAMIC)
     return f"mx{weights['dtype'].lower()}", inputs and f"mx{inputs['dtype'].lower()}"
