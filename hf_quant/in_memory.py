@@ -4,7 +4,7 @@ import copy
 import warnings
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import PackedWeight
@@ -12,7 +12,9 @@ from hf_quant_kernels.formats import PackedWeight
 from . import fusion, host, kv_cache
 from .calibration import plan_refinement
 from .config import QUANT_METHOD, HfQuantConfig
+from .config.stored import warn_of_second_rounding
 from .methods import quantize_weight, require_finite
+from .nn.restore import put_back_as_floats, take_packed_weights
 from .nn.snapshot import Snapshot
 from .plan import Plan, make_plan, warn_of_surprises
 from .plan.roles import is_sentence_stage
@@ -26,40 +28,58 @@ def quantize(model: Model, config: HfQuantConfig | None = None) -> Model:
 
     If this raises or is interrupted, the model is unchanged. Otherwise a Transformers model can be
     saved, pushed and dequantized as if it had been loaded with `quantization_config=config`.
+    With `requantize=True`, weights that hf_quant has packed before are decoded one at a time.
     """
     config = _checked(model, HfQuantConfig() if config is None else config)
-    plan = make_plan(model, config)
-    # A partly packed model is accepted, so that layers that a merge made float can be packed again.
-    if not plan.layouts and any(site.is_packed for site in plan.sites.values()):
-        raise ValueError("The model is already quantized. Call model.dequantize() first.")
-    floats = {name: model.get_parameter(name) for name in plan.layouts}
-    plan.check_backend(config.backend, {name: [each.device] for name, each in floats.items()})
-    warn_of_surprises(plan, config)
-    if not plan.layouts:
-        return model
-    _warn_of_own_saving(model, plan)
-    refinement = plan_refinement(plan, config)
-    if refinement:
-        plan = refinement.draft
-    for name, weight in floats.items():
-        require_finite(name, weight)
-
-    def quantized(name: str) -> PackedWeight:
-        matrices = plan.sites[name].orientation.to_matrices(floats[name].detach())
-        return quantize_weight(name, matrices, plan.layouts[name], plan.recipes[name])
-
     before = Snapshot(model)
     try:
-        fusion.remove(model)  # Calibration must see inside every module.
-        plan.pack(config.backend, quantized)
-        if refinement:
-            refinement.run(floats.__getitem__)
-        copy_configs(model)
-        HfQuantQuantizer(config, pre_quantized=False).attach(model)
+        _quantize(model, config)
         return model
     except BaseException:
         before.restore()
         raise
+
+
+def _quantize(model: nn.Module, config: HfQuantConfig) -> None:
+    earlier = {}
+    if config.requantize:
+        fusion.remove(model)
+        earlier = take_packed_weights(model)
+    plan = make_plan(model, config)
+    # A partly packed model is accepted, so that layers that a merge made float can be packed again.
+    if not plan.layouts and any(site.is_packed for site in plan.sites.values()):
+        raise ValueError(
+            "The model is already quantized. Pass requantize=True to round it a second time."
+        )
+    floats = {name: model.get_parameter(name) for name in plan.layouts if name not in earlier}
+    devices = {name: [(earlier.get(name) or floats[name]).device] for name in plan.layouts}
+    plan.check_backend(config.backend, devices)
+    warn_of_surprises(plan, config)
+    if not plan.layouts and not earlier:
+        return
+    if earlier:
+        warn_of_second_rounding("hf_quant")
+    _warn_of_own_saving(model, plan)
+    for name, weight in floats.items():
+        require_finite(name, weight)
+    put_back_as_floats(model, {name: earlier[name] for name in earlier.keys() - plan.layouts})
+    refinement = plan_refinement(plan, config)
+    if refinement:
+        plan = refinement.draft
+
+    def read_float(name: str) -> Tensor:
+        return earlier[name].decode() if name in earlier else floats[name]
+
+    def quantized(name: str) -> PackedWeight:
+        matrices = plan.sites[name].orientation.to_matrices(read_float(name).detach())
+        return quantize_weight(name, matrices, plan.layouts[name], plan.recipes[name])
+
+    fusion.remove(model)  # Calibration must see inside every module.
+    plan.pack(config.backend, quantized)
+    if refinement:
+        refinement.run(read_float)
+    copy_configs(model)
+    HfQuantQuantizer(config, pre_quantized=False).attach(model)
 
 
 def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:
@@ -93,7 +113,7 @@ def _warn_of_own_saving(module: nn.Module, plan: Plan) -> None:
         warnings.warn(
             f"hf_quant: {type(module).__name__}.save_pretrained does not know quantized weights. "
             "Use hf_quant.save(module, folder) and hf_quant.load(module, folder).",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_quant_kernels.triton import why_unavailable
@@ -15,8 +15,11 @@ from . import fusion, host, kv_cache
 from .checkpoint.save import write_record
 from .checkpoint.save_pretrained import card_writer, state_for_current_save
 from .config import QUANT_METHOD, HfQuantConfig
+from .config.stored import warn_of_ignored_request
 from .host.entry_points import activate_integrations
+from .interchange.importing import settings_beside, settings_to_import, start_import
 from .loading.base import Load
+from .loading.packing import PackingLoad
 from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
 from .nn import counting, resizing  # noqa: F401 (they register their wrappers)
@@ -33,6 +36,7 @@ class HfQuantQuantizer(HfQuantizer):
     # These are set only while `from_pretrained` runs.
     _start_load: Callable[[list[Any]], Load] | None = None
     _load: Load | None = None
+    stored_settings: dict[str, Any] | None = None  # Those of a checkpoint that is to be imported.
     _has_task_head = False
     origin: host.Origin | None = None  # A pushed card takes its licence and base model from there.
 
@@ -40,22 +44,17 @@ class HfQuantQuantizer(HfQuantizer):
         super().__init__(quantization_config.checked_copy(), **kwargs)
         if not self.pre_quantized:
             self.quantization_config.manifest = None
-            if quantization_config.dequantize:
-                raise ValueError(
-                    "dequantize=True needs a quantized checkpoint, and this one is float."
-                )
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         if not self.pre_quantized:
             kv_cache.require_generating_model(model, self.quantization_config)
         self.origin = host.lasting_origin(model, kwargs.get("checkpoint_files"))
-        load = PrequantizedLoad if self.pre_quantized else QuantizingLoad
+        files, stored = kwargs.get("checkpoint_files"), vars(self).pop("stored_settings", None)
+        load: Callable[..., Load] = PrequantizedLoad if self.pre_quantized else QuantizingLoad
+        if not self.pre_quantized and (stored := stored or settings_beside(model, files)):
+            load = functools.partial(start_import, stored)
         self._start_load = functools.partial(
-            load,
-            model,
-            self.quantization_config,
-            kwargs.get("device_map"),
-            kwargs.get("checkpoint_files"),
+            load, model, self.quantization_config, kwargs.get("device_map"), files
         )
 
     def update_weight_conversions(
@@ -84,10 +83,10 @@ class HfQuantQuantizer(HfQuantizer):
     def param_needs_quantization(
         self, model: PreTrainedModel, param_name: str, **kwargs: Any
     ) -> bool:
-        return isinstance(self._load, QuantizingLoad) and param_name in self._load.plan.layouts
+        return isinstance(self._load, PackingLoad) and param_name in self._load.plan.layouts
 
     def get_quantize_ops(self) -> host.LoadOperation:
-        assert isinstance(self._load, QuantizingLoad)
+        assert isinstance(self._load, PackingLoad)
         return self._load.hooks.operation(self._load.convert)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
@@ -98,6 +97,7 @@ class HfQuantQuantizer(HfQuantizer):
             )
         load.hooks.require_both_ran()
         load.finish()
+        self.quantization_config = load.config
         self.attach(model)
 
     def attach(self, model: nn.Module) -> None:
@@ -167,3 +167,30 @@ class HfQuantQuantizer(HfQuantizer):
         if backend == "auto":
             return why_unavailable(torch.device("cuda", device)) is None
         return backend != "torch"
+
+
+@host.QUANTIZER_PATCH.wraps("get_hf_quantizer")
+def _pick_quantizer(
+    original: Callable[..., Any],
+    config: PreTrainedConfig,
+    quantization_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Let an `HfQuantConfig` that is passed to `from_pretrained` take any checkpoint."""
+    asked = quantization_config
+    if isinstance(asked, dict) and asked.get("quant_method") == QUANT_METHOD:
+        asked = HfQuantConfig.from_dict(asked)
+    if not isinstance(asked, HfQuantConfig):
+        return original(config, quantization_config, *args, **kwargs)
+    stored = settings_to_import(config, asked)
+    if stored is None:
+        with warn_of_ignored_request(config, asked):
+            return original(config, asked, *args, **kwargs)
+    host.mark_config_float(config)
+    quantizer, *rest = original(config, asked, *args, **kwargs)
+    quantizer.stored_settings = stored
+    return (quantizer, *rest)
+
+
+host.QUANTIZER_PATCH.apply()

@@ -1,11 +1,12 @@
 """What `save_pretrained` writes for a quantized model."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from hf_quant_kernels.formats import PARTS, Layout
 
@@ -17,6 +18,19 @@ from ..nn.markers import is_marker, make_marker
 from ..nn.module import part_names
 from ..nn.sites import find_sites
 from .checks import NOTICE, missing_weights
+
+SHARD_SIZE = "5GB"
+
+
+def save_with_generation_config(model: PreTrainedModel, folder: Path) -> None:
+    """Save a model that is not needed afterwards, whatever its generation config holds."""
+    generation = model.generation_config if model.can_generate() else None
+    if generation is not None:
+        # Older releases load settings that they refuse to save, such as a greedy temperature.
+        model.generation_config = GenerationConfig()
+    model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json")
 
 
 def describe(model: nn.Module) -> Manifest:

@@ -34,7 +34,7 @@ SAVED = (
     *("embeddings", "lm_head", "modules_to_not_convert", "overrides", "target_bits", "portable"),
     "kv_cache",
 )
-LOAD_ONLY = ("backend", "dequantize", "fused")
+LOAD_ONLY = ("backend", "dequantize", "fused", "requantize")
 # These may be large or private, so they are neither copied nor saved.
 DATA = ("dataset", "dataset_column", "tokenizer")
 ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
@@ -45,13 +45,21 @@ ROLES = ("embeddings", "lm_head")
 Settings = str | Mapping[str, Any]
 
 
+class _Default(str):
+    """A default that can be told from the same text given by the caller."""
+
+
+DEFAULT_WEIGHTS = _Default("int4")
+
+
 @register_quantization_config(QUANT_METHOD)
 class HfQuantConfig(QuantizationConfigMixin):
     """How to quantize a model. docs/configuration.md has the details.
 
     Args:
         weights: The format: "int2" to "int6", "int8", "fp6_e3m2", "fp6_e2m3", "fp8_e4m3", "mxfp4",
-            "mxfp6_e2m3", "mxfp6_e3m2", or the preset "wf6af16".
+            "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4", or the preset "wf6af16". If it is left out, a
+            float model becomes "int4", and a quantized checkpoint keeps its own format.
         group_size: Weights to a scale: 16, a multiple of 32, or -1 for a whole row.
         symmetric: Whether integers go without a zero point.
         compact_scales: Whether a group's scale and zero take one byte each. By default they do, in
@@ -76,16 +84,20 @@ class HfQuantConfig(QuantizationConfigMixin):
         backend: "auto", or "triton", "native" or "torch" to use that one or raise. Not saved.
         dequantize: Load a quantized checkpoint as a float model. Not saved.
         fused: Run recognised layers as fused operations, where that is safe. Not saved.
+        requantize: Decode a quantized checkpoint, hf_quant's or another tool's, and quantize it as
+            the other settings say. That rounds its weights a second time. Not saved.
     """
 
     # These serve the configs in release 1's pickles, which lack the attributes.
     fused = True
+    requantize = False
+    _has_default_weights = False
     kv_cache: str | None = None
     dataset_column: tuple[str, ...] = ()
 
     def __init__(
         self,
-        weights: str = "int4",
+        weights: str = DEFAULT_WEIGHTS,
         *,
         group_size: int | None = None,
         symmetric: bool | None = None,
@@ -105,11 +117,13 @@ class HfQuantConfig(QuantizationConfigMixin):
         backend: str = "auto",
         dequantize: bool = False,
         fused: bool = True,
+        requantize: bool = False,
         **unknown: Any,
     ) -> None:
         require_names("HfQuantConfig", unknown, ARGUMENTS)
         self.quant_method = QUANT_METHOD  # type: ignore[assignment]
         self.weights = tidy(weights)
+        self._has_default_weights = weights is DEFAULT_WEIGHTS
         self.group_size = tidy(group_size)
         self.symmetric = tidy(symmetric)
         self.compact_scales = tidy(compact_scales)
@@ -131,6 +145,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.backend = backend if backend in backend_names() else tidy(backend)
         self.dequantize = tidy(dequantize)
         self.fused = tidy(fused)
+        self.requantize = tidy(requantize)
         self._manifest: Manifest | None = None
         self._check()
 
@@ -144,6 +159,11 @@ class HfQuantConfig(QuantizationConfigMixin):
         self._manifest = manifest  # not a setting; pickled configs hold it under this name
 
     @property
+    def names_weights(self) -> bool:
+        """Whether the user chose `weights`, in the call or by setting it afterwards."""
+        return not self._has_default_weights or self.weights != DEFAULT_WEIGHTS
+
+    @property
     def cache_format(self) -> str | None:
         """The format of the cache that `generate` makes, or None for a float one."""
         return None if self.kv_cache == "float" else self.kv_cache
@@ -151,9 +171,10 @@ class HfQuantConfig(QuantizationConfigMixin):
     def _check(self) -> None:
         require_choice("kv_cache", self.kv_cache, KV_CACHES)
         require_choice("backend", self.backend, backend_names())
-        require_choice("dequantize", self.dequantize, (True, False))
-        require_choice("fused", self.fused, (True, False))
-        require_choice("portable", self.portable, (True, False))
+        for name in ("dequantize", "requantize", "fused", "portable"):
+            require_choice(name, getattr(self, name), (True, False))
+        if self.dequantize and self.requantize:
+            raise ValueError("dequantize=True gives a float model, so leave out requantize.")
         base = self._top_settings()
         self._recipe(base)
         variants = self._variants()
@@ -241,6 +262,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         data = {name: attributes.pop(name, None) for name in DATA}
         duplicate = HfQuantConfig(**copy.deepcopy(attributes), **(data if keep_data else {}))
         duplicate.manifest = self.manifest
+        duplicate._has_default_weights = self._has_default_weights
         return duplicate
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HfQuantConfig":

@@ -87,6 +87,7 @@ from .patches import (
     CACHE_PATCHES,
     FORWARD_PATCH,
     INPUTS_PATCH,
+    QUANTIZER_PATCH,
     HostError,
     PatchSet,
 )
@@ -110,6 +111,7 @@ from .saving import (
     unwrapped_name,
     wait_for_saving_rank,
 )
+from .supplying import LazyTensor, require_tensors_taken, supply_tensors
 from .tensors import CONTENT_TABLES, call_as_plain_tensors, submodule_table, tensor_table
 from .ties import declared_ties, rewrite_ties
 from .weight_files import superseded_files, variant_of, weights_by_variant
@@ -130,8 +132,10 @@ __all__ = [
     "HOOK_TABLES",
     "INPUTS_PATCH",
     "NORM_METHOD",
+    "QUANTIZER_PATCH",
     "HostError",
     "KeyMapping",
+    "LazyTensor",
     "LoadOperation",
     "LocalTensorsUnderParallelism",
     "Origin",
@@ -202,6 +206,7 @@ __all__ = [
     "replace_offloaded",
     "replaced",
     "require_no_adapter_or_other_quantizer",
+    "require_tensors_taken",
     "rewrite_ties",
     "save_arguments",
     "save_remote_code",
@@ -212,6 +217,7 @@ __all__ = [
     "submodels",
     "submodule_table",
     "superseded_files",
+    "supply_tensors",
     "takes_argument",
     "tensor_table",
     "unsupported_parallelism",

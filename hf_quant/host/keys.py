@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -66,8 +67,7 @@ def weight_readers(
         return router.convert(first, pieces[first], stored)[name]
 
     for first, patterns in pieces.items():
-        targets = router.converter(next(iter(patterns.values()))).target_patterns
-        for name in (first.replace(targets[0], target) for target in targets):
+        for name in router.targets(first, next(iter(patterns.values()))):
             readers[name] = functools.partial(convert, first, name)
     return readers
 
@@ -82,9 +82,11 @@ def original_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, st
 class KeyMapping:
     """Converts tensors between a float model's names and its checkpoint's, a group at a time."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, conversions: list[Any] | None = None) -> None:
+        """`conversions` are those of a load. They default to the model's own."""
         self._model = model
-        self._router = _Router(model, own_conversions(model), model.state_dict())
+        conversions = own_conversions(model) if conversions is None else conversions
+        self._router = _Router(model, conversions, model.state_dict())
         vars(model)["_weight_conversions"] = saving = saving_conversions(model)
         self._undoing = _undoing(saving)
         # Some renamings apply only once they have seen another name, so they are shown them all.
@@ -98,6 +100,21 @@ class KeyMapping:
     def is_converted(self, key: str) -> bool:
         """Whether loading does more than rename this tensor."""
         return self._router.route(key)[1] is not None
+
+    def targets(self, key: str, name: str) -> list[str]:
+        """All the names that a key helps to fill, the first of which is `name`."""
+        return self._router.targets(name, self._router.route(key)[1])
+
+    def transposition(self, key: str) -> bool | None:
+        """Whether loading always transposes this tensor, or None if it does anything else to it.
+
+        A conversion that transposes only when the shape asks for it gives False.
+        """
+        pattern = self._router.route(key)[1]
+        operations = [] if pattern is None else self._router.converter(pattern).operations
+        if len(operations) > 1 or not all(type(each) is Transpose for each in operations):
+            return None
+        return any(not each.check_dims for each in operations)
 
     def load(self, group: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Convert a checkpoint's tensors that share an `own_name` into the model's tensors."""
@@ -141,6 +158,11 @@ class _Router:
 
     def converter(self, pattern: str | None) -> Any:
         return next(each for each in reversed(self._converters) if pattern in each.source_patterns)
+
+    def targets(self, first: str, pattern: str | None) -> list[str]:
+        """The names that the converter with this pattern fills, given the first of them."""
+        targets = [first] if pattern is None else self.converter(pattern).target_patterns
+        return [first.replace(targets[0], target) for target in targets]
 
     def convert(
         self, name: str, patterns: Mapping[str, str | None], stored: Mapping[str, Any]

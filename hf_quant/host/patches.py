@@ -131,6 +131,25 @@ CONFIG_PATCHES = PatchSet(
     },
 )
 
+QUANTIZER_PATCH = PatchSet(
+    "When hf_quant is imported",
+    {
+        "transformers.quantizers.auto:get_hf_quantizer": (
+            "Transformers lets a checkpoint's own settings pick the quantizer, and refuses a "
+            "config of another class. A load without an `HfQuantConfig` is left as it is."
+        ),
+    },
+)
+
+SUPPLY_PATCH = PatchSet(
+    "When another tool's checkpoint is first loaded, or any is first requantized",
+    {
+        "transformers:PreTrainedModel._load_pretrained_model": (
+            "The loader reads the files itself, and a quantizer cannot hand it decoded tensors."
+        ),
+    },
+)
+
 MODEL_PATCHES = PatchSet(
     "When the first quantized model appears",
     {
@@ -271,7 +290,14 @@ SENTENCE_PATCHES = PatchSet(
 )
 
 PATCH_SETS = (
-    *(CONFIG_PATCHES, MODEL_PATCHES, ATTENTION_PATCHES, FORWARD_PATCH),
+    *(
+        CONFIG_PATCHES,
+        QUANTIZER_PATCH,
+        SUPPLY_PATCH,
+        MODEL_PATCHES,
+        ATTENTION_PATCHES,
+        FORWARD_PATCH,
+    ),
     *(CACHE_PATCHES, INPUTS_PATCH, PEFT_PATCHES, SENTENCE_PATCHES),
 )
 

@@ -1,24 +1,41 @@
 """A saved model, quantized by any tool, as `convert` and `export` read it."""
 
 import copy
-import functools
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import transformers
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpoint.checks import CheckpointFiles
-from ..checkpoint.files import CONFIG, INDEX, WEIGHTS, name_matches, read_json_object, write_json
+from ..checkpoint.files import CONFIG, INDEX, WEIGHTS, name_matches, read_json_object
 from ..checkpoint.meta_model import meta_model
+from ..checkpoint.model_class import parse_config, saving_class
 from ..checkpoint.model_ref import ModelRef
-from ..checkpoint.reader import weight_files
+from ..checkpoint.reader import fetch_headers, weight_files
 from ..config.manifest import CheckpointError
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-OLD_GPTQ_CONFIG = "quantize_config.json"
+# Each file has the settings that its name implies.
+SETTINGS_FILES: dict[str, dict[str, Any]] = {
+    "hf_quant_config.json": {},  # This is ModelOpt's, despite its name.
+    "quantize_config.json": {"quant_method": "gptq"},
+    "quant_config.json": {"quant_method": "awq"},
+}
+
+
+class Stored(Protocol):
+    """What a reader is shown of a checkpoint. `StoredModel` describes the attributes."""
+
+    config: dict[str, Any]
+    quantization: dict[str, Any]
+
+    @property
+    def ref(self) -> object: ...
+
+    @property
+    def tensors(self) -> CheckpointFiles: ...
 
 
 class StoredModel:
@@ -31,17 +48,39 @@ class StoredModel:
 
     def __init__(self, ref: ModelRef) -> None:
         self.ref = ref
+        self._tensors: CheckpointFiles | None = None
         self.config = read_json_object(ref.fetch([CONFIG])[0])
         found = [each.pop(key, None) for each in _configs(self.config) for key in QUANTIZATION_KEYS]
         self.quantization: dict[str, Any] = next(filter(None, found), {})
-        if not self.quantization and (path := ref.find(OLD_GPTQ_CONFIG)):
-            self.quantization = {"quant_method": "gptq"} | read_json_object(path)
+        self.quantization = self.quantization or self._settings_beside()
         if not isinstance(self.quantization, dict):
             raise CheckpointError(f"The quantization_config of {ref} is not an object.")
 
-    @functools.cached_property
+    def _settings_beside(self) -> dict[str, Any]:
+        """The settings in another file, unless that has only been left beside float weights."""
+        settings = settings_in_files(self.ref.find)
+        names = weight_files(self.ref) if settings else []
+        is_float = names and not sign_of_quantizing(CheckpointFiles(fetch_headers(self.ref, names)))
+        return {} if is_float else settings
+
+    @property
     def tensors(self) -> CheckpointFiles:
         """The reader of the weights, which are downloaded when it is first asked for."""
+        return self.open_tensors() if self._tensors is None else self._tensors
+
+    @property
+    def has_weights(self) -> bool:
+        return any(name.endswith((".safetensors", ".bin")) for name in self.ref.list_files())
+
+    def open_tensors(self, headers_only: bool = False) -> CheckpointFiles:
+        """Fetch the weights, or only what their files say of them, for `tensors`."""
+        names = self.weight_names()
+        self._tensors = CheckpointFiles(
+            fetch_headers(self.ref, names) if headers_only else self.ref.fetch(names)
+        )
+        return self._tensors
+
+    def weight_names(self) -> list[str]:
         names = weight_files(self.ref)
         if not names:  # AutoGPTQ names its one file after its settings.
             files = self.ref.list_files()
@@ -50,32 +89,51 @@ class StoredModel:
                 raise self.ref.lacks(f"{WEIGHTS} or {INDEX}")
         if not CheckpointFiles.can_read(names):
             raise CheckpointError(f"The index of {self.ref} lists files that are not safetensors.")
-        return CheckpointFiles(self.ref.fetch(names))
+        return names
 
-    def config_with(self, quantization: dict[str, Any]) -> dict[str, Any]:
-        """The config with these settings.
+    def config_with(self, quantization: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:
+        """The config with these settings, under the names by which Transformers knows `model`.
 
-        Each nested config gets them too, as the class of a single tower reads only that one.
+        Each nested config gets the settings too, as the class of a single tower reads only that.
         """
-        config = copy.deepcopy(self.config)
+        names = {"architectures": [type(model).__name__], "model_type": model.config.model_type}
+        config = copy.deepcopy(self.config) | names
         for each in list(_configs(config)):
             each["quantization_config"] = quantization
         return config
 
+    def point_at_weights(self, config: PreTrainedConfig) -> None:
+        """Let `from_pretrained` find a weights file that has a name of its own."""
+        if not weight_files(self.ref):
+            (config.transformers_weights,) = self.weight_names()
+
     def meta_model(self) -> PreTrainedModel:
-        name = (self.config.get("architectures") or [None])[0]
-        model_class = getattr(transformers, str(name), None)
-        if not isinstance(model_class, type) or not issubclass(model_class, PreTrainedModel):
+        config = parse_config(self.config)
+        model_class = saving_class(config)
+        if model_class is None:
             raise ValueError(
                 f"{self.ref} has architectures={self.config.get('architectures')!r:.80}, which "
                 f"Transformers {transformers.__version__} lacks. Remote code is never run."
             )
-        # Go through a file, because only `from_pretrained` restores the config's encoded Infinity
-        # and NaN.
-        with tempfile.TemporaryDirectory() as folder:
-            write_json(Path(folder) / CONFIG, self.config)
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         return meta_model(model_class, config)
+
+
+def settings_in_files(find: Callable[[str], Path | None]) -> dict[str, Any]:
+    """The settings that an older tool has left beside the config. `find` gives a file's path."""
+    for name, implied in SETTINGS_FILES.items():
+        if path := find(name):
+            return implied | read_json_object(path)
+    return {}
+
+
+def sign_of_quantizing(files: CheckpointFiles) -> str | None:
+    """A key that only a quantized checkpoint would have, or None."""
+    for key in files:
+        if key.endswith((".qweight", ".weight_scale", ".weight_scale_inv")):
+            weight = f"{key.rpartition('.')[0]}.weight"
+            if weight not in files or files.meta_tensor(weight).element_size() == 1:
+                return key
+    return None
 
 
 def _configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -28,6 +28,8 @@ class Load(ABC):
         self.model, self.config, self.device_map, self.plan = model, config, device_map, plan
         self.float_state = model.state_dict()
         self.conversions: list[Any] = []  # The loader is to apply these to the checkpoint's keys.
+        # If these are set, the loader reads them, by the model's names, in place of the files.
+        self.supplied: dict[str, host.LazyTensor] | None = None
         self.shardings: dict[str, Sharding] = {}
         self.parts: set[str] = set()  # These are the names of all the packed tensors.
         self.hooks = host.ReadingHooks(self.before_reading, self.after_reading)
@@ -47,6 +49,8 @@ class Load(ABC):
             if host.is_kept_in_float32(self.model, site.name, site.slot.dtype):
                 site.slot.dtype = torch.float32
         self.hooks.install(self.model)
+        if self.supplied is not None:
+            host.supply_tensors(self.model, self.supplied)
 
     def rooms(self) -> tuple[int, ...]:
         """The bytes that this load would like free on each GPU, down to the least that it needs."""
@@ -81,8 +85,18 @@ class Load(ABC):
                     f"hf_quant cannot split {' and '.join(self.plan.ties[name])} across ranks: "
                     "they are tied. Leave them float."
                 )
+        if self.supplied is not None:
+            self._supply_ties_on_disk(self.supplied)
+
+    def _supply_ties_on_disk(self, supplied: dict[str, host.LazyTensor]) -> None:
+        """Transformers ties floats that are in memory, but on disk each name needs its own."""
+        for name, tensor in list(supplied.items()):
+            for partner in self.plan.ties.get(name, ()):
+                if name not in self.plan.layouts and host.goes_to_disk(self.device_map, partner):
+                    supplied.setdefault(partner, tensor)
 
     def after_reading(self, loading_info: Any) -> None:
+        host.require_tensors_taken(self.model)
         for site in self.sites:
             vars(site.module).pop("is_loading", None)
         # Transformers 5.17 compares no shapes while a quantizer is active.

@@ -53,12 +53,8 @@ class PrequantizedLoad(Load):
             if name in self.float_state:
                 self._adopt(name, manifest[saved])
         float_names = {rename(key): key for key in float_keys}
-        for name in list(plan.layouts):
-            unlisted = [partner for partner in plan.ties[name] if partner not in plan.layouts]
-            # If one of them is stored as floats, the others are tied to that one.
-            if not any(partner in float_names for partner in unlisted):
-                for partner in unlisted:
-                    self._adopt(partner, plan.layouts[name])
+        for partner, layout in plan.unstored_partners(float_names).items():
+            self._adopt(partner, layout)
         if files:
             _require_packed_files(files, manifest)
             self._check_files(files, float_names)
@@ -111,7 +107,17 @@ class PrequantizedLoad(Load):
                 renamings.append(host.prefix_renaming(whole[0], prefix))
         return renamings
 
-    def require_placed(self, missing: set[str]) -> None:
+    def require_complete(self, missing: set[str]) -> None:
+        """Raise unless the model can do without these tensors, which the checkpoint lacks."""
+        self._require_placed(missing | (set(self.lone_markers.values()) - set(self.plan.layouts)))
+        # Another class may add a head, which Transformers initialises and reports.
+        if type(self.model).__name__ not in (self.model.config.architectures or ()):
+            missing = missing & self.parts
+        missing = missing - host.never_saved_keys(self.model)
+        if missing:
+            raise CheckpointError(f"The checkpoint lacks {', '.join(sorted(missing)[:8])}.")
+
+    def _require_placed(self, missing: set[str]) -> None:
         """Raise if a layer would be left random though the checkpoint seems to hold it elsewhere.
 
         Other missing and unused weights are allowed, as another class may have another head.
@@ -183,14 +189,7 @@ class PrequantizedLoad(Load):
         loading_info.unexpected_keys = {
             key for key in loading_info.unexpected_keys if key not in markers and NOTICE not in key
         }
-        missing = loading_info.missing_keys
-        self.require_placed(missing | (set(self.lone_markers.values()) - set(self.plan.layouts)))
-        # Another class may add a head, which Transformers initialises and reports.
-        if type(self.model).__name__ not in (self.model.config.architectures or ()):
-            missing = missing & self.parts
-        missing = missing - host.never_saved_keys(self.model)
-        if missing:
-            raise CheckpointError(f"The checkpoint lacks {', '.join(sorted(missing)[:8])}.")
+        self.require_complete(loading_info.missing_keys)
         for key, *_ in loading_info.mismatched_keys:
             if key in self.parts:
                 raise CheckpointError(f"{key} in the checkpoint does not have its format's shape.")

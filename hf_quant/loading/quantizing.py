@@ -13,14 +13,13 @@ from ..checkpoint.checks import require_shape
 from ..config import HfQuantConfig
 from ..host.heap import release_freed_memory
 from ..methods import DEVICE_WORKSPACE_BYTES, quantize_weight, require_finite
-from ..nn.module import part_names
-from ..nn.sites import Site, drop_float_parameter, install, remove_slot
+from ..nn.sites import Site, install, remove_slot
 from ..plan import make_plan, warn_of_surprises
-from .base import Load
+from .packing import PackingLoad
 from .rereading import FloatWeights
 
 
-class QuantizingLoad(Load):
+class QuantizingLoad(PackingLoad):
     def __init__(
         self,
         model: PreTrainedModel,
@@ -28,17 +27,21 @@ class QuantizingLoad(Load):
         device_map: Any,
         files: list[str] | None,
         conversions: list[Any],
+        decoded: dict[str, host.LazyTensor] | None = None,
     ) -> None:
+        """`decoded` are the floats of a quantized checkpoint, to be read in place of its files."""
         plan = make_plan(model, config)
         warn_of_surprises(plan, config)
         self.refinement = plan_refinement(plan, config)
         super().__init__(
             model, config, device_map, self.refinement.draft if self.refinement else plan
         )
-        self.conversions = conversions
-        self.arrived: set[str] = set()  # The loader has delivered these float weights.
-        # Calibration reads the float weights a second time.
-        self.float_weights = FloatWeights(model, files, conversions) if self.refinement else None
+        self.conversions, self.supplied = conversions, decoded
+        self.float_weights: FloatWeights | None = None  # Calibration reads them a second time.
+        if self.refinement and decoded is not None:
+            self.float_weights = FloatWeights({name: each.read for name, each in decoded.items()})
+        elif self.refinement:
+            self.float_weights = FloatWeights.in_files(model, files, conversions)
 
     def rooms(self) -> tuple[int, ...]:
         # Experts that are stored one by one are in memory twice while Transformers stacks them.
@@ -59,33 +62,11 @@ class QuantizingLoad(Load):
                 "ranks. Quantize and save in one process, then load that on all of them."
             )
 
-    def convert(self, name: str, tensor: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
-        """What the loader is to store in place of a tensor that it has read."""
-        if name not in self.plan.layouts:
-            return {name: tensor}
+    def packed(self, name: str, tensor: Tensor) -> PackedWeight:
         sharding = self.shardings.get(name)
-        weight = self._quantize(
+        return self._quantize(
             self.plan.sites[name], sharding.gather(tensor) if sharding else tensor
         )
-        tensors = sharding.local_parts(weight) if sharding else weight.tensors
-        converted: dict[str, Tensor] = {}
-        for partner in self.plan.ties[name]:
-            if partner != name and partner in self.arrived:
-                continue
-            site = self.plan.sites[partner]
-            # The placeholders may need another layout, as the scales' dtype depends on the values.
-            if sharding:
-                sharding.reserve(weight.layout)
-            elif site.slot.layout != weight.layout:
-                install([site], PackedWeight.empty(weight.layout, "meta"))
-            drop_float_parameter(site)
-            missing_keys.discard(partner)
-            # Transformers ties tensors that are in memory, but on disk each name needs its own.
-            if partner == name or host.goes_to_disk(self.device_map, name):
-                pairs = zip(part_names(partner), tensors, strict=True)
-                converted |= {key: part for key, part in pairs if part is not None}
-        self.arrived.add(name)
-        return converted
 
     def _quantize(self, site: Site, weight: Tensor) -> PackedWeight:
         require_shape(site.name, weight.shape, self.float_state[site.name].shape)
@@ -99,7 +80,6 @@ class QuantizingLoad(Load):
 
     def after_reading(self, loading_info: Any) -> None:
         missing = loading_info.missing_keys
-        missing -= self.parts
         for site in self.sites:
             weight = site.float_parameter
             if weight is None:
@@ -117,9 +97,6 @@ class QuantizingLoad(Load):
                 # That one is not, so this one arrived as floats.
                 install([site], self._quantize(site, weight))
         super().after_reading(loading_info)
-
-    def is_mapped(self, name: str) -> bool:
-        return name not in self.parts
 
     def finish(self) -> None:
         if self.refinement and self.float_weights is not None:

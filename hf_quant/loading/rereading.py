@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,12 +21,19 @@ PICKLE_OPENINGS = 8  # how often a pickle is opened, at most, to read all of it 
 class FloatWeights:
     """Gives calibration each float weight again, so that none need stay in memory."""
 
-    def __init__(self, model: PreTrainedModel, files: list[str] | None, conversions: list[Any]):
-        """`model` is still float, and on the meta device."""
-        stored = _key_readers(files or [])
-        # The converters look up float weights that the load will replace, so they get a copy.
-        self._readers = host.weight_readers(copy.deepcopy(model), conversions, stored)
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = dict(readers)
         self._samples: dict[str, Tensor] = {}
+
+    @classmethod
+    def in_files(
+        cls, model: PreTrainedModel, files: list[str] | None, conversions: list[Any]
+    ) -> "FloatWeights":
+        """`model` is still float, and on the meta device."""
+        # The converters look up float weights that the load will replace, so they get a copy.
+        return cls(
+            host.weight_readers(copy.deepcopy(model), conversions, _key_readers(files or []))
+        )
 
     def remember(self, name: str, weight: Tensor) -> None:
         """Keep a sample of the loaded weight, so that `read` can tell if the file has changed."""

@@ -1,13 +1,18 @@
 """Turning a quantized model back into a float one, or some of its weights."""
 
 import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from hf_quant_kernels.formats import PackedWeight
+from hf_quant_kernels.ops.decode import dequantize
 
 from .. import host
 from ..config import QUANT_METHOD
-from .module import frozen
+from .module import Slot, frozen
 from .sites import Site, find_sites, remove_slot
 from .ties import drop_stale_ties, identity, is_part, tie_float_weights
 
@@ -44,6 +49,47 @@ def dequantize_with_partners(model: nn.Module, sites: list[Site], requires_grad:
         if key not in decoded:
             decoded[key] = nn.Parameter(site.module.decode(site.attribute), requires_grad)
         remove_slot(site, decoded[key])
+
+
+class TakenWeight(NamedTuple):
+    """A packed weight that has left its module."""
+
+    weight: PackedWeight
+    slot: Slot
+    backend: str
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.qweight.device
+
+    def decode(self) -> Tensor:
+        matrices = dequantize(self.weight, self.slot.dtype, self.backend)
+        return self.slot.orientation.from_matrices(matrices)
+
+
+def take_packed_weights(model: nn.Module) -> dict[str, TakenWeight]:
+    """Give each packed weight's module a float weight on the meta device, as before a load."""
+    sites = [site for site in find_sites(model).values() if site.is_packed]
+    by_identity: dict[tuple[int, ...], tuple[TakenWeight, nn.Parameter]] = {}
+    taken = {}
+    for site in sites:
+        weight = TakenWeight(site.module.packed(site.attribute), site.slot, site.module.backend)
+        placeholder = frozen(torch.empty(site.slot.shape, dtype=site.slot.dtype, device="meta"))
+        taken[site.name] = by_identity.setdefault(identity(site), (weight, placeholder))
+    tie_float_weights(model, sites)
+    for site in sites:
+        remove_slot(site, taken[site.name][1])
+    return {name: weight for name, (weight, _) in taken.items()}
+
+
+def put_back_as_floats(model: nn.Module, taken: Mapping[str, TakenWeight]) -> None:
+    """Give these weights their decoded values. Those that were tied share them."""
+    decoded: dict[int, nn.Parameter] = {}
+    for name, weight in taken.items():
+        if id(weight) not in decoded:
+            decoded[id(weight)] = nn.Parameter(weight.decode())
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, decoded[id(weight)])
 
 
 def warn_of_growth(cause: str, sites: list[Site], advice: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -53,6 +53,18 @@ class Plan:
         recipes = {name: recipe for name, (recipe, _) in options.items()}
         layouts = {name: layout for name, (_, layout) in options.items()}
         return replace(self, recipes=self.recipes | recipes, layouts=self.layouts | layouts)
+
+    def unstored_partners(self, stored_floats: Collection[str]) -> dict[str, Layout]:
+        """The weights that a checkpoint gives only through a tie to a packed one.
+
+        If one of them is stored as floats, the others are tied to that one instead.
+        """
+        partners: dict[str, Layout] = {}
+        for name, layout in self.layouts.items():
+            unlisted = [partner for partner in self.ties[name] if partner not in self.layouts]
+            if not any(partner in stored_floats for partner in unlisted):
+                partners |= dict.fromkeys(unlisted, layout)
+        return partners
 
     def check_backend(self, backend: str, devices: Mapping[str, Iterable[torch.device]]) -> None:
         """Raise if a backend that was asked for by name cannot run some weight on its devices."""

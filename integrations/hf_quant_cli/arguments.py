@@ -25,6 +25,7 @@ CHOICES = {
 }
 MODEL = "a folder, or a model's id on the Hub"
 DEVICE = "where the model runs, such as cpu or cuda:1 (default: auto, which uses every accelerator)"
+DRY_RUN = "print the plan and the size; read no weights"
 OUT = "a new or an empty folder"
 DATA = "a text, JSON, CSV or Parquet file, or a saved data set"
 COLUMN = "to read; repeat it to join several (default: text, messages or the like)"
@@ -57,7 +58,9 @@ def add_commands(parser: ArgumentParser) -> None:
     _add_generate(command("generate", "answer a prompt", model=MODEL, prompt="the text to answer"))
     export = command("export", "write a quantized model for other tools", model=MODEL, out=OUT)
     _add_choice(export, "to", "the kind of checkpoint", required=True)
-    command("convert", "read a GPTQ, AWQ, compressed-tensors or Quark model", source=MODEL, out=OUT)
+    convert = command("convert", "rewrite another tool's quantized model", source=MODEL, out=OUT)
+    convert.add_argument("--dry-run", action="store_true", help=DRY_RUN)
+    _add_settings(convert, "quantization, with --requantize")
     command("doctor", "say which backends work here, and why the others do not")
 
 
@@ -72,7 +75,7 @@ def _add_place(group: Any, prefix: str, model: str) -> None:
 
 def _add_quantize(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--dry-run", action="store_true", help="print the plan and the size; read no weights")
+    add("--dry-run", action="store_true", help=DRY_RUN)
     add("--push-to-hub", metavar="REPO", help="also upload OUT, to a new or an empty repository")
     add("--private", action="store_true", help="make that repository a private one")
     _add_settings(parser, "quantization")
@@ -89,7 +92,7 @@ def _add_eval(parser: ArgumentParser) -> None:
     add("--window", metavar="N", type=_at_least(2), default=512, help="to a pass (default: 512)")
     add("--json", action="store_true", help="print JSON, with each layer's error")
     add("--plot", metavar="FILE", help="draw each layer's error in a new .png, .svg or .pdf")
-    _add_settings(parser, "quantization, if MODEL is float")
+    _add_settings(parser, "quantization, if MODEL is float or with --requantize")
     _add_loading(parser, computes=True, dequantizes=True)
 
 
@@ -105,7 +108,8 @@ def _add_settings(parser: ArgumentParser, title: str) -> None:
     """HfQuantConfig's arguments. One that is not given is left out, and keeps its default."""
     group = parser.add_argument_group(title, argument_default=SUPPRESS)
     add, add_choice = group.add_argument, partial(_add_choice, group)
-    add_choice("weights", "the format (default: int4)")
+    add_choice("weights", "the format (default: int4, or a quantized model's own)")
+    add("--requantize", action="store_true", help="decode a quantized model, and round it again")
     add("--group-size", metavar="N", type=int, help="16, a multiple of 32, or -1 for whole rows")
     add("--symmetric", action=BooleanOptionalAction, help="integers without a zero point")
     add(

@@ -15,9 +15,13 @@ from hf_quant.calibration.tokenizing import Tokenizers, load_tokenizer
 from hf_quant.checkpoint.card import auto_class_for_own_code
 from hf_quant.checkpoint.files import CONFIG, read_json_object
 from hf_quant.checkpoint.meta_model import meta_model
+from hf_quant.checkpoint.model_class import known_model_type, parse_config, saving_class
 from hf_quant.checkpoint.model_ref import ModelRef
-from hf_quant.config import QUANT_METHOD, HfQuantConfig
+from hf_quant.config import HfQuantConfig
 from hf_quant.host import Origin
+from hf_quant.interchange.importing import is_ours
+from hf_quant.interchange.readers import reader_for
+from hf_quant.interchange.stored_model import StoredModel
 
 from .devices import require_device
 from .settings import quantizing_flags
@@ -27,7 +31,8 @@ class NamedModel:
     """Making one reads only the model's config.
 
     Attributes:
-        quantization: The settings with which hf_quant saved the model. None if it is float.
+        quantization: The settings with which hf_quant saved the model, if it did.
+        reader: The reader of a model that another tool has quantized.
         runs_own_code: Whether its class comes with the model, and not from Transformers.
     """
 
@@ -36,9 +41,14 @@ class NamedModel:
         self.dtype = getattr(arguments, "dtype", "auto")
         require_device(getattr(arguments, "device", "auto"))
         self._options = {"trust_remote_code": arguments.trust_remote_code, **ref.loading_options}
-        self._check_config()
-        self.config: Any = AutoConfig.from_pretrained(ref.name, **self._options)
-        self.quantization = self._find_quantization()
+        if ref.has("adapter_config.json"):
+            raise ValueError(f"{self.name} is an adapter. Merge it into its model first.")
+        self.stored = StoredModel(ref)
+        self.config: Any = self._read_config()
+        settings = self.stored.quantization
+        self.is_quantized = bool(settings)
+        self.quantization = HfQuantConfig.from_dict(settings) if is_ours(settings) else None
+        self.reader = reader_for(self.stored) if settings and not is_ours(settings) else None
         auto_map = getattr(self.config, "auto_map", None) if arguments.trust_remote_code else None
         self.model_class = self._find_class(auto_map)
         self.runs_own_code = self.model_class.__name__ in (auto_map or ())
@@ -48,26 +58,18 @@ class NamedModel:
         """The command's MODEL."""
         return cls(ModelRef(arguments.model, arguments.revision, arguments.subfolder), arguments)
 
-    def _check_config(self) -> None:
-        if self.ref.has("adapter_config.json"):
-            raise ValueError(f"{self.name} is an adapter. Merge it into its model first.")
-        config = read_json_object(self.ref.fetch([CONFIG])[0])
-        is_known = str(config.get("model_type")) in transformers.CONFIG_MAPPING
-        if "auto_map" in config and not (is_known or self.arguments.trust_remote_code):
+    def _read_config(self) -> Any:
+        config = self.stored.config
+        if self.arguments.trust_remote_code and "auto_map" in config:
+            return AutoConfig.from_pretrained(self.ref.name, **self._options)
+        model_type = known_model_type(config)
+        if model_type is None and "auto_map" in config:
             raise ValueError(
                 f"{self.name} needs its own code. If you trust it, add --trust-remote-code."
             )
-
-    def _find_quantization(self) -> HfQuantConfig | None:
-        configs = (self.config, self.config.get_text_config(decoder=True))
-        found = (getattr(each, "quantization_config", None) for each in configs)
-        saved = next(filter(None, found), None)
-        if saved and saved.get("quant_method") != QUANT_METHOD:
-            raise ValueError(
-                f"{self.name} was quantized with {saved.get('quant_method', 'another tool')}. "
-                "Use its float original, or see `hf-quant convert`."
-            )
-        return HfQuantConfig.from_dict(saved) if saved else None
+        if model_type == config.get("model_type"):
+            return AutoConfig.from_pretrained(self.ref.name, **self._options)
+        return parse_config(read_json_object(self.ref.fetch([CONFIG])[0]))
 
     def _find_class(self, auto_map: Any) -> Any:
         """By default the class that saved the model, which keeps its head whatever its task."""
@@ -75,6 +77,8 @@ class NamedModel:
         if auto := auto_class_for_own_code(auto_map, name):
             return getattr(transformers, auto)
         found = getattr(transformers, name, None) if name else None
+        if not self.arguments.model_class:
+            found = saving_class(self.config) or found
         is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
         if not (is_model or (found and name.startswith("AutoModel"))):
             problem = f"Transformers has no model class {name}" if name else "No class is named"
@@ -100,12 +104,16 @@ class NamedModel:
         return meta_model(self.model_class, config, dtype, self.arguments.trust_remote_code)
 
     def require_float(self) -> None:
-        if self.quantization:
+        if self.is_quantized:
             raise ValueError(f"{self.name} is quantized already. Give its float original.")
 
     def refuse_quantizing_twice(self) -> None:
-        if self.quantization and (flags := quantizing_flags(self.arguments)):
-            raise ValueError(f"{self.name} is quantized already, so leave out {flags[0]}.")
+        flags = quantizing_flags(self.arguments)
+        if self.quantization and flags and "requantize" not in self.arguments:
+            raise ValueError(
+                f"{self.name} is quantized already, so leave out {flags[0]}, or add --requantize "
+                "to round it a second time."
+            )
 
     def report_missing(self, missing: Collection[str]) -> None:
         """Raise if the files lack weights, or only warn if the user has chosen the class."""
@@ -120,7 +128,12 @@ class NamedModel:
         warnings.warn(f"hf_quant: {problem} They are random.", stacklevel=1)
 
     def load(self, config: HfQuantConfig | None = None, **options: Any) -> Any:
-        """Load the model. `config` quantizes a float one, and says only how to load another."""
+        """Load the model. `config` is taken as `from_pretrained` takes it."""
+        if self.reader:
+            config = config or HfQuantConfig()
+            self.stored.point_at_weights(self.config)
+        if self.reader or self.config.model_type != self.stored.config.get("model_type"):
+            options["config"] = self.config
         if config and self.quantization:
             # Transformers warns that it ignores the other settings, but the user gave none.
             warnings.filterwarnings("ignore", "You passed `quantization_config`")

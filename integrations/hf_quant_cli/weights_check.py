@@ -13,6 +13,10 @@ from hf_quant.checkpoint.checks import CheckpointFiles, check_float_shapes, miss
 from hf_quant.checkpoint.files import INDEX, WEIGHTS, read_json_object
 from hf_quant.checkpoint.reader import CheckpointReader, HubFile, fetch_headers, weight_files
 from hf_quant.config.manifest import CheckpointError
+from hf_quant.interchange.expected import expected_manifest
+from hf_quant.interchange.foreign_weights import ForeignWeights
+from hf_quant.interchange.importing import advising_requantize
+from hf_quant.interchange.readers.base import Reader
 from hf_quant.loading.prequantized import PrequantizedLoad
 from hf_quant.plan import Plan
 
@@ -30,6 +34,8 @@ def check_weights(model: NamedModel, download: bool) -> Plan:
     meta_model = model.meta_model()
     if meta_model.can_generate():
         _check_generation_config(model)
+    if model.reader:
+        return _check_foreign(model, model.reader, meta_model, download)
     names = _safetensors_names(model)
     files: Sequence[Path | HubFile] = (
         model.ref.fetch(names) if download else fetch_headers(model.ref, names)
@@ -86,9 +92,27 @@ def _check_quantized(model: NamedModel, meta_model: Any, files: Any) -> Plan:
         keys = reader.float_names(model.quantization.manifest or {})
         held = check_float_shapes(meta_model, load.conversions, reader, keys)
         missing = missing_weights(meta_model, held | set(load.plan.layouts))
-        load.require_placed(set(missing))
-        # A load lets only another class than the one that saved the model add weights.
-        if missing and type(meta_model).__name__ in (model.config.architectures or ()):
-            raise CheckpointError(f"The checkpoint lacks {missing[0]}.")
+        load.require_complete(set(missing))
         model.report_missing(missing)
     return load.plan
+
+
+def _check_foreign(model: NamedModel, reader: Reader, meta_model: Any, download: bool) -> Plan:
+    """Without `download`, a model that has no weights files is judged by its settings alone."""
+    decode = any(name in model.arguments for name in ("requantize", "dequantize"))
+    plan = Plan.empty(meta_model)
+    with advising_requantize():
+        if not decode:
+            reader.require_exact()
+        if download or model.stored.has_weights:
+            model.stored.open_tensors(headers_only=not download)
+            weights = ForeignWeights(reader, meta_model, decode=decode)
+            plan.layouts |= weights.manifest
+            plan.layouts |= plan.unstored_partners(weights.floats)
+        elif not decode:
+            plan.layouts |= expected_manifest(reader, meta_model)
+            warnings.warn(
+                f"{model.name} has no weights files, so its settings alone give these formats.",
+                stacklevel=1,
+            )
+    return plan

@@ -1,6 +1,6 @@
 """One reader for each checkpoint format of another tool."""
 
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .awq import AwqReader
 from .base import Reader, refuse
 from .compressed_tensors import CompressedReader
@@ -15,7 +15,7 @@ READERS: dict[str, type[Reader]] = {
 }
 
 
-def reader_for(stored: StoredModel) -> Reader:
+def reader_for(stored: Stored) -> Reader:
     """The reader that the settings call for. No tensor is fetched."""
     method = str(stored.quantization.get("quant_method")).lower()
     if method not in READERS:

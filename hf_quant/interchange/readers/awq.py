@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_quant_kernels.formats.bitstream import split_stream
 
 from ..codes import Codes, Scheme, dtype_name, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import FLOATS, Found, Layer, Reader
 from .gptq import IGNORED, PLAIN_INTEGERS, drop_activations
 from .names import Modules, is_head, is_in_decoder
@@ -25,7 +25,7 @@ class AwqReader(Reader):
     label = "AWQ"
     parts = ("qweight", "scales", "qzeros")
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings = {OLD_NAMES.get(key, key): each for key, each in stored.quantization.items()}
         check_settings(

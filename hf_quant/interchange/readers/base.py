@@ -13,7 +13,7 @@ from hf_quant_kernels.formats import Format, Layout, PackedWeight
 
 from ...config.manifest import CheckpointError
 from ..codes import FLOAT_SCALES, Codes, Scheme, adjacent_groups
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 REORDERED = "its columns are not in group order, as activation ordering leaves them"
@@ -67,7 +67,7 @@ class Reader(ABC):
     label: str
     parts: tuple[str, ...]
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         self.stored = stored
         self.dropped: list[str] = []
         self.drops_cache = False

@@ -16,7 +16,7 @@ from hf_quant_kernels.formats.bitstream import split_stream, words_for
 from ...checkpoint.checks import require_shape
 from ...config.manifest import CheckpointError
 from ..codes import FLOAT_SCALES, Codes, Scheme, dtype_name, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import FLOATS, REORDERED, Found, Layer, Reader, not_exact, refuse
 from .names import TOWER, compile_pattern, is_in_tower, matches, require_names
 from .settings import (
@@ -62,7 +62,7 @@ class Group(NamedTuple):
 class CompressedReader(Reader):
     label = "compressed-tensors"
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         self.parts = (
             *("weight_scale", "weight", "weight_packed"),

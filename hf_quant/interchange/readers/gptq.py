@@ -14,7 +14,7 @@ from hf_quant_kernels.formats import Format
 from hf_quant_kernels.formats.bitstream import split_stream, words_for
 
 from ..codes import Codes, Scheme, dtype_name, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import FLOATS, REORDERED, Found, Layer, Reader, not_exact, refuse
 from .names import Modules, compile_pattern, is_head, is_in_decoder, matches
 from .settings import check_settings, require_group_size, require_object
@@ -136,7 +136,7 @@ class GptqLayoutReader(Reader):
 class GptqReader(GptqLayoutReader):
     label = "GPTQ"
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings, free = stored.quantization, [*IGNORED, "group_size"]
         limited: dict[str, tuple[Any, ...]] = {"sym": (True, False, None), **PLAIN_INTEGERS}

@@ -14,7 +14,7 @@ from hf_quant_kernels.formats.bitstream import split_stream
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
 from ..codes import Codes, Scheme, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import Found, Layer, Reader, refuse
 from .names import Modules
 from .settings import check_scheme, check_settings
@@ -48,7 +48,7 @@ class QuarkReader(Reader):
     label = "Quark"
     parts = ("weight_scale", "weight")
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings = stored.quantization
         read = ("global_quant_config", "layer_quant_config", "layer_type_quant_config")

@@ -132,7 +132,7 @@ def _cache_entry(model: Any) -> dict[str, Any]:
 
 def _find_original(model: NamedModel, arguments: Namespace) -> NamedModel:
     revision, subfolder = arguments.original_revision, arguments.original_subfolder
-    if not model.quantization:
+    if not model.is_quantized:
         if arguments.original or revision or subfolder:
             raise ValueError(f"{model.name} is float, so it is the original: leave out --original.")
         return model

@@ -17,7 +17,7 @@ def run(arguments: Namespace) -> None:
     config = read_config(arguments)
     named = NamedModel.of(arguments)
     named.refuse_quantizing_twice()
-    is_quantized = named.quantization or quantizing_flags(arguments)
+    is_quantized = named.is_quantized or quantizing_flags(arguments)
     if not is_quantized and (given := [name for name in LOAD_ONLY if name in arguments]):
         raise ValueError(f"--{given[0]} is for a quantized model, and {named.name} is float.")
     tokenizer = named.tokenizer()

@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 
+from hf_quant.config import HfQuantConfig
+
 from ..named_model import NamedModel
 from ..preview import preview
 from ..terminal import shorten
@@ -11,5 +13,8 @@ from ..weights_check import check_weights
 def run(arguments: Namespace) -> None:
     model = NamedModel.of(arguments)
     plan = check_weights(model, download=False)
-    print(shorten(f"{type(plan.model).__name__}, {model.quantization or 'not quantized'}"))
-    print(f"\n{preview(plan, model.quantization)}")
+    settings, words = model.quantization, model.quantization or "not quantized"
+    if model.reader:
+        settings, words = HfQuantConfig(), f"{model.reader.label}, as hf_quant would hold it"
+    print(shorten(f"{type(plan.model).__name__}, {words}"))
+    print(f"\n{preview(plan, settings)}")

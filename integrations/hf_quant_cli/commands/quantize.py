@@ -8,15 +8,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers import GenerationConfig
-
 from hf_quant.checkpoint.card import add_to_card
 from hf_quant.checkpoint.card_metadata import start_card
 from hf_quant.checkpoint.companions import copy_companions
 from hf_quant.checkpoint.files import CARD
 from hf_quant.checkpoint.folder import new_folder
+from hf_quant.checkpoint.save import save_with_generation_config
 from hf_quant.config import HfQuantConfig
-from hf_quant.plan import make_plan, warn_of_surprises
+from hf_quant.interchange.importing import kept_settings
+from hf_quant.plan import Plan, make_plan, warn_of_surprises
 from hf_quant.reporting import report
 
 from .. import hub
@@ -26,7 +26,6 @@ from ..settings import read_config
 from ..spill import parameters_on_disk
 from ..weights_check import check_weights
 
-SHARD_SIZE = "5GB"
 BUDGET_NOTE = (
     "These sizes are the budget. The layers whose format is to be chosen will share their part of "
     "it unevenly."
@@ -38,17 +37,14 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--private is for --push-to-hub.")
     config = read_config(arguments)
     original = NamedModel.of(arguments)
-    original.require_float()
-    plan = make_plan(original.meta_model(), config)
-    if not plan.layouts:
-        raise ValueError(f"With these settings, {original.name} has no weight to quantize.")
+    plan, settings = _plan(original, config)
+    needs_data, preview = plan.needs_data(settings), preview_quantizing(plan, settings)
     if arguments.dry_run:
-        warn_of_surprises(plan, config)
-        print(preview_quantizing(plan, config))
+        print(preview)
         if config.target_bits is not None:
             print(BUDGET_NOTE)
         return
-    needs_data, nbytes = plan.needs_data(config), preview_quantizing(plan, config).nbytes
+    nbytes = preview.nbytes
     out = Path(arguments.out).expanduser()
     with new_folder(arguments.out) as folder:
         # Whatever can fail without the weights comes first, as quantizing may take hours.
@@ -76,6 +72,28 @@ def run(arguments: Namespace) -> None:
         print(f"Pushed to {hub.push(out, repo, arguments.private)}")
 
 
+def _plan(original: NamedModel, config: HfQuantConfig) -> tuple[Plan, HfQuantConfig]:
+    """What will be packed, and the settings that the result will have. No weight is read."""
+    if original.arguments.command == "convert" and not original.is_quantized:
+        raise ValueError(f"{original.name} is not quantized. Quantize it instead.")
+    if original.quantization and not config.requantize:
+        raise ValueError(
+            f"{original.name} is quantized already. Give its float original, or add --requantize "
+            "to round it a second time."
+        )
+    if original.reader and not config.requantize:
+        plan = check_weights(original, download=False)
+        if plan.layouts:
+            return plan, kept_settings(plan.layouts, config)
+    else:
+        plan = make_plan(original.meta_model(), config)
+    if not plan.layouts:
+        raise ValueError(f"With these settings, {original.name} has no weight to quantize.")
+    if original.arguments.dry_run:
+        warn_of_surprises(plan, config)
+    return plan, config
+
+
 def _require_space(folder: Path, out: Path, nbytes: int) -> None:
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < nbytes:  # Some network file systems report no size at all.
@@ -88,13 +106,7 @@ def _require_space(folder: Path, out: Path, nbytes: int) -> None:
 def _save(original: NamedModel, config: HfQuantConfig, folder: Path, **options: str) -> str:
     """Quantize and save. Returns the report as text, so that the model is freed on return."""
     model = original.load(config, **options)
-    generation = model.generation_config if model.can_generate() else None
-    if generation is not None:
-        # Older releases load settings that they refuse to save, such as a greedy temperature.
-        model.generation_config = GenerationConfig()
-    model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
-    if generation is not None:
-        generation.to_json_file(folder / "generation_config.json")
+    save_with_generation_config(model, folder)
     table = ""
     with _only_warn("there is no report"):
         table = f"{report(model)}\n"

@@ -1,0 +1,96 @@
+"""The settings that a quantized checkpoint has, and how they differ from those that a user asks."""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from hf_quant_kernels.formats import Format
+
+from .manifest import Manifest
+from .settings import LOAD_ONLY, HfQuantConfig, matches
+
+REQUANTIZE = "requantize=True (--requantize)"
+FORMAT_SETTINGS = ("weights", "group_size", "symmetric", "activations")
+
+
+def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
+    """What a model's config says of its quantization, by any tool. Empty for a float model."""
+    configs = (config, config.get_text_config(decoder=True))
+    names = ("quantization_config", "compression_config")
+    found: Any = next(filter(None, (getattr(each, n, None) for each in configs for n in names)), {})
+    return found.to_dict() if hasattr(found, "to_dict") else found
+
+
+def describe_manifest(manifest: Manifest, asked: HfQuantConfig) -> HfQuantConfig:
+    """Settings for weights that another tool packed: their usual format, and how to run them."""
+    sizes: Counter[Format] = Counter()
+    for layout in manifest.values():
+        sizes[layout.format] += prod(layout.shape)
+    usual = sizes.most_common(1)[0][0]
+    config = HfQuantConfig(
+        **{name: getattr(usual, name) for name in FORMAT_SETTINGS},
+        **{name: getattr(asked, name) for name in (*LOAD_ONLY, "kv_cache")},
+    )
+    config.manifest = manifest
+    return config
+
+
+def unmet_request(asked: HfQuantConfig, stored: HfQuantConfig) -> str | None:
+    """A setting that `asked` names and a checkpoint does not meet, in words; or None."""
+    fmt, manifest = stored.layer_recipe("").format, stored.manifest or {}
+    formats = {layout.format for layout in manifest.values()}
+    held: dict[str, Any] = {
+        **{name: getattr(fmt, name) for name in FORMAT_SETTINGS},
+        "weights": stored.weights,
+        "compact_scales": fmt.is_compact,
+        "portable": not any(each.column_scale or each.is_compact for each in formats),
+    }
+    default = HfQuantConfig()
+    for name in (*held, "method", "target_bits", "embeddings", "lm_head", "overrides"):
+        value = getattr(asked, name)
+        is_named = asked.names_weights if name == "weights" else value != getattr(default, name)
+        if is_named and value != held.get(name, getattr(stored, name)):
+            return f"is stored as {fmt}, and not with {name}={value!r}"
+    for pattern in asked.modules_to_not_convert:
+        if packed := [name for name in manifest if matches(pattern, name)]:
+            return f"holds {packed[0]} quantized, which modules_to_not_convert names"
+    return None
+
+
+def requantize_advice(unmet: str) -> str:
+    return (
+        f"The checkpoint {unmet}. Leave that setting out to keep its numbers, or pass {REQUANTIZE} "
+        "to round them a second time."
+    )
+
+
+@contextlib.contextmanager
+def warn_of_ignored_request(config: PreTrainedConfig, asked: HfQuantConfig) -> Iterator[None]:
+    """Within the block, Transformers takes up one of our checkpoints as it was saved.
+
+    Its warning of that does not say how to get the format that was asked for, so ours replaces it.
+    """
+    settings = stored_settings(config)
+    saved = HfQuantConfig.from_dict(settings) if settings and not asked.dequantize else None
+    unmet = saved and saved.manifest and unmet_request(asked, saved)
+    if not unmet:
+        yield
+        return
+    start = "You passed `quantization_config`"  # Programs filter the warning by these words.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", start)
+        yield
+    warnings.warn(f"{start}, whose format is ignored. {requantize_advice(unmet)}", stacklevel=2)
+
+
+def warn_of_second_rounding(source: str) -> None:
+    warnings.warn(
+        f"hf_quant: requantizing {source} weights rounds them a second time, so the two losses add "
+        "up. If the float original is to be had, quantize that.",
+        stacklevel=2,
+    )
