@@ -36,7 +36,7 @@ class HfQuantQuantizer(HfQuantizer):
     # These are set only while `from_pretrained` runs.
     _start_load: Callable[[list[Any]], Load] | None = None
     _load: Load | None = None
-    stored_settings: dict[str, Any] | None = None  # Those of a checkpoint that is to be imported.
+    _stored_settings: dict[str, Any] | None = None  # Those of a checkpoint that is to be imported.
     _has_task_head = False
     origin: host.Origin | None = None  # A pushed card takes its licence and base model from there.
 
@@ -49,7 +49,7 @@ class HfQuantQuantizer(HfQuantizer):
         if not self.pre_quantized:
             kv_cache.require_generating_model(model, self.quantization_config)
         self.origin = host.lasting_origin(model, kwargs.get("checkpoint_files"))
-        files, stored = kwargs.get("checkpoint_files"), vars(self).pop("stored_settings", None)
+        files, stored = kwargs.get("checkpoint_files"), vars(self).pop("_stored_settings", None)
         load: Callable[..., Load] = PrequantizedLoad if self.pre_quantized else QuantizingLoad
         if not self.pre_quantized and (stored := stored or settings_beside(model, files)):
             load = functools.partial(start_import, stored)
@@ -169,7 +169,7 @@ class HfQuantQuantizer(HfQuantizer):
         return backend != "torch"
 
 
-@host.QUANTIZER_PATCH.wraps("get_hf_quantizer")
+@host.CONFIG_PATCHES.wraps("get_hf_quantizer")
 def _pick_quantizer(
     original: Callable[..., Any],
     config: PreTrainedConfig,
@@ -189,8 +189,8 @@ def _pick_quantizer(
             return original(config, asked, *args, **kwargs)
     host.mark_config_float(config)
     quantizer, *rest = original(config, asked, *args, **kwargs)
-    quantizer.stored_settings = stored
+    quantizer._stored_settings = stored
     return (quantizer, *rest)
 
 
-host.QUANTIZER_PATCH.apply()
+host.CONFIG_PATCHES.apply()

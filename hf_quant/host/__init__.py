@@ -85,9 +85,9 @@ from .origin import Origin, lasting_origin, origin_of
 from .patches import (
     ATTENTION_PATCHES,
     CACHE_PATCHES,
+    CONFIG_PATCHES,
     FORWARD_PATCH,
     INPUTS_PATCH,
-    QUANTIZER_PATCH,
     HostError,
     PatchSet,
 )
@@ -123,6 +123,7 @@ __all__ = [
     "CACHE_NAMES",
     "CACHE_PATCHES",
     "CALL_OVERRIDES",
+    "CONFIG_PATCHES",
     "CONTENT_TABLES",
     "EXPERTS_SETTING",
     "FORWARD_PATCH",
@@ -132,7 +133,6 @@ __all__ = [
     "HOOK_TABLES",
     "INPUTS_PATCH",
     "NORM_METHOD",
-    "QUANTIZER_PATCH",
     "HostError",
     "KeyMapping",
     "LazyTensor",

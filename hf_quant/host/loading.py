@@ -18,9 +18,11 @@ _ADJUST_KEYS = "_adjust_missing_and_unexpected_keys"
 
 
 def accept_loading_attributes(config_class: type) -> None:
-    """Let `backend` and `dequantize` reach the load of a quantized checkpoint."""
+    """Let `backend` and `dequantize` reach the load of a quantized checkpoint.
+
+    This takes effect when the quantizer applies `CONFIG_PATCHES`.
+    """
     CONFIG_PATCHES.replaces("LOADING_ATTRIBUTES_CONFIG_TYPES")(lambda old: (*old, config_class))
-    CONFIG_PATCHES.apply()
 
 
 class ReadingHooks:

@@ -128,12 +128,6 @@ CONFIG_PATCHES = PatchSet(
             "Only the config classes in this tuple can pass settings such as `backend` to the load "
             "of a quantized checkpoint."
         ),
-    },
-)
-
-QUANTIZER_PATCH = PatchSet(
-    "When hf_quant is imported",
-    {
         "transformers.quantizers.auto:get_hf_quantizer": (
             "Transformers lets a checkpoint's own settings pick the quantizer, and refuses a "
             "config of another class. A load without an `HfQuantConfig` is left as it is."
@@ -290,14 +284,7 @@ SENTENCE_PATCHES = PatchSet(
 )
 
 PATCH_SETS = (
-    *(
-        CONFIG_PATCHES,
-        QUANTIZER_PATCH,
-        SUPPLY_PATCH,
-        MODEL_PATCHES,
-        ATTENTION_PATCHES,
-        FORWARD_PATCH,
-    ),
+    *(CONFIG_PATCHES, SUPPLY_PATCH, MODEL_PATCHES, ATTENTION_PATCHES, FORWARD_PATCH),
     *(CACHE_PATCHES, INPUTS_PATCH, PEFT_PATCHES, SENTENCE_PATCHES),
 )
 

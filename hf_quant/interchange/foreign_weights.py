@@ -45,6 +45,7 @@ class ForeignWeights:
         self.quantized = reader.weights()
         self.placement = Placement(model, self._keys(), conversions)
         self.state, self.sites = self.placement.state, self.placement.sites
+        self.unexpected = self._check_strays()
         self.manifest: Manifest = {}
         self.floats: dict[str, host.LazyTensor] = {}
         self._group_of: dict[str, str] = {}
@@ -56,7 +57,7 @@ class ForeignWeights:
             else:
                 self._require_exact_as_floats(name)
                 self._add_floats(name)
-        self.unexpected = self._check_fit()
+        self._check_missing()
 
     def _keys(self) -> set[str]:
         parts = {part for each in self.quantized.values() for part in each}
@@ -65,42 +66,40 @@ class ForeignWeights:
             refuse(min(twice), "its module is stored both as floats and quantized")
         return floats | self.quantized.keys()
 
-    def _check_fit(self) -> list[str]:
-        """Only another class than the checkpoint's own may lack some tensors, or leave some out.
-
-        Returns the keys that it leaves out.
-        """
-        model, held = self.model, {*self.manifest, *self.floats}
-        strays = {
-            key: name for key, name in self.placement.strays.items() if not self._is_filler(key)
-        }
-        is_own_class = type(model) is saving_class(model.config) or type(model).__name__ in (
-            model.config.architectures or ()
-        )
-        modules = {name.rpartition(".")[0] for name in self.sites if name in held}
-        for key, name in strays.items():
-            # A further tensor within a layer, such as a rotation, is part of what its weight means.
-            outer = (name.rsplit(".", depth)[0] for depth in (1, 2))
-            if is_own_class or not modules.isdisjoint(outer):
-                refuse(key, f"{type(model).__name__} has no place for it")
-        if not any(
-            key in self.quantized for keys in self.placement.groups.values() for key in keys
-        ):
-            refuse(
-                str(self.reader.stored.ref),
-                f"it has no {self.reader.label} weight that {type(model).__name__} has a place for",
-            )
-        if is_own_class:
-            require_complete(model, held)
-        lost = {tuple(name.split(".")[-3:]): name for name in missing_weights(model, held)}
+    def _check_strays(self) -> list[str]:
+        """The keys that the model leaves out, as only another class than the checkpoint's may."""
+        model, groups = type(self.model).__name__, self.placement.groups
+        strays = [key for key in self.placement.strays if not self._is_filler(key)]
+        placed = (key for keys in groups.values() for key in keys if key in self.quantized)
+        layers = {key.rpartition(".")[0] for key in placed}
         for key in strays:
-            if name := lost.get(tuple(key.split(".")[-3:]), ""):
+            # A further tensor within a layer, such as a rotation, is part of what its weight means.
+            is_in_layer = any(key.rsplit(".", depth)[0] in layers for depth in (1, 2))
+            if self._is_own_class or is_in_layer:
+                refuse(key, f"{model} has no place for it")
+        if not layers:
+            what = f"it has no {self.reader.label} weight that {model} has a place for"
+            refuse(str(self.reader.stored.ref), what)
+        return strays
+
+    def _check_missing(self) -> None:
+        """Another class may add a head, but no layer may be random while its weight is unused."""
+        held = {*self.manifest, *self.floats}
+        if self._is_own_class:
+            require_complete(self.model, held)
+        lost = {tuple(name.split(".")[-3:]): name for name in missing_weights(self.model, held)}
+        for key in self.unexpected:
+            if name := lost.get(tuple(key.split(".")[-3:])):
                 raise CheckpointError(
-                    f"The checkpoint lacks {name}, which {type(model).__name__} needs, and holds "
-                    f"{key}, which it has no place for. Open it with the class that saved it, or "
-                    "pass key_mapping to rename its keys."
+                    f"The checkpoint lacks {name}, which {type(self.model).__name__} needs, and "
+                    f"holds {key}, which it has no place for. Open it with the class that saved "
+                    "it, or pass key_mapping to rename its keys."
                 )
-        return list(strays)
+
+    @functools.cached_property
+    def _is_own_class(self) -> bool:
+        config, cls = self.model.config, type(self.model)
+        return cls.__name__ in (config.architectures or ()) or cls is saving_class(config)
 
     def _is_filler(self, key: str) -> bool:
         """Whether this is the bias of zeros that AutoGPTQ adds to a layer that has none."""

@@ -43,14 +43,14 @@ class Placement:
             {key: each for key, each in names.items() if each in self.state}
         )
         self.unused: list[str] = []
-        self.strays: dict[str, str] = {}  # Each has the name that the model would know it by.
+        self.strays: list[str] = []
         for key, name in names.items():
             if name in self.state:
                 continue
             if host.is_unused_key(model, name) or self._is_of_draft_layer(key):
                 self.unused.append(key)
             else:
-                self.strays[key] = name
+                self.strays.append(key)
         for name, group in self.groups.items():
             self._require_one_source(name, group)
 

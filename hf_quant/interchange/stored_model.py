@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 import transformers
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpoint.checks import CheckpointFiles
@@ -17,6 +19,7 @@ from ..checkpoint.reader import fetch_headers, weight_files
 from ..config.manifest import CheckpointError
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Each file has the settings that its name implies.
 SETTINGS_FILES: dict[str, dict[str, Any]] = {
     "hf_quant_config.json": {},  # This is ModelOpt's, despite its name.
@@ -98,9 +101,24 @@ class StoredModel:
         """
         names = {"architectures": [type(model).__name__], "model_type": model.config.model_type}
         config = copy.deepcopy(self.config) | names
+        if not (config.get("dtype") or config.get("torch_dtype")):
+            config["dtype"] = str(model.config.dtype).removeprefix("torch.")
         for each in list(_configs(config)):
             each["quantization_config"] = quantization
         return config
+
+    def fill_in_dtype(self, config: PreTrainedConfig) -> None:
+        """Give a config that has no dtype that of the largest float tensor, which is no scale.
+
+        Without the files, it is the dtype in which quantized models are published.
+        """
+        if config.dtype is not None:
+            return
+        names = self.weight_names() if self.has_weights else []
+        files = CheckpointFiles(fetch_headers(self.ref, names))
+        floats = (each for each in map(files.meta_tensor, files) if each.dtype in MODEL_DTYPES)
+        largest = max(floats, key=Tensor.numel, default=None)
+        config.dtype = torch.bfloat16 if largest is None else largest.dtype
 
     def point_at_weights(self, config: PreTrainedConfig) -> None:
         """Let `from_pretrained` find a weights file that has a name of its own."""
@@ -115,6 +133,7 @@ class StoredModel:
                 f"{self.ref} has architectures={self.config.get('architectures')!r:.80}, which "
                 f"Transformers {transformers.__version__} lacks. Remote code is never run."
             )
+        self.fill_in_dtype(config)
         return meta_model(model_class, config)
 
 

@@ -49,6 +49,8 @@ class NamedModel:
         self.is_quantized = bool(settings)
         self.quantization = HfQuantConfig.from_dict(settings) if is_ours(settings) else None
         self.reader = reader_for(self.stored) if settings and not is_ours(settings) else None
+        if self.reader:
+            self.stored.fill_in_dtype(self.config)
         auto_map = getattr(self.config, "auto_map", None) if arguments.trust_remote_code else None
         self.model_class = self._find_class(auto_map)
         self.runs_own_code = self.model_class.__name__ in (auto_map or ())

@@ -62,7 +62,7 @@ def test_output_plan_and_inspection_match_python(
 
 
 def test_every_setting_arrives(cli, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "SHARD_SIZE", "100KB")
+    monkeypatch.setattr("hf_quant.checkpoint.save.SHARD_SIZE", "100KB")
     flags = """--weights int3 --group-size -1 --symmetric --activations int8 --method nearest
         --lm-head int5,group-size=32 --overrides down_proj=int6 --overrides v_proj=symmetric=false
         --modules-to-not-convert layers.0,q_proj --modules-to-not-convert k_proj --dtype bfloat16"""
@@ -172,7 +172,7 @@ def test_export_and_convert(cli, llama, int4, tmp_path):
     assert "portable" in cli("export", int4, "no", "--to", "compressed-tensors", status=1).err
     cli("quantize", llama, "portable", "--portable")
     cli("export", "portable", "served", "--to", "compressed-tensors")
-    assert "hf-quant convert" in cli("inspect", "served", status=1).err
+    assert "as hf_quant would hold it" in cli("inspect", "served").out
     cli("convert", "served", "back")
     cli("export", "back", "float", "--to", "float")
     expected = load("portable").dequantize().state_dict()

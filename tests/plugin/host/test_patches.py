@@ -62,11 +62,12 @@ def test_only_listed_functions_change_and_none_early(llama):
             return {target.partition(":")[2] for target in patches.reasons}
 
         load(sys.argv[1])
-        assert patched() == set(), patched()
+        assert patched() == {"get_hf_quantizer"}, patched()
         logits(load(sys.argv[1], hf_quant.HfQuantConfig(fused=False)))
-        assert patched() == names(MODEL_PATCHES), patched()
+        expected = {"get_hf_quantizer"} | names(MODEL_PATCHES)
+        assert patched() == expected, patched()
         logits(load(sys.argv[1], "int4"))
-        expected = names(MODEL_PATCHES) | names(ATTENTION_PATCHES) | {"LlamaModel.forward"}
+        expected |= names(ATTENTION_PATCHES) | {"LlamaModel.forward"}
         assert patched() == expected, patched()
         assert "peft" not in sys.modules
         import peft.tuners.lora

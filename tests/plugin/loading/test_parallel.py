@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+import hf_quant
 from support.processes import run
-from support.tiny import saved, tiny_model
+from support.tiny import quantized, saved, tiny_model
 
 
 def test_two_ranks_match_one_process(tmp_path):
@@ -15,6 +16,9 @@ def test_two_ranks_match_one_process(tmp_path):
             # No byte holds the other groups' scales beside this weight's, which only one rank has.
             model.model.layers[0].mlp.down_proj.weight.data[3, 0] = 1e3
         saved(model, tmp_path / model_type)
+        if model_type in ("llama", "mixtral"):
+            packed = quantized(model, "int4", portable=True, symmetric=True, group_size=32)
+            hf_quant.export(packed, tmp_path / f"foreign-{model_type}")
     worker = Path(__file__).with_name("parallel_worker.py")
     launcher = [
         "-m",
@@ -32,5 +36,5 @@ def test_two_ranks_match_one_process(tmp_path):
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
     )
-    assert output.count("compared ") == 11
+    assert output.count("compared ") == 14
     assert "refused" in output
