@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_quant_kernels.formats import PARTS, Format, Layout, PackedWeight
+from hf_quant_kernels.formats import PARTS, Format, Layout, PackedWeight, nvfp4
 from hf_quant_kernels.formats.compact import LARGEST_BYTE, split_scales
 from hf_quant_kernels.formats.microscaling import E8M0_NAN
 from hf_quant_kernels.formats.table import SCALE_DTYPES
@@ -128,6 +128,10 @@ def check_part(key: str, tensor: Tensor, index: int, layout: Layout) -> None:
 def _are_finite(tensor: Tensor, part: str, fmt: Format) -> Tensor:
     if part == "scales" and fmt.is_compact:
         return (split_scales(tensor)[1] * LARGEST_BYTE).isfinite()
+    if part == "scales" and fmt.is_nvfp4:
+        scale_bytes, row_scale = nvfp4.split_scales(tensor)
+        largest = row_scale * nvfp4.SCALE_ELEMENT.largest
+        return largest.isfinite() & ~nvfp4.is_nan(scale_bytes).any(-1, keepdim=True)
     if part == "scales" and fmt.is_mx:
         return tensor != E8M0_NAN
     stored_as = SCALE_DTYPES[fmt.scale_dtype] if part == "scales" else torch.float16

@@ -39,7 +39,7 @@ def write_manifest(manifest: Manifest) -> dict[str, Any]:
 
 def first_version_with(fmt: Format) -> int:
     """The oldest checkpoint version that can hold a format."""
-    return 2 if fmt.is_compact else 1
+    return 2 if fmt.is_compact or fmt.is_nvfp4 else 1
 
 
 def read_manifest(config: dict[str, Any]) -> Manifest | None:

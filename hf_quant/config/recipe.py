@@ -31,12 +31,12 @@ class Recipe(NamedTuple):
         """The layout for a matrix [rows, columns] or a stack [experts, rows, columns]."""
         *stack, rows, columns = shape
         fmt = self.format
-        if fmt.group_size >= columns and not fmt.is_mx:
+        if fmt.group_size >= columns and not fmt.is_fixed:
             # The row is one group either way. This form has less padding, and a lone scale gains
             # nothing from being compact.
             scale_dtype = "float16" if fmt.is_compact else fmt.scale_dtype
             fmt = replace(fmt, group_size=PER_ROW, scale_dtype=scale_dtype)
-        if self.portable and not fmt.is_mx:  # other tools keep scales in the model's dtype
+        if self.portable and not fmt.is_fixed:  # other tools keep scales in the model's dtype
             names = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
             fmt = replace(fmt, scale_dtype=names.get(dtype, "float32"))
         return Layout(fmt, rows, columns, *stack)
@@ -59,7 +59,7 @@ def make_recipe(
         require_choice(f"group_size for {FP6_LLM}", group_size, (None, PER_ROW))
         weights, method = "fp6_e3m2", FP6_LLM
     fmt = Format.of(weights, group_size, symmetric, activations=activations)
-    column_scale = method in ("search", "calibrated") and not (portable or fmt.is_mx)
+    column_scale = method in ("search", "calibrated") and not (portable or fmt.is_fixed)
     if compact_scales is None:
         is_left_to_us = group_size is None and method != "nearest" and not portable
         compact_scales = is_left_to_us and not fmt.symmetric and fmt.element.bits < 8
@@ -105,7 +105,7 @@ def _unfit_settings(weights: Any, settings: Mapping[str, Any]) -> Iterator[str]:
     if weights not in WEIGHTS:
         return  # `make_recipe` reports it
     fmt = make_recipe(weights).format
-    if (fmt.is_mx or weights == FP6_LLM) and settings["group_size"] != fmt.group_size:
+    if (fmt.is_fixed or weights == FP6_LLM) and settings["group_size"] != fmt.group_size:
         yield "group_size"
     if fmt.element.is_float and settings["symmetric"] is False:
         yield "symmetric"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .formats import Format, Layout, PackedWeight
+from .formats import Format, Layout, PackedWeight, nvfp4
 from .formats.compact import LARGEST_BYTE, join_scales
 from .formats.elements import FP6_E3M2, Element
 from .formats.table import SCALE_DTYPES
@@ -36,6 +36,10 @@ def random_weight(layout: Layout, generator: torch.Generator) -> PackedWeight:
         multiples = uniform(grid, 64, LARGEST_BYTE + 1, torch.uint8)
         scales = join_scales(multiples, row_scale.view(torch.bfloat16))
         zeros = uniform(grid, 0, LARGEST_BYTE + 1, torch.uint8)
+    elif fmt.is_nvfp4:
+        row_scale = uniform((*stack, layout.rows, 1), step / 896, step / 448, torch.float32)
+        scale_bytes = uniform(grid, 104, 127, torch.uint8)  # from 64 to 448
+        scales, zeros = nvfp4.join_scales(scale_bytes, row_scale.view(torch.float32)), None
     else:
         low, high = (120, 126) if fmt.is_mx else (step / 4, step)
         scales = uniform(grid, low, high, SCALE_DTYPES[fmt.scale_dtype])

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .compact import ROW_SCALE_BYTES
 from .table import PER_ROW, SCALE_DTYPES, Format
 
 
@@ -82,13 +81,9 @@ class Part(NamedTuple):
         return torch.cat([shares.flatten(-2), tails[..., 0, :]], -1)
 
 
-def _row_scale_bytes(fmt: Format) -> int:
-    return ROW_SCALE_BYTES if fmt.is_compact else 0
-
-
 def _scale_bytes(layout: Any) -> int:
     of_groups = layout.groups * SCALE_DTYPES[layout.format.scale_dtype].itemsize
-    return of_groups + _row_scale_bytes(layout.format)
+    return of_groups + layout.format.row_scale_bytes
 
 
 def _zero_bytes(layout: Any) -> int:
@@ -110,7 +105,7 @@ PARTS = (
         has_rows=True,
         width=_scale_bytes,
         is_per_group=True,
-        tail=_row_scale_bytes,
+        tail=lambda fmt: fmt.row_scale_bytes,
     ),
     Part("zeros", torch.uint8, has_rows=True, width=_zero_bytes, is_per_group=True),
     Part("column_scale", torch.uint8, has_rows=False, width=_column_scale_bytes),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..checks import require_choice
+from . import compact, nvfp4
 from .compact import COMPACT
 from .elements import FP4, FP6_E2M3, FP6_E3M2, FP8_E4M3, Element, integer
 from .microscaling import BLOCK_SIZE
@@ -16,12 +17,16 @@ PER_ROW = -1
 
 
 class Family(NamedTuple):
-    """A value of `weights`: its element, and its default settings."""
+    """A value of `weights`: its element, and its default settings.
+
+    A family that `is_fixed` follows a published standard, so its settings are the only ones.
+    """
 
     element: Element
     group_size: int
     symmetric: bool = True
     scale_dtype: str = "float16"
+    is_fixed: bool = False
 
 
 FAMILIES = {
@@ -30,9 +35,10 @@ FAMILIES = {
     "fp6_e3m2": Family(FP6_E3M2, PER_ROW),
     "fp6_e2m3": Family(FP6_E2M3, PER_ROW),
     "fp8_e4m3": Family(FP8_E4M3, PER_ROW),
-    "mxfp4": Family(FP4, BLOCK_SIZE, scale_dtype="e8m0"),
-    "mxfp6_e2m3": Family(FP6_E2M3, BLOCK_SIZE, scale_dtype="e8m0"),
-    "mxfp6_e3m2": Family(FP6_E3M2, BLOCK_SIZE, scale_dtype="e8m0"),
+    "mxfp4": Family(FP4, BLOCK_SIZE, scale_dtype="e8m0", is_fixed=True),
+    "mxfp6_e2m3": Family(FP6_E2M3, BLOCK_SIZE, scale_dtype="e8m0", is_fixed=True),
+    "mxfp6_e3m2": Family(FP6_E3M2, BLOCK_SIZE, scale_dtype="e8m0", is_fixed=True),
+    "nvfp4": Family(FP4, nvfp4.GROUP_SIZE, scale_dtype=nvfp4.E4M3, is_fixed=True),
 }
 MX_FAMILIES = tuple(name for name, family in FAMILIES.items() if family.scale_dtype == "e8m0")
 ACTIVATIONS = (None, "int8", *MX_FAMILIES)
@@ -41,8 +47,11 @@ SCALE_DTYPES = {
     "bfloat16": torch.bfloat16,
     "float32": torch.float32,
     "e8m0": torch.uint8,
+    nvfp4.E4M3: torch.uint8,
     COMPACT: torch.uint8,
 }
+FREE_SCALE_DTYPES = ("float16", "bfloat16", "float32", COMPACT)  # for a family that is not fixed
+ROW_SCALE_BYTES = {COMPACT: compact.ROW_SCALE_BYTES, nvfp4.E4M3: nvfp4.ROW_SCALE_BYTES}
 LARGEST_GROUP = 1 << 20
 
 
@@ -65,22 +74,24 @@ class Format:
         require_choice("symmetric", self.symmetric, (True, False))
         require_choice("column_scale", self.column_scale, (True, False))
         require_choice("activations", self.activations, ACTIVATIONS)
-        scale_dtypes = ("e8m0",) if self.is_mx else ("float16", "bfloat16", "float32", COMPACT)
+        family = FAMILIES[self.weights]
+        scale_dtypes = (family.scale_dtype,) if self.is_fixed else FREE_SCALE_DTYPES
         require_choice("scale_dtype", self.scale_dtype, scale_dtypes)
         self._check_group_size()
         if self.element.is_float and not self.symmetric:
             raise ValueError(f"symmetric=False needs integer weights, not {self.weights!r}.")
         if self.element.is_float and self.activations == "int8":
             raise ValueError(f"activations='int8' needs integer weights, not {self.weights!r}.")
-        if self.is_mx and self.column_scale:
+        if self.is_fixed and self.column_scale:
             raise ValueError(f"{self.weights!r} cannot have a column scale.")
         if self.is_compact and (self.symmetric or self.group_size == PER_ROW):
             raise ValueError(f"Compact scales need asymmetric integers in groups, not {self}.")
 
     def _check_group_size(self) -> None:
         size = self.group_size
-        if self.is_mx:
-            require_choice(f"group_size for {self.weights}", size, (BLOCK_SIZE,))
+        if self.is_fixed:
+            only = FAMILIES[self.weights].group_size
+            require_choice(f"group_size for {self.weights}", size, (only,))
         elif type(size) is not int or not (
             size in (PER_ROW, 16) or (0 < size <= LARGEST_GROUP and size % 32 == 0)
         ):
@@ -121,13 +132,29 @@ class Format:
         return math.lcm(block_size(self.element.bits), self.group_size)
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether a standard sets the group size and the kind of scale, with no column scale."""
+        return FAMILIES[self.weights].is_fixed
+
+    @property
     def is_mx(self) -> bool:
+        """Whether scales are powers of two, as `microscaling.py` defines them."""
         return self.weights in MX_FAMILIES
+
+    @property
+    def is_nvfp4(self) -> bool:
+        """Whether scales are E4M3 bytes, as `nvfp4.py` defines them."""
+        return self.scale_dtype == nvfp4.E4M3
 
     @property
     def is_compact(self) -> bool:
         """Whether scales and zeros are single bytes, as `compact.py` defines them."""
         return self.scale_dtype == COMPACT
+
+    @property
+    def row_scale_bytes(self) -> int:
+        """The size of the row scale that follows each row's group scales; 0 if there is none."""
+        return ROW_SCALE_BYTES.get(self.scale_dtype, 0)
 
     @property
     def is_twos_complement(self) -> bool:

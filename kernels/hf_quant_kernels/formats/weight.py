@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import nvfp4
 from .compact import split_scales, zero_step
 from .elements import decode_float, encode_float
 from .microscaling import decode_e8m0
@@ -158,6 +159,8 @@ class PackedWeight(NamedTuple):
         """The scales as float32 [..., rows, groups]."""
         if self.layout.format.is_mx:
             return decode_e8m0(self.scales)
+        if self.layout.format.is_nvfp4:
+            return nvfp4.float_scales(self.scales)
         if self.layout.format.is_compact:
             multiples, row_scale = split_scales(self.scales)
             return multiples * row_scale
