@@ -1,4 +1,4 @@
-"""Memory and time while loading as int4, on Linux. Each load runs in a new process.
+"""Memory and time while quantizing or importing, on Linux. Each load runs in a new process.
 
 Peaks are of anonymous memory. The source file's pages are mapped, not copied, and the kernel drops
 them when it needs the room.
@@ -6,6 +6,7 @@ them when it needs the room.
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from timing import GRANITE, SMOL, Cost, machine, print_table
 
 import hf_quant
@@ -21,12 +23,13 @@ import hf_quant
 MIB = 2**20
 
 
-def measure_here(name: str) -> dict[str, Any]:
+def measure_here(name: str, requantize: bool) -> dict[str, Any]:
     config = transformers.AutoConfig.from_pretrained(name)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # ends the imports
     with Cost() as cost:
+        settings = hf_quant.HfQuantConfig(requantize=requantize)
         model = model_class.from_pretrained(
-            name, quantization_config=hf_quant.HfQuantConfig(), dtype=torch.bfloat16
+            name, quantization_config=settings, dtype=torch.bfloat16
         )
     source = transformers.utils.cached_file(name, "model.safetensors")
     assert source
@@ -37,15 +40,15 @@ def measure_here(name: str) -> dict[str, Any]:
     )
     return {
         "bf16 MiB": float_size,
-        "int4 MiB": model.get_memory_footprint() / MIB,
+        "Result, MiB": model.get_memory_footprint() / MIB,
         "Peak over imports, MiB": cost.peak_mib,
         "Source still mapped": "yes" if mapped else "no",
         "Seconds": cost.seconds,
     }
 
 
-def measure(name: str, cgroup: Path | None = None) -> dict[str, Any]:
-    command = [sys.executable, __file__, "--child", name]
+def measure(name: str, cgroup: Path | None = None, requantize: bool = False) -> dict[str, Any]:
+    command = [sys.executable, __file__, "--child", name, *["--requantize"] * requantize]
     if cgroup:
         command = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(cgroup), *command]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -66,17 +69,33 @@ def random_moe(folder: Path, layers: int, experts: int) -> str:
     return str(folder)
 
 
+def rewrite_as_fp8(folder: Path) -> None:
+    """Store a random MoE's layers as DeepSeek and Qwen publish theirs, in blocks of 128 x 128."""
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if re.search(r"(_proj|\.w\d)\.weight$", key)]:
+        blocks = tensors[key].float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        tensors[key] = (blocks / scales).to(torch.float8_e4m3fn).view(tensors[key].shape)
+        tensors[f"{key}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    (folder / "model.safetensors").unlink()  # The tensors that are left still map this file.
+    save_file(tensors, folder / "model.safetensors")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config.save_pretrained(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--cgroup", type=Path, help="load Granite alone, in this cgroup with a memory limit"
     )
     parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument("--requantize", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if arguments.child:
-        print(json.dumps(measure_here(arguments.child)))
+        print(json.dumps(measure_here(arguments.child, arguments.requantize)))
         return
     print(machine())
     if arguments.cgroup:
@@ -86,11 +105,13 @@ def main() -> None:
         for layers, experts in ((4, 8), (40, 8), (4, 80)):
             with tempfile.TemporaryDirectory() as folder:
                 source = random_moe(Path(folder), layers, experts)
-                results[f"Random MoE, {layers} layers of {experts} experts"] = measure(source)
+                label = f"Random MoE, {layers} layers of {experts} experts"
+                results[label] = measure(source)
+                rewrite_as_fp8(Path(folder))
+                results[f"{label}, FP8 kept"] = measure(source)
+                results[f"{label}, FP8 to int4"] = measure(source, requantize=True)
     header = ["Model", *next(iter(results.values()))]
-    print_table(
-        "Loading as int4", header, [[name, *each.values()] for name, each in results.items()]
-    )
+    print_table("Loading", header, [[name, *each.values()] for name, each in results.items()])
 
 
 if __name__ == "__main__":
