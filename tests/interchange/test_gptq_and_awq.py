@@ -62,7 +62,7 @@ def test_activation_order_is_refused_unless_groups_are_static(tmp_path):
         ("autogptq", {"dynamic": {".*": {"adapter": {"rank": 8}}}}, "adapter"),
         ("autoawq", {"version": "gemv"}, "version = 'gemv'"),
         ("autogptq", {"quant_method": "awq", "bits": 4}, "g_idx.*no place"),
-        ("autoawq", {"quant_method": "bitsandbytes"}, "'bitsandbytes': hf_quant reads gptq"),
+        ("autoawq", {"quant_method": "hqq"}, "'hqq': hf_quant reads gptq"),
     ],
 )
 def test_settings_that_cannot_be_held_are_named(tmp_path, name, changes, message):

@@ -96,10 +96,8 @@ def test_a_layer_may_have_its_own_format(tmp_path):
     [
         ("algo_config", [{"name": "rotation"}]),
         ("export.weight_format", "fake_quantized"),
-        ("global_quant_config.output_tensors", {"dtype": "fp8_e4m3"}),
+        ("global_quant_config.bias", {"dtype": "int8"}),
         ("global_quant_config.weight.dtype", "int4"),
-        ("global_quant_config.input_tensors.is_dynamic", False),
-        ("global_quant_config.input_tensors.scale_calculation_mode", "floor"),
     ],
 )
 def test_settings_that_cannot_be_held_are_named(tmp_path, path, value):

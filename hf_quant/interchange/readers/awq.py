@@ -41,13 +41,14 @@ class AwqReader(Reader):
         drop_activations(self, settings)
         size = settings.get("group_size")
         self.group_size = require_group_size("quantization_config.group_size", size)
+        self.declared = [Scheme("int4", self.group_size, False, "float16")]
         self.floats = Modules("modules_to_not_convert", settings.get("modules_to_not_convert"))
 
     def expected_scheme(self, layer: Layer) -> Scheme | None:
         has_head = is_head(layer) and self.stored.quantization.get("lm_head")
         if layer in self.floats or not (has_head or is_in_decoder(layer)):
             return None
-        return Scheme("int4", self.group_size, False, "float16")
+        return self.declared[0]
 
     def find(self, layer: Layer) -> Found:
         return find_awq(self, layer, self.group_size)

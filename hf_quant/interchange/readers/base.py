@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import Format, Layout, PackedWeight
+from hf_quant_kernels.formats import FAMILIES, Format, Layout, PackedWeight
 
 from ...config.manifest import CheckpointError
 from ..codes import FLOAT_SCALES, Codes, Scheme, adjacent_groups
@@ -60,8 +60,9 @@ class Reader(ABC):
     Attributes:
         label: A short name for the kind of checkpoint.
         dropped: Phrases for the settings of activations and of the cache that are not run.
+        declared: The schemes that the settings name.
         parts: The tensors that a quantized module may have. Every quantized module has the
-            first, and no float module does.
+            first, and no float module does. A reader with its own `weights` needs none.
     """
 
     label: str
@@ -70,6 +71,7 @@ class Reader(ABC):
     def __init__(self, stored: StoredModel) -> None:
         self.stored = stored
         self.dropped: list[str] = []
+        self.declared: list[Scheme] = []
         self.drops_cache = False
 
     @abstractmethod
@@ -99,8 +101,11 @@ class Reader(ABC):
         """Whether a tensor that belongs to no weight serves only a setting that is dropped."""
         return self.drops_cache and key.rpartition(".")[2] in CACHE_PARTS
 
-    def require_exact(self) -> None:  # noqa: B027
+    def require_exact(self) -> None:
         """Raise `NotExact` if the settings alone show that the numbers cannot be kept."""
+        # A scheme that cannot be kept proves nothing while another can, as no layer may use it.
+        if self.declared and not any(map(_has_format, self.declared)):
+            not_exact(f"this {self.label} checkpoint", _lacks_format(self.declared[0]))
 
     def expected_format(self, layer: Layer) -> Format | None:
         """The format that the settings alone give a layer, or None if they leave it float."""
@@ -231,9 +236,21 @@ def _layout_of(layer: Layer, found: Found) -> Layout:
     try:
         return _layout(found, layer.columns)
     except ValueError:
-        scheme = found.scheme
-        groups = f" in groups of {scheme.group_size}" if scheme.group_size > 0 else ""
-        not_exact(layer.name, f"hf_quant has no format for {scheme.weights}{groups}")
+        not_exact(layer.name, _lacks_format(found.scheme))
+
+
+def _has_format(scheme: Scheme) -> bool:
+    try:
+        scheme.format(columns=abs(scheme.group_size) + 1)
+    except ValueError:
+        return False
+    return True
+
+
+def _lacks_format(scheme: Scheme) -> str:
+    has_family = scheme.weights in FAMILIES
+    groups = f" in groups of {scheme.group_size}" if has_family else ""
+    return f"hf_quant has no format for {scheme.weights}{groups}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,8 @@
 """compressed-tensors checkpoints, as LLM Compressor writes them.
 
 Packed formats keep each row as one run of bits in `weight_packed`, and the rest an element a byte
-in `weight`. Integers and their zeros are signed, and packed with 2^(bits - 1) added.
+in `weight`. Integers and their zeros are signed, and packed with 2^(bits - 1) added. NVFP4's
+scales are divided by `weight_global_scale`.
 """
 
 from collections.abc import Collection, Iterator
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from hf_quant_kernels.formats import PER_ROW, Format
 from hf_quant_kernels.formats.bitstream import split_stream, words_for
+from hf_quant_kernels.formats.microscaling import decode_e8m0
+from hf_quant_kernels.formats.nvfp4 import E4M3
 
 from ...checkpoint.checks import require_shape
 from ...config.manifest import CheckpointError
-from ..codes import FLOAT_SCALES, Codes, Scheme, dtype_name, groups_for
+from ..codes import Codes, Scheme, dtype_name, groups_for
 from ..stored_model import StoredModel
 from .base import FLOATS, REORDERED, Found, Layer, Reader, not_exact, refuse
 from .names import TOWER, compile_pattern, is_in_tower, matches, require_names
@@ -38,6 +41,15 @@ STORAGE = {
     "float-quantized": FP8,
     "mxfp4-pack-quantized": {("float", 4): "mxfp4"},
     "mxfp6-pack-quantized": {("float", 6): "mxfp6_e2m3"},
+    "mxfp8-quantized": FP8,
+    "nvfp4-pack-quantized": {("float", 4): "nvfp4"},
+}
+# The dtype of the scales, and the scheme's name for it, where the storage format fixes them.
+SCALES = {
+    "mxfp4-pack-quantized": (torch.uint8, "e8m0"),
+    "mxfp6-pack-quantized": (torch.uint8, "e8m0"),
+    "mxfp8-quantized": (torch.uint8, "bfloat16"),  # It holds every power of two that E8M0 does.
+    "nvfp4-pack-quantized": (torch.float8_e4m3fn, E4M3),
 }
 INT8_ACTIVATIONS = {
     "num_bits": 8,
@@ -66,10 +78,12 @@ class CompressedReader(Reader):
         super().__init__(stored)
         self.parts = (
             *("weight_scale", "weight", "weight_packed"),
-            *("weight_shape", "weight_zero_point", "weight_g_idx"),
+            *("weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale"),
         )
         settings = stored.quantization
-        free = ("format", "config_groups", "ignore", "sparsity_config", "kv_cache_scheme")
+        free = ["format", "config_groups", "ignore", "sparsity_config", "kv_cache_scheme"]
+        if _is_folded(settings.get("transform_config")):
+            free.append("transform_config")
         check_settings("quantization_config", settings, free)
         if sparsity := settings.get("sparsity_config"):  # Dense storage needs no decoding.
             check_settings("sparsity_config", sparsity, sparsity, {"format": ("dense",)})
@@ -86,6 +100,7 @@ class CompressedReader(Reader):
             refuse("quantization_config", "none of its config_groups quantizes any weight")
         if cache := settings.get("kv_cache_scheme"):
             self.drop_cache(number_kind(cache))
+        self.declared = [each.scheme for each in self.groups.values()]
         self.has_one_group = len(set(self.groups.values())) == 1
         self.ignored = set(require_names("ignore", settings.get("ignore")))
         self.patterns, self.ignored_patterns = (
@@ -154,11 +169,15 @@ class CompressedReader(Reader):
         group = self._group_of(layer)
         scheme, rows = group.scheme, len(self._codes_header(layer, group))
         grid = _grid(layer, group, rows)
-        if scheme.scale_dtype in FLOAT_SCALES:
+        if group.storage in SCALES:
+            self._grid_header(layer, "weight_scale", SCALES[group.storage][:1], grid)
+        else:
             scales = self._grid_header(layer, "weight_scale", FLOATS, grid)
             scheme = scheme._replace(scale_dtype=dtype_name(scales.dtype))
-        else:
-            self._grid_header(layer, "weight_scale", [torch.uint8], grid)
+        if scheme.weights == "nvfp4":
+            self._grid_header(layer, "weight_global_scale", FLOATS, (1, 1))
+        elif self.has(layer, "weight_global_scale"):
+            refuse(f"{layer.name}.weight_global_scale", f"{group.storage} has no such tensor")
         if not scheme.symmetric:
             part = "weight_zero_point"
             if self.header(layer, part, [torch.int8, torch.int32]).dtype == torch.int8:
@@ -198,13 +217,20 @@ class CompressedReader(Reader):
         if self.has(layer, "weight_shape"):
             require_shape(layer.name, self.part(layer, "weight_shape").tolist(), codes.shape)
         block_of_row = torch.arange(found.rows) // (group.block_rows or found.rows)
-        zeros = self._zeros(layer, group, grid)
+        zeros, is_nvfp4 = self._zeros(layer, group, grid), found.scheme.weights == "nvfp4"
         yield Codes(
             codes,
-            self.part(layer, "weight_scale").view(grid)[block_of_row],
+            self._scales(layer, group).view(grid)[block_of_row],
             None if zeros is None else zeros[block_of_row],
             order=self.order(layer, "weight_g_idx", found.scheme),
+            matrix_scale=1 / self.part(layer, "weight_global_scale").float() if is_nvfp4 else None,
         )
+
+    def _scales(self, layer: Layer, group: Group) -> Tensor:
+        scales = self.part(layer, "weight_scale")
+        if group.storage == "mxfp8-quantized":
+            return decode_e8m0(scales).bfloat16()
+        return scales.view(torch.uint8) if group.storage in SCALES else scales
 
     def _codes(self, layer: Layer, group: Group) -> Tensor:
         if "pack" in group.storage:
@@ -227,6 +253,15 @@ class CompressedReader(Reader):
         return split_stream(zeros.T, group.bits, grid[0]).T
 
 
+def _is_folded(transforms: Any) -> bool:
+    """Whether every transform was applied to the weights, and so none is left for run time."""
+    try:
+        uses = [scheme["apply"] for scheme in transforms["config_groups"].values()]
+        return all(use["location"].startswith("weight_") for each in uses for use in each)
+    except (AttributeError, KeyError, TypeError):
+        return False
+
+
 def _grid(layer: Layer, group: Group, rows: int) -> tuple[int, int]:
     """The shape of a layer's scales."""
     blocks = groups_for(rows, group.block_rows or rows)
@@ -242,15 +277,16 @@ def _unsigned(key: str, values: Tensor, bits: int) -> Tensor:
 
 def _weights(where: str, weights: Any, storage: Any, model_dtype: str) -> Group:
     check_settings(where, {"format": storage}, limited={"format": tuple(STORAGE)})
-    where = f"{where}.weights"
+    where, storage = f"{where}.weights", storage.lower()
+    extra = ("tensor_group",) if storage == "nvfp4-pack-quantized" else ()
     check_scheme(
         where,
         weights,
         [*IGNORED, "num_bits", "type", "symmetric", "group_size", "block_structure", "actorder"],
-        {"strategy": ("group", "channel", "tensor", "block")},
+        {"strategy": ("group", "channel", "tensor", "block", *extra)},
     )
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
-    name, symmetric = STORAGE[storage.lower()].get((kind, bits)), weights.get("symmetric", True)
+    name, symmetric = STORAGE[storage].get((kind, bits)), weights.get("symmetric", True)
     if name is None:
         refuse(where, f"{storage} holds no {kind}{bits}")
     if kind == "float" and not symmetric:
@@ -260,8 +296,10 @@ def _weights(where: str, weights: Any, storage: Any, model_dtype: str) -> Group:
     size = PER_ROW
     if strategy == "block":
         rows, size = require_block(f"{where}.block_structure", weights.get("block_structure"))
-    elif strategy == "group":
+    elif strategy.endswith("group"):
         size = require_group_size(f"{where}.group_size", weights.get("group_size"))
-    scheme = Scheme(name, size, bool(symmetric), "e8m0" if name.startswith("mx") else model_dtype)
+    scheme = Scheme(
+        name, size, bool(symmetric), SCALES[storage][1] if storage in SCALES else model_dtype
+    )
     is_reordered = size != PER_ROW and weights.get("actorder") in ("group", "dynamic", True)
-    return Group(storage.lower(), bits, rows, is_reordered, scheme)
+    return Group(storage, bits, rows, is_reordered, scheme)

@@ -4,6 +4,7 @@
 outputs. The format "gptq" stores each zero less one; "gptq_v2" stores it as it is.
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -46,20 +47,20 @@ class GptqLayoutReader(Reader):
     stores_less_one: bool
     is_from_gptqmodel = False
 
+    @abstractmethod
     def expected_variant(self, layer: Layer) -> Variant | None:
         """The variant that the settings give a layer, or None if they leave it float."""
-        raise NotImplementedError
 
     def expected_scheme(self, layer: Layer) -> Scheme | None:
         variant = self.expected_variant(layer)
-        return variant and self._scheme(variant, "float16")
+        return variant and self.scheme_of(variant)
 
     def expected_format(self, layer: Layer) -> Format | None:
         if (variant := self.expected_variant(layer)) and _is_reordered(variant, layer):
             not_exact(layer.name, REORDERED)
         return super().expected_format(layer)
 
-    def _scheme(self, variant: Variant, scale_dtype: str) -> Scheme:
+    def scheme_of(self, variant: Variant, scale_dtype: str = "float16") -> Scheme:
         return Scheme(f"int{variant.bits}", variant.group_size, self.is_symmetric, scale_dtype)
 
     def variant_of(self, layer: Layer, words: int | None, groups: int) -> Variant:
@@ -85,7 +86,7 @@ class GptqLayoutReader(Reader):
         self.header(layer, "qweight", [torch.int32], words_for(layer.columns, variant.bits), rows)
         self.header(layer, "scales", FLOATS, groups, rows)
         self.header(layer, "qzeros", [torch.int32], groups, words_for(rows, variant.bits))
-        scheme = self._scheme(variant, dtype_name(scales.dtype))
+        scheme = self.scheme_of(variant, dtype_name(scales.dtype))
         if self.has(layer, "g_idx"):
             self.header(layer, "g_idx", [torch.int32, torch.int64], layer.columns)
         if not _is_reordered(variant, layer):
@@ -95,7 +96,7 @@ class GptqLayoutReader(Reader):
         return Found(scheme, rows, obstacle=self.reordering(layer, "g_idx", scheme))
 
     def matrices(self, layer: Layer, found: Found) -> Iterator[Codes]:
-        bits = int(found.scheme.weights.removeprefix("int"))
+        bits = found.scheme.bits
         zeros = self._zeros(layer, bits, found.rows)
         yield Codes(
             split_stream(self.part(layer, "qweight").T, bits, layer.columns),
@@ -161,6 +162,7 @@ class GptqReader(GptqLayoutReader):
             self.rules.append((compile_pattern("dynamic", expression), variant))
         self.variants = list(dict.fromkeys(map(_variant, merged)))
         self.is_symmetric = all(each.get("sym") for each in merged)
+        self.declared = [self.scheme_of(each) for each in self.variants]
         stored_as = settings.get("checkpoint_format") or settings.get("format") or "gptq"
         self.stores_less_one = stored_as.lower() == "gptq"
         self.is_from_gptqmodel = "gptqmodel:" in str(settings.get("meta"))

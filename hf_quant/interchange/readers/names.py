@@ -10,7 +10,7 @@ from .base import Layer, refuse
 HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|score|classifier)$")
 TOWER = re.compile(r"vis(ion|ual)|audio|(^|[._])(vit|projector|merger)([._]|$)")
 BLOCK = re.compile(r"\.\d+\.")
-EXPERT = re.compile(r"(^|\.)experts\.")
+EXPERT = re.compile(r"(^|\.)experts\.|\.moe\.(gate|up|down)_proj$")
 
 
 def is_head(layer: Layer) -> bool:
@@ -40,18 +40,25 @@ class Modules:
     def __init__(self, where: str, entries: Any) -> None:
         names = require_names(where, entries)
         self.plain = {name for name in names if "*" not in name}
-        wild = [fnmatch.translate(name) for name in names if "*" in name]
-        self.wild = re.compile("|".join(wild)) if wild else None
+        self.wild = [name for name in names if "*" in name]
+        self.pattern = (
+            re.compile("|".join(map(fnmatch.translate, self.wild))) if self.wild else None
+        )
 
     def __contains__(self, layer: Layer) -> bool:
-        for name in set(layer.names):
+        return self.entry_of(layer) is not None
+
+    def entry_of(self, layer: Layer) -> str | None:
+        """The entry that names the layer, or else the nearest module that holds it."""
+        for name in dict.fromkeys(layer.names):
             words = name.split(".")
-            for end in range(1, len(words) + 1):
-                if any(".".join(words[start:end]) in self.plain for start in range(end)):
-                    return True
-                if self.wild and self.wild.match(".".join(words[:end])):
-                    return True
-        return False
+            for end in range(len(words), 0, -1):
+                for start in range(end):
+                    if (path := ".".join(words[start:end])) in self.plain:
+                        return path
+                if self.pattern and self.pattern.match(path := ".".join(words[:end])):
+                    return next(each for each in self.wild if fnmatch.fnmatchcase(path, each))
+        return None
 
 
 def require_names(where: str, entries: Any) -> list[str]:

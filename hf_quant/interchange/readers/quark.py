@@ -1,35 +1,34 @@
-"""AMD Quark's MXFP4 and MXFP6 checkpoints.
+"""AMD Quark's MXFP4, MXFP6 and FP8 checkpoints.
 
-`weight` is each row's codes as one run of bits, and `weight_scale` an E8M0 byte for 32 of them.
+An MX `weight` is each row's codes as one run of bits, and `weight_scale` an E8M0 byte for 32 of
+them. FP8 has a float scale for each row or for the whole matrix.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
-
-from hf_quant_kernels.formats import FAMILIES
-from hf_quant_kernels.formats.bitstream import split_stream
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
-from ..codes import Codes, Scheme, groups_for
+from ..codes import Scheme
 from ..stored_model import StoredModel
-from .base import Found, Layer, Reader, refuse
+from .base import Layer, refuse
 from .names import Modules
-from .settings import check_scheme, check_settings
+from .scaled import ScaledReader, Storage, fp8
+from .settings import check_scheme, check_settings, require_object
 
 # These algorithms change only the stored weights. Others, such as rotations, need work at run time.
 FOLDED_ALGORITHMS = ("awq", "smooth", "autosmoothquant", "gptq", "gptaq", "qronos", "autoround")
+MX, FP8 = ("fp4", "fp6_e2m3", "fp6_e3m2"), ("fp8_e4m3", "fp8_e5m2")
 BLOCKS = {
-    "dtype": ("fp4", "fp6_e2m3", "fp6_e3m2"),
+    "dtype": MX,
     "qscheme": ("per_group",),
     "group_size": (BLOCK_SIZE,),
     "ch_axis": (-1,),
     "scale_format": ("e8m0",),
 }
-STORED = {**BLOCKS, "is_dynamic": (False, None)}
-# Activations are quantized as the model runs, so they must be rounded as hf_quant rounds them.
+ROWS = {"dtype": FP8, "qscheme": ("per_tensor", "per_channel"), "ch_axis": (0, None)}
+# Activations are quantized as the model runs, so they are kept only if hf_quant rounds them alike.
 DYNAMIC = {
     **BLOCKS,
     "is_dynamic": (True,),
@@ -41,12 +40,9 @@ IGNORED = (
     *("max_input_numel", "scale_calculation_mode", "round_method"),
 )
 
-Formats = tuple[str, str | None]  # The weights' format, and the activations'.
 
-
-class QuarkReader(Reader):
+class QuarkReader(ScaledReader):
     label = "Quark"
-    parts = ("weight_scale", "weight")
 
     def __init__(self, stored: StoredModel) -> None:
         super().__init__(stored)
@@ -55,64 +51,77 @@ class QuarkReader(Reader):
         check_settings(
             "quantization_config",
             settings,
-            [*read, "quant_method", "version", "exclude", "export", "algo_config"],
+            [
+                *read,
+                "exclude",
+                "export",
+                "algo_config",
+                "kv_cache_quant_config",
+                "softmax_quant_spec",
+            ],
             {"quant_mode": ("eager_mode", None)},
         )
-        if settings.get("kv_cache_quant_config"):
-            self.drop_cache("FP8")
-        self.floats = Modules("exclude", settings.get("exclude"))
         check_settings(
             "export",
             settings.get("export"),
-            # The last two matter only to a quantized KV cache, which is refused.
             ["pack_method", "kv_cache_group", "min_kv_scale"],
             {"weight_format": ("real_quantized",)},
         )
         algorithms = settings.get("algo_config") or []
         for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
             check_settings("algo_config", algorithm, algorithm, {"name": FOLDED_ALGORITHMS})
-        self.default = _formats(read[0], settings.get(read[0]))
-        self.by_name, self.by_class = (
-            {key: _formats(f"{name}[{key!r}]", each) for key, each in rules.items()}
-            for name in read[1:]
-            for rules in [settings.get(name) or {}]
+        self.has_cache = bool(
+            settings.get("kv_cache_quant_config") or settings["export"].get("kv_cache_group")
         )
+        self.default = self._storage(read[0], settings.get(read[0]))
+        self.by_name, self.by_class = (
+            {key: self._storage(f"{name}[{key!r}]", each) for key, each in rules.items()}
+            for name in read[1:]
+            for rules in [require_object(name, settings.get(name) or {})]
+        )
+        if settings.get("kv_cache_quant_config"):
+            self.drop_cache("quantized")
+        if settings.get("softmax_quant_spec"):
+            self.drop("quantized attention")
+        storages = (self.default, *self.by_name.values(), *self.by_class.values())
+        self.declared = [each.scheme for each in storages]
+        self.floats = Modules("exclude", settings.get("exclude"))
 
-    def _formats_of(self, layer: Layer) -> Formats:
+    def _storage(self, where: str, settings: Any) -> Storage:
+        sides = ("input_tensors", "output_tensors")
+        check_scheme(where, settings, ["weight", *sides, "target_device"])
+        weights, inputs = settings.get("weight"), settings.get("input_tensors")
+        limited = {"dtype": (*MX, *FP8), "is_dynamic": (False, None)}
+        check_scheme(f"{where}.weight", weights, weights, limited)
+        element = weights["dtype"].lower()
+        check_scheme(f"{where}.weight", weights, IGNORED, BLOCKS if element in MX else ROWS)
+        is_run = isinstance(inputs, dict) and all(inputs.get(k) in v for k, v in DYNAMIC.items())
+        if inputs and not is_run:
+            self.drop(f"{_kind(inputs)} activations")
+        if outputs := settings.get("output_tensors"):
+            self.drop("the quantized cache" if self.has_cache else f"{_kind(outputs)} outputs")
+        scheme = fp8(weights=element).scheme
+        if element in MX:
+            scheme = Scheme(f"mx{element}", BLOCK_SIZE, True, "e8m0")
+        return Storage(scheme._replace(activations=f"mx{inputs['dtype']}" if is_run else None))
+
+    def _storage_of(self, layer: Layer) -> Storage:
         if layer.name in self.by_name:
             return self.by_name[layer.name]
-        names = (layer.name, layer.own_name)
-        found = [key for key in self.by_name if any(fnmatchcase(name, key) for name in names)]
+        found = [key for key in self.by_name if any(fnmatchcase(n, key) for n in layer.names)]
         # Quark takes the first pattern that matches, but saving may have reordered them.
         if len({self.by_name[key] for key in found}) > 1:
             refuse(layer.name, f"{' and '.join(found)} in layer_quant_config give it two formats")
         by_class = (self.by_class[name] for name in layer.classes if name in self.by_class)
         return self.by_name[found[0]] if found else next(by_class, self.default)
 
-    def _scheme(self, layer: Layer) -> Scheme:
-        weights, activations = self._formats_of(layer)
-        return Scheme(weights, BLOCK_SIZE, True, "e8m0", activations)
+    def candidates(self, layer: Layer) -> Sequence[Storage]:
+        return [self._storage_of(layer)]
 
-    def expected_scheme(self, layer: Layer) -> Scheme | None:
-        return None if layer in self.floats else self._scheme(layer)
-
-    def find(self, layer: Layer) -> Found:
-        scheme, columns = self._scheme(layer), layer.columns
-        size = -(-columns * FAMILIES[scheme.weights].element.bits // 8)
-        rows = len(self.header(layer, "weight", [torch.uint8], None, size))
-        self.header(layer, "weight_scale", [torch.uint8], rows, groups_for(columns, BLOCK_SIZE))
-        return Found(scheme, rows)
-
-    def matrices(self, layer: Layer, found: Found) -> Iterator[Codes]:
-        bits = FAMILIES[found.scheme.weights].element.bits
-        codes = split_stream(self.part(layer, "weight"), bits, layer.columns)
-        yield Codes(codes, self.part(layer, "weight_scale"))
+    def expected_storage(self, layer: Layer) -> Storage | None:
+        return None if layer in self.floats else self._storage_of(layer)
 
 
-def _formats(where: str, settings: Any) -> Formats:
-    check_scheme(where, settings, ["weight", "input_tensors", "target_device"])
-    weights, inputs = settings.get("weight"), settings.get("input_tensors")
-    check_scheme(f"{where}.weight", weights, IGNORED, STORED)
-    if inputs is not None:
-        check_scheme(f"{where}.input_tensors", inputs, IGNORED, DYNAMIC)
-    return f"mx{weights['dtype'].lower()}", inputs and f"mx{inputs['dtype'].lower()}"
+def _kind(settings: Any) -> str:
+    dtype = str(settings.get("dtype")) if isinstance(settings, dict) else "quantized"
+    return dtype[:3].upper() if dtype.startswith("fp") else dtype
