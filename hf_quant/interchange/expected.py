@@ -1,5 +1,7 @@
 """What a checkpoint's settings alone say of its weights, for when its files are not at hand."""
 
+import re
+
 from transformers import PreTrainedModel
 
 from hf_quant_kernels.formats import Layout
@@ -21,7 +23,14 @@ def expected_manifest(reader: Reader, model: PreTrainedModel) -> Manifest:
         if plan.roles[name] in NEVER_QUANTIZED or len(plan.ties[name]) > 1:
             continue
         *stack, rows, columns = site.matrix_shape
-        key = mapping.usual_name(name).replace("*", "0")  # The first expert stands for all.
+        key = _likely_key(mapping, name)
         if fmt := reader.expected_format(describe_layer(model, name, key, site.matrix_shape)):
             manifest[name] = Layout(fmt, rows, columns, *stack)
     return manifest
+
+
+def _likely_key(mapping: host.KeyMapping, name: str) -> str:
+    key = mapping.usual_name(name).replace("*", "0")  # The first expert stands for all.
+    # Undoing a renaming that is meant for one tower can rename another's layers too, as in Kimi.
+    plainer = re.sub(r"\w+(?=\.\d+\.)", "layers", key, count=1)
+    return plainer if ".layers." in name and mapping.own_name(plainer) == name else key
