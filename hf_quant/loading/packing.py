@@ -10,6 +10,7 @@ from hf_quant_kernels.formats import PackedWeight
 
 from .. import host
 from ..config import HfQuantConfig
+from ..host.heap import release_freed_memory
 from ..nn.module import part_names
 from ..nn.sites import drop_float_parameter, install
 from ..plan import Plan
@@ -51,6 +52,8 @@ class PackingLoad(Load):
                 pairs = zip(part_names(partner), tensors, strict=True)
                 converted |= {key: part for key, part in pairs if part is not None}
         self.arrived.add(name)
+        if self.supplied is not None:
+            release_freed_memory()  # Decoding leaves many small holes between the weights.
         return converted
 
     def after_reading(self, loading_info: Any) -> None:

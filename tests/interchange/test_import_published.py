@@ -79,7 +79,8 @@ def test_it_keeps_its_numbers_or_is_requantized(tmp_path, model_type, write, wei
 @pytest.mark.parametrize(
     ("model_type", "write", "config", "dtype"),
     [
-        ("qwen3", write_fp8, "FineGrainedFP8Config", torch.float32),
+        # Its loader takes all blocks for equal, so these divide the matrices.
+        ("qwen3", small_blocks, "FineGrainedFP8Config", torch.float32),
         ("gpt_oss", write_mxfp4, "Mxfp4Config", torch.bfloat16),
     ],
 )
