@@ -1,7 +1,5 @@
 """Which columns of a row are read, and what they make together."""
 
-import ast
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from .cells import column_key, is_unread_list, plain_cell
 from .conversations import is_conversation, make_conversation
-from .items import Completion, as_tensor, is_list_of_ids, token_ids, whole_characters
+from .items import Completion, as_tensor, is_blank, is_list_of_ids, token_ids, whole_characters
 
 COMPLETION = ("prompt", "completion")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -21,8 +20,6 @@ USUAL_COLUMNS = (
     *(COMPLETION, ("prompt",)),
 )
 IMAGE_COLUMNS = ("images", "image")
-# These hold lists. A CSV file, and many a Parquet one, has each written out as a string.
-LIST_COLUMNS = (*CHAT_COLUMNS, "tools", "input_ids", "attention_mask", "token_type_ids", "labels")
 
 Row = Mapping[Any, Any]
 
@@ -43,7 +40,7 @@ class Columns:
 
     def items(self, row: Row, place: str) -> Iterator[Any]:
         """The row's item, none if it is blank, or several if it is a batch of rows."""
-        row = {name: _plain(name, value) for name, value in row.items()}
+        row = {name: plain_cell(name, value) for name, value in row.items()}
         self.seen |= dict.fromkeys(row)
         names = self._choose(row, place)
         if not names:
@@ -54,7 +51,7 @@ class Columns:
                 yield from self.items(each, place)
         else:
             self.read |= dict.fromkeys(names)
-            if filled := [name for name in names if not _is_blank(row[name])]:
+            if filled := [name for name in names if not is_blank(row[name])]:
                 yield self._item(row, filled, place)
 
     def _choose(self, row: Row, place: str) -> list[Any]:
@@ -65,7 +62,7 @@ class Columns:
             return [_find(row, name) for name in self._named]
         found = ([_find(row, name) for name in names] for names in USUAL_COLUMNS)
         if usual := [names for names in found if None not in names and _is_data(row, names[0])]:
-            filled = (names for names in usual if not all(_is_blank(row[each]) for each in names))
+            filled = (names for names in usual if not all(is_blank(row[each]) for each in names))
             return next(filled, usual[0])
         if self._guessed is not None and self._guessed in row:
             return [self._guessed]
@@ -84,25 +81,35 @@ class Columns:
 
     def _item(self, row: Row, names: list[Any], place: str) -> Any:
         values = [row[name] for name in names]
-        if all(isinstance(each, str) for each in values) and not any(map(_holds_lists, names)):
+        if unread := [name for name in names if is_unread_list(name, row[name])]:
+            raise ValueError(
+                f"{place} has a list in its column {unread[0]!r:.80} that is neither JSON nor "
+                f"Python: {row[unread[0]]!r:.80}. Dataset.to_csv writes lists so. Save the data "
+                "with to_json or to_parquet instead."
+            )
+        others = [name for name in names if not self._is_text(name, row[name])]
+        if not others:
             texts = [whole_characters(each) for each in values]
-            is_completion = tuple(map(_key, names)) == COMPLETION
+            is_completion = tuple(map(column_key, names)) == COMPLETION
             return Completion(*texts) if is_completion else "\n".join(texts)
         if any(map(is_conversation, values)):
             return self._conversation(row, names, place)
         if len(names) == 1 and token_ids(ids := as_tensor(values[0])) is not None:
             # Only the model can tell which of the other columns are inputs, so all are kept.
-            is_usual = _key(names[0]) == "input_ids" and not self._named
-            others = [name for name in row if is_usual or name == "attention_mask"]
-            self.read |= dict.fromkeys(others)
-            inputs = {name: as_tensor(row[name]) for name in others if name != names[0]}
+            is_usual = column_key(names[0]) == "input_ids" and not self._named
+            kept = [name for name in row if is_usual or name == "attention_mask"]
+            self.read |= dict.fromkeys(kept)
+            inputs = {name: as_tensor(row[name]) for name in kept if name != names[0]}
             return {"input_ids": ids, **inputs}
-        is_text = [isinstance(row[name], str) and not _holds_lists(name) for name in names]
-        name = names[is_text.index(False)]
         raise ValueError(
-            f"{place} has no text, conversation or token ids in its column {name!r:.80}, but "
-            f"{row[name]!r:.80}"
+            f"{place} has no text, conversation or token ids in its column {others[0]!r:.80}, but "
+            f"{row[others[0]]!r:.80}"
         )
+
+    def _is_text(self, name: Any, value: Any) -> bool:
+        """A string where messages or ids belong is a mistake, unless the user names its column."""
+        is_misplaced = not self._named and column_key(name) in ("input_ids", *CHAT_COLUMNS)
+        return isinstance(value, str) and not is_misplaced
 
     def _conversation(self, row: Row, names: list[Any], place: str) -> Any:
         messages: list[Any] = []
@@ -122,9 +129,14 @@ class Columns:
         """The first of these columns that is filled, or an empty list."""
         for name in filter(None, (_find(row, each) for each in choices)):
             self.read[name] = None
-            if not _is_blank(row[name]):
+            if not is_blank(row[name]):
                 return row[name]
         return []
+
+
+def text_columns(named: Sequence[str]) -> Sequence[str]:
+    """The columns that hold text even where it spells a number, as an answer may."""
+    return named or ("text", *COMPLETION)
 
 
 def has_usual_column(row: Row) -> bool:
@@ -137,15 +149,11 @@ def listed(names: Any, most: int = 12) -> str:
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
-def _key(name: Any) -> str:
-    return str(name).strip().lower()
-
-
 def _find(row: Row, wanted: str) -> Any:
     """The row's own spelling of a column's name, as a spreadsheet may call it "Text"."""
     if wanted in row:
         return wanted
-    return next((name for name in row if _key(name) == _key(wanted)), None)
+    return next((name for name in row if column_key(name) == column_key(wanted)), None)
 
 
 def _is_data(row: Row, name: Any) -> bool:
@@ -153,47 +161,7 @@ def _is_data(row: Row, name: Any) -> bool:
     value = as_tensor(row[name])
     if not isinstance(value, Tensor) or not value.numel():
         return True
-    return _key(name) == "input_ids" and token_ids(value) is not None
-
-
-def _holds_lists(name: Any) -> bool:
-    return _key(name) in LIST_COLUMNS
-
-
-def _plain(name: Any, value: Any) -> Any:
-    """A cell in Python's own lists and dicts, apart from arrays of numbers."""
-    value = _without_object_arrays(value)
-    if not _holds_lists(name):
-        return value
-    return [_parsed(each) for each in value] if isinstance(value, list) else _parsed(value)
-
-
-def _without_object_arrays(value: Any) -> Any:
-    """pandas reads every list of a Parquet file as an array, however deep it lies."""
-    if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _without_object_arrays(each) for key, each in value.items()}
-    if isinstance(value, list) and value and not isinstance(value[0], int | float):
-        return [_without_object_arrays(each) for each in value]
-    return value
-
-
-def _parsed(value: Any) -> Any:
-    """What a string spells in JSON, or in Python, as pandas writes a list into a CSV file."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value)
-            except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-                continue
-    return value
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, list) and not value)
+    return column_key(name) == "input_ids" and token_ids(value) is not None
 
 
 def _may_be_text(value: Any) -> bool:

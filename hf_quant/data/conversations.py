@@ -13,6 +13,7 @@ from .items import Conversation, Message, whole_characters
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 CONTENT_KEYS = ("content", "value", "tool_calls", "function_call")
+TEXT_KINDS = ("text", "input_text", "output_text")  # The last two are OpenAI's.
 IMAGE_MARK = "<image>"  # LLaVA's data sets write this in the text, where an image belongs.
 IMAGE_KEYS = ("image", "url", "path", "base64", "image_url")
 
@@ -23,6 +24,11 @@ def is_conversation(value: Any) -> bool:
 
 def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+def is_lone_conversation(data: Any) -> bool:
+    """Whether a whole list is one conversation, and not rows that say who wrote each text."""
+    return is_conversation(data) and not all(each.keys().isdisjoint(CONTENT_KEYS) for each in data)
 
 
 def make_conversation(
@@ -76,12 +82,12 @@ def _part(part: Any, place: str) -> dict[str, Any]:
         image = next((part[key] for key in IMAGE_KEYS if key in part), None)
         is_openai = isinstance(image, dict) and "url" in image
         return {"type": "image", "image": image["url"] if is_openai else image}  # type: ignore[index]
-    if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
+    if not isinstance(kind, str) or (kind in TEXT_KINDS and not isinstance(part.get("text"), str)):
         raise ValueError(
             f"{place} has a message whose content is neither a text nor a list of parts such as "
             f'{{"type": "text", "text": ...}}: {part!r:.80}'
         )
-    return part
+    return part | {"type": "text"} if kind in TEXT_KINDS else part
 
 
 def _place_images(conversation: Conversation, images: list[Any]) -> None:

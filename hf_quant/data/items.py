@@ -4,6 +4,7 @@ An item is a text, a `Completion`, a `Conversation`, or some of a model's inputs
 of tensors, or a dict of them. Token ids are inputs too.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,6 +46,15 @@ class Conversation:
 def is_text(item: Any) -> bool:
     """Whether an item needs a tokenizer."""
     return isinstance(item, str | Completion | Conversation)
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a row or a cell is empty. pandas gives NaN for an empty cell."""
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def count_characters(item: Any) -> int:

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .columns import Columns, listed
+from .cells import without_object_arrays
+from .columns import Columns, listed, text_columns
 from .conversations import is_conversation, make_conversation
-from .items import Completion, Conversation, as_tensor, is_list_of_ids, whole_characters
+from .items import Completion, Conversation, as_tensor, is_blank, is_list_of_ids, whole_characters
 from .sources import file_records, object_records, path_of
 
 
@@ -36,9 +37,10 @@ class Reader:
         self._folder = self.path and (self.path if self.path.is_dir() else self.path.parent)
         self._columns = Columns(columns, option, self._folder)
         self._unused: set[Any] = set()
-        self._records = (
-            file_records(self.path, encoding, splits) if self.path else object_records(data, splits)
-        )
+        if self.path:
+            self._records = file_records(self.path, encoding, splits, text_columns(columns))
+        else:
+            self._records = object_records(data, splits)
 
     def __iter__(self) -> Iterator[Any]:
         for items in self.by_record():
@@ -54,12 +56,9 @@ class Reader:
 
     def _bare_items(self, record: Any, place: str) -> Iterator[Any]:
         """The items of a record that has no columns."""
-        if getattr(getattr(record, "dtype", None), "kind", "") in ("O", "U"):
-            record = record.tolist()
+        record = without_object_arrays(record)
         is_list = isinstance(record, list | tuple)
-        if record is None or (is_list and not record):
-            return
-        if isinstance(record, str) and not record.strip():
+        if is_blank(record):
             return
         if self._named:
             raise ValueError(f"{place} has no columns, so leave out {self._option}.")

@@ -1,6 +1,7 @@
 """From whatever holds the data, a path or an object, to its records."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from . import tables, texts
 from .columns import listed
-from .conversations import is_conversation
+from .conversations import is_lone_conversation
 from .items import is_list_of_ids
 
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 SUFFIXES = (".txt", *texts.JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow", *SPREADSHEETS)
 LONGEST_NAME = 255
+# The Hub names a shard like train-00000-of-00004.parquet, and keeps all splits in one folder.
+HUB_SHARD = re.compile(r"[^-]+-\d+-of-\d+")
 
 # A record comes with the words that tell the user where it is.
 Records = Iterator[tuple[str, Any]]
@@ -31,7 +34,9 @@ def path_of(data: Any) -> Path | None:
     return Path(os.path.expanduser(data)) if isinstance(data, os.PathLike) else None
 
 
-def file_records(path: Path, encoding: str | None, splits: Sequence[str]) -> Records:
+def file_records(
+    path: Path, encoding: str | None, splits: Sequence[str], text_columns: Sequence[str]
+) -> Records:
     suffix = texts.suffix_of(path)
     if path.is_dir():
         return _folder_records(path, splits)
@@ -40,7 +45,7 @@ def file_records(path: Path, encoding: str | None, splits: Sequence[str]) -> Rec
     if suffix in SPREADSHEETS:
         raise ValueError(f"{path} is a spreadsheet. Save it as CSV.")
     if suffix in (".csv", ".tsv"):
-        return _numbered(path, tables.read_csv(path, encoding))
+        return _numbered(path, tables.read_csv(path, encoding, text_columns))
     if suffix == ".parquet":
         return _numbered(path, tables.read_parquet(path))
     if suffix == ".arrow":
@@ -60,11 +65,11 @@ def _folder_records(folder: Path, splits: Sequence[str]) -> Records:
         raise ValueError(
             f"The folder {folder} holds neither a saved data set nor Parquet files. Name a file."
         )
-    # The Hub names a shard like train-00000-of-00004.parquet, and keeps all splits in one folder.
     by_split: dict[str, list[Path]] = {}
     for shard in shards:
         by_split.setdefault(shard.stem.partition("-")[0], []).append(shard)
-    if any(name in by_split for name in splits):
+    is_from_hub = all(HUB_SHARD.match(shard.name) for shard in shards)
+    if is_from_hub or any(name in by_split for name in splits):
         shards = _pick_split(by_split, splits, folder)
     return (each for shard in shards for each in _numbered(shard, tables.read_parquet(shard)))
 
@@ -79,6 +84,11 @@ def object_records(data: Any, splits: Sequence[str]) -> Records:
         data = tables.arrow_rows(data)
     elif _is_one_record(data):
         data = [data]
+    elif isinstance(data, list | tuple) and data and all(map(_is_data_file, data)):
+        raise ValueError(
+            f"dataset is a list of files, such as {str(data[0])!r}. Give one path, or read them "
+            "with datasets.load_dataset."
+        )
     if isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise TypeError(
             f"dataset takes texts or batches, conversations, a table or a path, not {data!r:.80}."
@@ -86,11 +96,16 @@ def object_records(data: Any, splits: Sequence[str]) -> Records:
     return ((f"dataset[{index}]", record) for index, record in enumerate(data))
 
 
+def _is_data_file(value: Any) -> bool:
+    path = path_of(value)
+    return path is not None and texts.suffix_of(path) in SUFFIXES and os.path.isfile(path)
+
+
 def _is_one_record(data: Any) -> bool:
     if _is_instance(data, "numpy", "ndarray"):
         return data.dtype.kind in "iuf"
     is_ids = is_list_of_ids(data) and len(data) > 1
-    return is_ids or isinstance(data, str | Mapping | Tensor) or is_conversation(data)
+    return is_ids or isinstance(data, str | Mapping | Tensor) or is_lone_conversation(data)
 
 
 def _is_instance(value: Any, library: str, *classes: str) -> bool:

@@ -2,10 +2,11 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .cells import column_key
 from .texts import read_text, suffix_of
 
 ROWS_AT_ONCE = 256
@@ -41,9 +42,12 @@ def _rows(batches: Any) -> Iterator[Row]:
             yield from batch.slice(first, ROWS_AT_ONCE).to_pylist()
 
 
-def read_csv(path: Path, encoding: str | None) -> Iterator[Row]:
+def read_csv(path: Path, encoding: str | None, text_columns: Sequence[str]) -> Iterator[Row]:
+    """The cells of `text_columns` stay as they are written. The other columns get a type."""
     csv = _library("pyarrow.csv", path)
     text = read_text(path, encoding).lstrip("\n")
+    if not text.strip():
+        return
     header = text[: text.find("\n")]
     # A file of one column has no delimiter, so its cells may hold commas without quotes.
     delimiter = max(NO_DELIMITER + DELIMITERS, key=header.count)
@@ -54,7 +58,12 @@ def read_csv(path: Path, encoding: str | None) -> Iterator[Row]:
         # No row may be longer than a block.
         blocks = csv.ReadOptions(block_size=min(data.size + 1, 1 << 30), use_threads=False)
         cells = csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
-        yield from _rows(csv.read_csv(data, blocks, cells).to_batches() if text.strip() else [])
+        table = csv.read_csv(data, blocks, cells)
+        keys = set(map(column_key, text_columns))
+        typed = [each.name for each in table.schema if each.type != "string"]
+        if types := {name: "string" for name in typed if column_key(name) in keys}:
+            table = csv.read_csv(data, blocks, cells, csv.ConvertOptions(column_types=types))
+        yield from _rows(table.to_batches())
 
 
 def read_parquet(path: Path) -> Iterator[Row]:

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from .columns import has_usual_column
-from .conversations import is_conversation
+from .conversations import is_lone_conversation
 from .items import is_list_of_ids
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-UNICODE = ("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+# UTF-16 and UTF-32 need their byte-order mark, as almost any bytes are valid UTF-16 without one.
+UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
 # Offered every code page, the detector often takes Western text for Central European or Baltic.
 ENCODINGS = (*UNICODE, "cp1252")
-ADVICE = "save it as UTF-8, or give the command its --encoding, such as cp1250 or utf-8"
+ADVICE = "save it as UTF-8, or give the command its --encoding, such as cp1250 or utf-16-le"
 
 
 def suffix_of(path: Path) -> str:
@@ -35,7 +36,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         form = encoding if isinstance(error, LookupError | UnicodeError) else "gzip"
         raise ValueError(f"Cannot read {path} as {form}: {error}.") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file. Give plain text, JSON, CSV or Parquet.")
+        raise _not_text(path)
     # Ctrl-Z ends a file from DOS tools, files that were joined keep their byte-order marks, and a
     # file that was converted twice has "\r\r\n" for one line end.
     return re.sub(r"\r\r?\n|\r", "\n", text.rstrip("\x1a").replace("\ufeff", ""))
@@ -44,18 +45,26 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def _decode(data: bytes, path: Path) -> str:
     import charset_normalizer  # a bare checkout, as the GPU command runs from, may lack it
 
-    # Scraped text may quote a web page's "charset=", which the detector would otherwise believe.
+    # The detector would believe a "charset=" that scraped text quotes. And it scores samples for
+    # oddness, by which valid UTF-8 with many symbols loses to Windows-1252, so they are left empty.
     match = charset_normalizer.from_bytes(
-        data, cp_isolation=list(ENCODINGS), preemptive_behaviour=False
+        data, steps=1, chunk_size=0, cp_isolation=list(ENCODINGS), preemptive_behaviour=False
     ).best()
     if match is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: {ADVICE}.")
+        raise _not_text(path)
     text = str(match)
-    if match.encoding not in UNICODE:
+    if match.encoding not in UNICODE and "\0" not in text:
         sample = next((line for line in text.splitlines() if not line.isascii()), "")
         note = f"{path} is read as Windows-1252: {sample!r:.80}. If that is wrong, {ADVICE}."
         warnings.warn(f"hf_quant: {note}", stacklevel=2)
     return text
+
+
+def _not_text(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} is not a text file in a known encoding. Give plain text, JSON, CSV or Parquet. If "
+        f"it is text, {ADVICE}."
+    )
 
 
 def read_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -94,5 +103,5 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             raise ValueError(f"{path} is not JSON at line {error.lineno}: {error.msg}.") from None
         except RecursionError:
             raise ValueError(f"{path} is nested too deeply at line {line}.") from None
-        is_one = not isinstance(value, list) or is_conversation(value) or is_list_of_ids(value)
+        is_one = not isinstance(value, list) or is_lone_conversation(value) or is_list_of_ids(value)
         yield from ((line, record) for record in ([value] if is_one else value))

@@ -148,3 +148,67 @@ def test_without_the_extra_only_tables_are_refused(tmp_path, monkeypatch):
     assert take_items(tmp_path / "a.txt") == take_items("text\na") == ["text\na"]
     with pytest.raises(ImportError, match=r"pip install 'hf-quant\[data\]'"):
         take_items(tmp_path / "a.csv")
+
+
+def test_an_answer_that_spells_a_number_stays_as_it_is_written(tmp_path):
+    (tmp_path / "a.csv").write_text("id,Prompt,Completion\n1,true,007\n2,false,1.50\n")
+    assert list(Reader(tmp_path / "a.csv")) == [
+        Completion("true", "007"),
+        Completion("false", "1.50"),
+    ]
+    assert list(Reader(tmp_path / "a.csv", ["id"])) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"dialog": CHATS},
+        {"prompt": [each[:1] for each in CHATS], "completion": [each[1:] for each in CHATS]},
+    ],
+)
+def test_conversations_in_a_csv_file_under_other_names(tmp_path, columns):
+    pandas.DataFrame(columns).to_csv(tmp_path / "a.csv", index=False)
+    expected = [each.messages for each in Reader(CHATS)]
+    assert [each.messages for each in Reader(tmp_path / "a.csv")] == expected
+
+
+def test_what_a_string_spells_depends_on_its_column():
+    written = json.dumps(CHATS[0])
+    assert list(Reader([{"text": written}])) == [written]
+    assert list(Reader([{"prompt": "a", "completion": "[1, 2]"}])) == [Completion("a", "[1, 2]")]
+    assert list(Reader([{"conversation": "[Ada] Hello"}], ["conversation"])) == ["[Ada] Hello"]
+    (row,) = Reader([{"token_ids": "[1, 2]"}], ["token_ids"])
+    assert row["input_ids"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "columns", [{"messages": CHATS}, {"dialog": CHATS}, {"input_ids": [[1, 2]]}]
+)
+def test_lists_that_datasets_printed_into_a_csv_file_are_refused_with_advice(tmp_path, columns):
+    datasets.Dataset.from_dict(columns).to_csv(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match=r"row 1 has a list .* to_json or to_parquet"):
+        take_items(tmp_path / "a.csv")
+
+
+def test_splits_with_other_names_are_not_mixed(tmp_path):
+    for name in ("test_sft", "train_sft"):
+        FRAME.to_parquet(tmp_path / f"{name}-00000-of-00001-a3ecf927.parquet")
+    with pytest.raises(ValueError, match=r"splits 'test_sft', 'train_sft'\. Give one"):
+        take_items(tmp_path)
+
+
+def test_the_names_of_files_are_not_taken_for_texts(tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.raises(ValueError, match="list of files"):
+        take_items([str(tmp_path / "a.txt")] * 2)
+
+
+def test_rows_as_pandas_hands_them_out():
+    frame = FRAME[["Text"]].assign(role="user")
+    for rows in (frame["Text"].tolist(), frame.to_dict("records")):
+        assert list(Reader(rows)) == TEXTS
+
+
+def test_openais_kinds_of_text_are_not_taken_for_media():
+    (item,) = Reader([[{"role": "user", "content": [{"type": "input_text", "text": "a"}]}]])
+    assert item.parts == [{"type": "text", "text": "a"}]

@@ -8,6 +8,7 @@ from hf_quant.data import Reader, take_items
 TEXTS = ["Un café, s\u2019il vous plaît, et de quoi écrire.", "    indented = 1", '{not} "JSON"']
 PLAIN = "\n".join(TEXTS) + "\n"
 POLISH = "Wczoraj poszedłem do sklepu, żeby kupić chleb. Było już późno, więc wróciłem do domu."
+SYMBOLS = ["f: A→B\n" * 500, "ok ✓\n" * 9, "«да»", "±5%"]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
@@ -17,7 +18,7 @@ def read(tmp_path, data, name="texts.txt"):
     return list(Reader(tmp_path / name))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n", " \t\n\n \n"])
 def test_encodings_and_line_ends(tmp_path, encoding, end):
     for name, content in (("a.txt", PLAIN), ("a.jsonl", LINES)):
@@ -34,6 +35,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("a.jsonl", LINES.replace("}\n", "},\n")),
         ("A.JSON", json.dumps(RECORDS, indent=2)),
         ("a.json", json.dumps(TEXTS)),
+        ("a.json", json.dumps([each | {"role": "user"} for each in RECORDS])),
         ("a.jsonl", "\n".join(map(json.dumps, TEXTS))),
         ("a.jsonl", LINES.replace('"text"', '"Text"') + '{"text": null}\n{"text": " "}'),
     ],
@@ -54,6 +56,7 @@ def test_a_record_keeps_its_own_lines(tmp_path):
         "A população não está satisfeita com a situação; você também não.",
         "Il était une fois, à côté de la forêt, une très vieille maison où vivait un garçon.",
         "Flickan går över ån för att köpa smör och bröd på söndag.",
+        "«Été» à 25°C: ½ ± ¼ …",
     ],
 )
 def test_western_text_in_windows_1252(tmp_path, text):
@@ -61,13 +64,28 @@ def test_western_text_in_windows_1252(tmp_path, text):
         assert read(tmp_path, text.encode("cp1252")) == text.splitlines()
 
 
-def test_another_code_page_is_read_only_when_it_is_named(tmp_path):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("text", SYMBOLS)
+def test_utf_8_is_read_however_odd_it_looks(tmp_path, text):
+    assert read(tmp_path, text) == text.splitlines()
+
+
+@pytest.mark.parametrize("data", ["Вчера я пошёл.".encode("cp1251"), "café ".encode() + b"\xe9"])
+def test_a_wrong_guess_is_shown(tmp_path, data):
+    with pytest.warns(UserWarning, match=f"Windows-1252: '{data.decode('cp1252')}'.*--encoding"):
+        read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [(POLISH, "utf-16-le"), ("今日は、晴れです。", "shift_jis")]
+)
+def test_another_encoding_is_read_when_it_is_named(tmp_path, text, encoding):
     with pytest.raises(ValueError, match="its --encoding"):
-        read(tmp_path, POLISH.encode("cp1250"))
-    assert list(Reader(tmp_path / "texts.txt", encoding="cp1250")) == [POLISH]
-    for encoding in ("utf-8", "no-such-encoding"):
-        with pytest.raises(ValueError, match=f"texts.txt as {encoding}"):
-            Reader(tmp_path / "texts.txt", encoding=encoding)
+        read(tmp_path, text.encode(encoding))
+    assert list(Reader(tmp_path / "texts.txt", encoding=encoding)) == [text]
+    for wrong in ("utf-8", "no-such-encoding"):
+        with pytest.raises(ValueError, match=f"texts.txt as {wrong}"):
+            Reader(tmp_path / "texts.txt", encoding=wrong)
 
 
 def test_a_quoted_charset_is_not_believed(tmp_path):
@@ -88,8 +106,6 @@ def test_half_of_an_emoji_is_replaced(tmp_path):
     [
         ("a.txt", " \r\n\r\n", "holds no text"),
         ("a.txt", b"", "holds no text"),
-        ("a.txt", "Вчера я пошёл в магазин.".encode("cp1251"), "not text in UTF-8"),
-        ("a.txt", PLAIN.encode() + b"\xe9", "not text in UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0", "not a text file"),
         ("a.xlsx", b"PK\x03\x04\0\0", "Save it as CSV"),
         ("a.txt.gz", b"plain", "a.txt.gz as gzip"),
