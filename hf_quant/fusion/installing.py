@@ -103,9 +103,8 @@ def before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
 def _warn_of_continuous_batching() -> None:
     """Warn once. Whoever runs a server has no `report` to look at."""
     warnings.warn(
-        "hf_quant: Continuous batching keeps its own cache, in float, so only a model's MLPs, "
-        "experts and head can run fused, and `kv_cache` has no effect. One request at a time is "
-        "faster without it.",
+        "hf_quant: Continuous batching keeps its own cache, so only a model's MLPs, experts and "
+        "head can run fused. One request at a time is faster without it.",
         stacklevel=2,
     )
 

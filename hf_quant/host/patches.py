@@ -181,6 +181,9 @@ CACHE_PATCHES = PatchSet(
         "transformers:GenerationMixin._update_model_kwargs_for_generation": (
             "PEFT's prefix tuning swaps the cache for a float one, which must not go unnoticed."
         ),
+        "transformers:ContinuousMixin.init_continuous_batching": (
+            "Continuous batching makes a float cache of its own, which must not go unnoticed."
+        ),
     },
 )
 
@@ -231,7 +234,7 @@ PEFT_PATCHES = PatchSet(
         ),
         "peft.tuners.lora:LoraModel._create_and_replace": (
             "PEFT's wrapper for a parameter would make a float copy of all the experts at each "
-            "step."
+            "step. And a start such as PiSSA writes to the weight."
         ),
         "peft:PeftModel.get_nb_trainable_parameters": "Its total would count packed words.",
         "peft:PeftMixedModel.get_nb_trainable_parameters": "So would this copy of it.",
@@ -245,6 +248,9 @@ PEFT_PATCHES = PatchSet(
         "transformers:PreTrainedModel._load_pretrained_model": (
             "Transformers' own `load_adapter` would drop that copy too."
         ),
+        "peft.tuners.tuners_utils:BaseTuner.inject_adapter": (
+            "One warning must name all the layers that a method has made float."
+        ),
         "peft:GloraModel._create_and_replace": "GLoRA takes only plain float layers.",
         "peft:LNTuningModel._create_and_replace": (
             "It trains a copy of each layer that it targets."
@@ -254,6 +260,7 @@ PEFT_PATCHES = PatchSet(
             "It takes the first parameter's dtype for the model's, and a packed embedding's is an "
             "integer."
         ),
+        "peft.tuners.xlora.classifier:XLoraClassifier.__init__": "So does X-LoRA.",
     },
 )
 

@@ -1,6 +1,7 @@
 """Making `generate` follow the `kv_cache` setting, and keep a quantized cache to its end."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -93,6 +94,19 @@ def _require_same_kind_of_cache(
             reason = f"a {type(used).__name__} has taken its place, as happens with prefix tuning"
             raise CacheRefusal(model_name(model.config), reason)
     return original(model, outputs, model_kwargs, *args, **kwargs)
+
+
+@host.CACHE_PATCHES.wraps("ContinuousMixin.init_continuous_batching")
+def _warn_of_float_cache(
+    original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if settings := cache_settings(model):
+        warnings.warn(
+            f"hf_quant: kv_cache={settings.kv_cache!r} has no effect under continuous batching, "
+            "which keeps a float cache of its own.",
+            stacklevel=3,
+        )
+    return original(model, *args, **kwargs)
 
 
 def _cache_name(arguments: Mapping[str, Any]) -> str | None:

@@ -62,6 +62,9 @@ METHODS = [
     (peft.LNTuningConfig(target_modules=["embed_tokens"]), 1),
     (peft.GloraConfig(target_modules=["v_proj"]), 2),
     (peft.PacaConfig(target_modules=["v_proj"]), 2),
+    (peft.LoraConfig(target_modules=["v_proj", "embed_tokens"], init_lora_weights="pissa"), 2),
+    (peft.LoraConfig(target_modules=["v_proj"], init_lora_weights="olora"), 2),
+    (peft.LoraConfig(target_modules=["v_proj"], kasa_config=peft.KasaConfig()), 2),
 ]
 
 
@@ -79,3 +82,35 @@ def test_a_method_trains_as_on_the_twin(config, unpacked):
     total, expected = len(packed_entries(base)), gradient(twin(base))
     assert expected.any() and relative_error(gradient(base), expected) < 1e-4
     assert len(packed_entries(base)) == total - unpacked
+
+
+def test_pissa_warns_once_and_converts_into_a_lora_for_the_packed_model(tmp_path):
+    base = packed_model("llama")
+    with pytest.warns(UserWarning) as caught:
+        model = adapted(copy.deepcopy(base), init_lora_weights="pissa")
+    (note,) = (str(each.message) for each in caught if "hf_quant" in str(each.message))
+    assert "needs float layers" in note and "and 2 more" in note
+    assert relative_error(logits(model), logits(base)) < 1e-5
+    model.peft_config["default"].init_lora_weights = True
+    start = str(saved(model, tmp_path / "start"))
+    for each in model.parameters():
+        each.data += 0.05 * each.requires_grad if each.is_floating_point() else 0
+    expected, packed = logits(model), len(packed_entries(base))
+    saved(model, tmp_path / "lora", path_initial_model_for_weight_conversion=start)
+    assert relative_error(logits(through_peft(base, tmp_path / "lora")), expected) < 1e-5
+    assert len(packed_entries(base)) == packed
+
+
+def test_x_lora_mixes_adapters_as_on_the_twin(tmp_path):
+    base = packed_model("llama", embeddings="int8")
+    base.config.use_cache = False
+    adapters = {
+        str(index): str(saved(adapted(twin(base), r=rank), tmp_path / str(index)))
+        for index, rank in enumerate((2, 4))
+    }
+    config = peft.XLoraConfig(
+        task_type="CAUSAL_LM", hidden_size=base.config.hidden_size, adapters=adapters
+    )
+    plain, expected = logits(base), logits(adapted(twin(base), config).eval())
+    actual = logits(adapted(base, config).eval())
+    assert relative_error(actual, expected) < 1e-5 < relative_error(actual, plain)

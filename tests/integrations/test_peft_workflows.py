@@ -205,12 +205,6 @@ def test_an_adapter_on_packed_embeddings_holds_no_packed_tensor(tmp_path):
     assert relative_error(logits(loaded), logits(model)) < 1e-5
 
 
-@pytest.mark.parametrize("start", ["pissa", "olora"])
-def test_an_initialisation_that_rewrites_the_weight_is_refused(start):
-    with pytest.raises(RuntimeError, match="quantized by hf_quant and cannot be changed"):
-        adapted(packed_model("llama"), init_lora_weights=start)
-
-
 def test_what_cannot_work_is_refused():
     with pytest.raises(ValueError, match="Name its module in target_modules"):
         adapted(packed_model(embeddings="int8"), target_parameters=["embed_tokens.weight"])

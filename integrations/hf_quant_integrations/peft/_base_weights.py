@@ -7,6 +7,7 @@ unexpected key, and rounding it could erase what was trained.
 from collections.abc import Callable, Collection
 from typing import Any
 
+from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from transformers.modeling_utils import load_state_dict
@@ -17,6 +18,8 @@ from hf_quant.nn.restore import dequantize_with_partners, warn_of_growth, with_p
 from hf_quant.nn.sites import Site, find_sites
 
 SAVED_PREFIX = "base_model.model."
+# These values of `init_lora_weights` take the adapter's first values out of the weight.
+REWRITING_STARTS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
 
 @PEFT_PATCHES.wraps("_find_mismatched_keys")
@@ -49,7 +52,24 @@ def _load_through_transformers(original: Callable[..., Any]) -> Any:
 
 def _make_room(model: nn.Module, keys: Collection[str]) -> None:
     sites = [site for site in _packed_sites(model) if host.state_key(site.name) in keys]
-    _make_float(model, sites, "an adapter that holds its own copy")
+    _warn("an adapter that holds its own copy", _make_float(model, sites))
+
+
+@PEFT_PATCHES.wraps("BaseTuner.inject_adapter")
+def _inject(
+    original: Callable[..., None],
+    tuner: BaseTuner,
+    model: nn.Module,
+    adapter_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Give one warning for all the layers that the method makes float."""
+    packed = _packed_sites(model)
+    original(tuner, model, adapter_name, *args, **kwargs)
+    method = type(tuner.peft_config[adapter_name]).__name__
+    changed = [site for site in packed if not site.is_packed]
+    _warn(f"this {method}, which needs float layers,", changed)
 
 
 @PEFT_PATCHES.wraps("GloraModel._create_and_replace")
@@ -64,17 +84,32 @@ def _adapt_float_layer(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    targeted = set(target.modules())
-    sites = [site for site in _packed_sites(tuner.model) if site.module in targeted]
-    _make_float(tuner.model, sites, f"{type(config).__name__}, which needs float layers,")
+    make_layer_float(tuner.model, target)
     original(tuner, config, adapter_name, target, *args, **kwargs)
+
+
+def rewrites_weight(config: LoraConfig) -> bool:
+    """Whether this LoRA changes the weight of a Linear as it starts."""
+    start = str(config.init_lora_weights).lower()
+    return start.startswith(REWRITING_STARTS) or bool(config.kasa_config)
+
+
+def make_layer_float(model: nn.Module, layer: nn.Module) -> None:
+    targeted = set(layer.modules())
+    _make_float(model, [site for site in _packed_sites(model) if site.module in targeted])
 
 
 def _packed_sites(model: nn.Module) -> list[Site]:
     return [site for site in find_sites(model).values() if site.is_packed]
 
 
-def _make_float(model: nn.Module, sites: list[Site], cause: str) -> None:
+def _make_float(model: nn.Module, sites: list[Site]) -> list[Site]:
+    """Returns these weights and those that are tied to them."""
     if sites := with_partners(model, sites):
         dequantize_with_partners(model, sites, requires_grad=False)
+    return sites
+
+
+def _warn(cause: str, sites: list[Site]) -> None:
+    if sites:
         warn_of_growth(cause, sites, "The other layers stay packed.")

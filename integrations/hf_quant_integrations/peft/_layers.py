@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -70,13 +71,25 @@ def _prepare_for_training(
 
 @PEFT_PATCHES.wraps("ShadowModel._init_shadow_backbone")
 def _init_shadow(original: Callable[..., None], tuner: Any, *args: Any, **kwargs: Any) -> None:
-    own = tuner.model.parameters
+    with _a_float_first(tuner.model):
+        original(tuner, *args, **kwargs)
+
+
+@PEFT_PATCHES.wraps("XLoraClassifier.__init__")
+def _init_classifier(
+    original: Callable[..., None], classifier: Any, model: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    with _a_float_first(model):
+        original(classifier, model, *args, **kwargs)
+
+
+def _a_float_first(model: nn.Module) -> AbstractContextManager[Any]:
+    own = model.parameters
 
     def parameters(recurse: bool = True) -> Iterator[nn.Parameter]:
         return with_a_float_first(own(recurse))
 
-    with host.replaced(tuner.model, "parameters", parameters):
-        original(tuner, *args, **kwargs)
+    return host.replaced(model, "parameters", parameters)
 
 
 @PEFT_PATCHES.wraps("PeftModel.get_nb_trainable_parameters")

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.embedding import PackedEmbedding
+from hf_quant.nn.linear import PackedLinear
 from hf_quant.nn.low_rank import LowRank, Updates
 from hf_quant.nn.module import PackedModule, Slot
+
+from ._base_weights import make_layer_float, rewrites_weight
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -95,6 +98,8 @@ def _create_and_replace(
     **kwargs: Any,
 ) -> None:
     layer = target.get_base_layer() if isinstance(target, lora.LoraLayer) else target
+    if rewrites_weight(config) and isinstance(layer, PackedLinear):
+        make_layer_float(tuner.model, layer)
     slot = packed_slot(layer, kwargs.get("parameter_name") or "")
     if slot and isinstance(layer, PackedEmbedding):
         raise ValueError(

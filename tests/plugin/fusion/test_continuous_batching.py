@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from hf_quant import HfQuantConfig
 from hf_quant.fusion import installing
 from support.tiny import load
 
@@ -21,3 +22,10 @@ def test_it_gives_the_tokens_of_generate_and_says_once_what_is_not_fused(llama):
     for prompt, answer in zip(PROMPTS, answers.values(), strict=True):
         expected = model.generate(torch.tensor([prompt]), greedy)[0, len(prompt) :]
         assert answer.generated_tokens == expected.tolist()
+
+
+def test_it_says_that_kv_cache_has_no_effect_without_fusion_too(llama):
+    model = load(llama, HfQuantConfig(kv_cache="int8", fused=False))
+    room = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    with pytest.warns(UserWarning, match="kv_cache='int8' has no effect under continuous batching"):
+        model.init_continuous_batching(continuous_batching_config=room)
