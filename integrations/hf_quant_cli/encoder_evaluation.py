@@ -1,4 +1,4 @@
-"""How far the outputs of a quantized model that does not write text drift from its original's."""
+"""How far the outputs of a quantized encoder or encoder-decoder drift from its original's."""
 
 import math
 import time
@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .evaluation import Window, run_window, text_tokens
+from hf_quant import host
+
+from .evaluation import InputsWindow, Window, run_window, text_tokens
 
 TURNS = 3
+ANSWER_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,17 @@ class Drift:
     drift: float  # The norm of the output's error, over the norm of the original's output.
     cosine_similarity: float | None  # The mean over the output's vectors, unless they are scores.
     top1_agreement: float | None  # For logits of several classes.
+
+
+def with_decoder_input(original: Any, tokens: Tensor) -> InputsWindow:
+    """Both decoders read the original's greedy answer, or the text itself if it has no head."""
+    ids = answer = tokens[None].to(host.execution_device(original))
+    if original.can_generate():
+        options = {"do_sample": False, "num_beams": 1, "max_new_tokens": ANSWER_TOKENS}
+        # The last token is only predicted, and never read.
+        answer = original.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, :-1]
+    inputs = {"input_ids": ids.cpu(), "decoder_input_ids": answer.cpu()}
+    return InputsWindow(inputs, torch.ones_like(tokens, dtype=torch.bool))
 
 
 def measure_drift(original: Any, model: Any, windows: Iterable[Window]) -> Drift:

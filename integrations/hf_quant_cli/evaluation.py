@@ -1,7 +1,7 @@
 """How far a quantized model is from its original.
 
 A window is a 1-D tensor of tokens. Each is run alone, and every token but its first is predicted.
-A conversation with images is a `MediaWindow`, of which only the text is predicted.
+A conversation with images is a `InputsWindow`, of which only the text is predicted.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class MediaWindow:
-    inputs: dict[str, Any]  # What a processor has made of one conversation.
+class InputsWindow:
+    inputs: dict[str, Any]  # Those of a conversation with images, or of an encoder-decoder.
     is_text: Tensor  # For each token, whether it is not the placeholder of an image.
 
 
-Window = Tensor | MediaWindow
+Window = Tensor | InputsWindow
 
 
 def text_tokens(window: Window) -> Tensor:

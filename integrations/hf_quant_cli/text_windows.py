@@ -14,7 +14,7 @@ from hf_quant.calibration.tokenizing import Tokenizers
 from hf_quant.calibration.windows import split_into_windows
 from hf_quant.data import Completion, Conversation, Reader, token_ids
 
-from .evaluation import MediaWindow, Window
+from .evaluation import InputsWindow, Window
 
 SPARE_TOKENS = 64  # A text is tokenized this far past what is needed, as a cut may split a word.
 
@@ -37,7 +37,7 @@ def read_windows(
     for passage in _passages(reader, tokenizers, tokens):
         if is_cut := left <= 0:
             break
-        if isinstance(passage, MediaWindow):
+        if isinstance(passage, InputsWindow):
             windows.append(passage)
             left -= int(passage.is_text.sum())
             continue
@@ -67,7 +67,7 @@ def _cut(passage: Passage, length: int, tokens: int) -> list[Tensor]:
 
 def _passages(
     reader: Reader, tokenizers: Tokenizers, tokens: int
-) -> Iterator[Passage | MediaWindow]:
+) -> Iterator[Passage | InputsWindow]:
     chats = Chats(tokenizers)
     writes = can_write(tokenizers.model)
     for joins, items in itertools.groupby(reader, lambda item: writes and isinstance(item, str)):
@@ -121,8 +121,8 @@ def _rows_of_ids(item: Any, reader: Reader) -> Iterator[list[int]]:
         yield row[real.bool()].tolist()
 
 
-def _media_window(inputs: dict[str, Any], config: Any) -> MediaWindow:
+def _media_window(inputs: dict[str, Any], config: Any) -> InputsWindow:
     kinds = ("image", "video", "audio")
     marks = (getattr(config, f"{kind}_token_id", None) for kind in kinds)
     known = torch.tensor([each for each in marks if each is not None], dtype=torch.int64)
-    return MediaWindow(inputs, ~torch.isin(inputs["input_ids"][0], known))
+    return InputsWindow(inputs, ~torch.isin(inputs["input_ids"][0], known))

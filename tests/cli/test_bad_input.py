@@ -145,8 +145,8 @@ def test_models_of_the_wrong_kind(fails, tmp_path):
     word_tokenizer().save_pretrained(folder)
     fails("does not generate", "generate", folder, "w5")
     fails("cannot write its own text, so give --text", "eval", folder)
-    t5 = saved(tiny_model("t5", AutoModel), tmp_path / "t5")
-    fails("needs a causal language model or a text encoder", "eval", t5)
+    vit = saved(tiny_model("vit", AutoModel), tmp_path / "vit")
+    fails("needs a causal language model or a model that reads only text", "eval", vit)
     fails("prompt is empty", "generate", folder, " ")
 
 

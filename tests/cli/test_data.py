@@ -10,6 +10,7 @@ from tokenizers import processors
 from transformers import (
     AutoModel,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoProcessor,
 )
@@ -127,3 +128,17 @@ def test_eval_on_an_encoder(cli, tmp_path, auto):
     assert result["cosine_similarity"] == pytest.approx(cosine, abs=1e-6)
     assert (result["top1_agreement"] is None) == (auto is AutoModel) and result["layer_errors"]
     assert f"{drift:.2%}" in cli("eval", folder, "--text", "lines.txt").out
+
+
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForSeq2SeqLM])
+def test_eval_on_an_encoder_decoder(cli, tmp_path, auto):
+    folder = saved(tiny_model("t5", auto, decoder_start_token_id=0), tmp_path / "t5")
+    write_rows(tmp_path / "rows.jsonl", IDS[:1])
+    result = json.loads(cli("eval", folder, "--text", "rows.jsonl", "--json").out)
+    models = [load(folder, each, auto) for each in (None, "int4")]
+    tokens = answer = torch.tensor(IDS[:1])
+    if auto is AutoModelForSeq2SeqLM:
+        answer = models[0].generate(tokens, max_new_tokens=32)[:, :-1]
+    expected, actual = (each(tokens, decoder_input_ids=answer)[0].detach() for each in models)
+    drift = float((actual - expected).norm() / expected.norm())
+    assert result["drift"] == pytest.approx(drift, rel=1e-3) and not result["unmeasured"]

@@ -24,8 +24,8 @@ from hf_quant.reporting import report
 
 from .. import plot
 from ..cache_evaluation import compare_caches
-from ..encoder_evaluation import measure_drift, reading_speeds
-from ..evaluation import MediaWindow, Window, compare, layer_errors, text_tokens, unmeasured_parts
+from ..encoder_evaluation import measure_drift, reading_speeds, with_decoder_input
+from ..evaluation import InputsWindow, Window, compare, layer_errors, text_tokens, unmeasured_parts
 from ..named_model import NamedModel
 from ..settings import read_config
 from ..text_windows import read_windows
@@ -63,6 +63,9 @@ def run(arguments: Namespace) -> None:
     original = named_original.load(device_map=arguments.device)
     if windows is None:
         windows = _write_windows(original, arguments)
+    elif host.takes_argument(original, "decoder_input_ids"):
+        answered = tqdm(windows, desc="Writing answers")
+        windows = [with_decoder_input(original, text_tokens(each)) for each in answered]
 
     quality, figures = (_compare_texts if writes else _compare_outputs)(original, model, windows)
     sides = [
@@ -72,7 +75,7 @@ def run(arguments: Namespace) -> None:
         )
     ]
     # One window with images is added, so that a tower is measured whenever the data reaches it.
-    media = [each for each in windows[LAYER_WINDOWS:] if isinstance(each, MediaWindow)]
+    media = [each for each in windows[LAYER_WINDOWS:] if isinstance(each, InputsWindow)]
     errors = layer_errors(original, model, windows[:LAYER_WINDOWS] + media[:1])
     results = {
         "text": arguments.text,
@@ -95,13 +98,14 @@ def run(arguments: Namespace) -> None:
 
 
 def _is_language_model(model: NamedModel, arguments: Namespace) -> bool:
-    """Whether the model is a causal one. Any other must be an encoder of text."""
+    """Whether the model is a causal one. Any other must read only text."""
     meta = model.meta_model()
     if sampled_text.can_write(meta):
         return True
-    if meta.config.is_encoder_decoder or meta.main_input_name != "input_ids" or reads_media(meta):
+    if meta.main_input_name != "input_ids" or reads_media(meta):
         raise ValueError(
-            f"eval needs a causal language model or a text encoder, and {model.name} is neither."
+            f"eval needs a causal language model or a model that reads only text, and {model.name} "
+            "is neither."
         )
     if not arguments.text:
         raise ValueError(f"{model.name} cannot write its own text, so give --text.")
