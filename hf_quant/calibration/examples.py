@@ -20,6 +20,7 @@ from .tokenizing import Tokenizers, text_setting, window_length
 from .windows import split_into_windows
 
 LONGEST_ROW = 8192  # The user has chosen the length of a row of ids, so up to this it stays whole.
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Examples:
@@ -33,6 +34,8 @@ class Examples:
         """With `splits_batches`, a batch of token ids becomes rows, to be batched again."""
         self._model, self._tokenizers, self._chats = model, tokenizers, Chats(tokenizers)
         self._splits_batches, self._window = splits_batches, window_length(model)
+        positions = text_setting(model, "max_position_embeddings") or 0
+        self._longest_row = min(positions, LONGEST_ROW) if positions > 0 else LONGEST_ROW
         self._is_transformer = isinstance(model, PreTrainedModel)
         self._main_input = getattr(model, "main_input_name", "input_ids")
         self._has_decoder = isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
@@ -90,12 +93,17 @@ class Examples:
         self.ignored |= dict.fromkeys(name for name in item if name not in inputs)
         if is_row:
             inputs = tree_map_only(Tensor, lambda tensor: tensor[None], inputs)
-        rows = self._rows_in(inputs) if is_row or self._splits_batches else None
+        is_split = is_row or self._splits_batches or not self._can_run_whole(ids)
+        rows = self._rows_in(inputs) if is_split else None
         if rows is None:
             yield _checked(index, Batch((), inputs), item)
         for row in rows or ():
             require_known_ids(self._model, row["input_ids"], f"dataset[{index}]")
             yield from self._windows_of(row)
+
+    def _can_run_whole(self, ids: Tensor | None) -> bool:
+        """A whole text may have been tokenized as one row, and stored ids are often 16 bits."""
+        return ids is None or (ids.shape[-1] <= self._longest_row and ids.dtype in INDEX_DTYPES)
 
     def _takes(self, name: Any, value: Any, is_row: bool) -> bool:
         """Most models take any keyword and ignore it. A row has the data set's other columns, but a
@@ -137,8 +145,7 @@ class Examples:
 
     def _windows_of(self, row: Row) -> Iterator[Row]:
         length = len(row["input_ids"])
-        positions = text_setting(self._model, "max_position_embeddings") or 0
-        if length <= (min(positions, LONGEST_ROW) if positions > 0 else LONGEST_ROW):
+        if length <= self._longest_row:
             yield from [row] if length else []
             return
         for first in range(0, length, self._window):

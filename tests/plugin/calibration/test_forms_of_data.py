@@ -263,3 +263,15 @@ def test_the_tokenizer_comes_from_the_models_revision_subfolder_and_cache(
     loaded = load("me/model", config, revision="other", subfolder="sub", **options)
     assert rows_of(seen) == sorted(CHAT_IDS)
     assert "token" not in host.origin_of(loaded).options
+
+
+def test_a_batch_that_is_longer_than_the_models_positions_is_cut(model):
+    text = " ".join(TEXTS)
+    batches = batches_of(model, TOKENIZER(text, return_tensors="pt"))
+    assert rows_of(batches) == rows_of(batches_of(model, [text]))
+
+
+def test_a_matrix_of_16_bit_ids(model):
+    rows = random_ids(20, 40)
+    (batch,) = batches_of(model, numpy.array(rows, dtype=numpy.uint16))
+    assert rows_of([batch]) == sorted(rows) and batch.kwargs["input_ids"].dtype == torch.int64
