@@ -251,6 +251,9 @@ PEFT_PATCHES = PatchSet(
         "peft.tuners.tuners_utils:BaseTuner.inject_adapter": (
             "One warning must name all the layers that a method has made float."
         ),
+        "peft.tuners.lora.loraga:estimate_gradients": (
+            "LoRA-GA starts from the gradients of the weights."
+        ),
         "peft:GloraModel._create_and_replace": "GLoRA takes only plain float layers.",
         "peft:LNTuningModel._create_and_replace": (
             "It trains a copy of each layer that it targets."

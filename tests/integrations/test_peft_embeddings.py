@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from support.adapters import adapted, packed_model
+from support.adapters import adapted, lora, packed_model
 from support.backends import relative_error
 from support.tiny import TOKENS, load, logits, packed_entries, saved, twin
 
@@ -114,3 +114,22 @@ def test_x_lora_mixes_adapters_as_on_the_twin(tmp_path):
     plain, expected = logits(base), logits(adapted(twin(base), config).eval())
     actual = logits(adapted(base, config).eval())
     assert relative_error(actual, expected) < 1e-5 < relative_error(actual, plain)
+
+
+def test_lora_ga_starts_as_on_the_twin():
+    def first_factor(model):
+        config = lora(init_lora_weights="lora_ga", lora_ga_config=peft.LoraGAConfig())
+        torch.manual_seed(0)
+        peft.preprocess_loraga(model, config, lambda: model(TOKENS, labels=TOKENS).loss.backward())
+        return next(each for each in adapted(model, config).parameters() if each.requires_grad)
+
+    base = packed_model("llama")
+    expected = first_factor(twin(base))
+    # The signs of singular vectors are arbitrary.
+    assert relative_error(first_factor(base).abs(), expected.abs()) < 1e-3
+
+
+def test_merging_into_a_tied_head_keeps_the_outputs():
+    model = adapted(packed_model("llama", tied=True, embeddings="int8"), target_modules=["lm_head"])
+    expected = logits(model)
+    assert relative_error(logits(model.merge_and_unload()), expected) < 1e-5

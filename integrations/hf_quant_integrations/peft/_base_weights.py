@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from peft import LoraConfig
+from peft.tuners.lora.loraga import get_target_modules
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from transformers.modeling_utils import load_state_dict
@@ -86,6 +87,20 @@ def _adapt_float_layer(
 ) -> None:
     make_layer_float(tuner.model, target)
     original(tuner, config, adapter_name, target, *args, **kwargs)
+
+
+@PEFT_PATCHES.wraps("estimate_gradients")
+def _estimate_gradients(
+    original: Callable[..., None],
+    model: nn.Module,
+    lora_config: LoraConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    targeted = {module for _, module in get_target_modules(model, lora_config)}
+    sites = [site for site in _packed_sites(model) if site.module in targeted]
+    _warn("LoRA-GA, which needs float layers,", _make_float(model, sites))
+    original(model, lora_config, *args, **kwargs)
 
 
 def rewrites_weight(config: LoraConfig) -> bool:
