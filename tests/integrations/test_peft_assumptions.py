@@ -30,7 +30,11 @@ SIGNATURES = {
             ("Paca", "paca_config"),
         )
     },
+    f"{TUNER}.inject_adapter": "self model adapter_name",
     f"{TUNER}.unmerge_adapter": "self",
+    "peft.tuners.lora.loraga:estimate_gradients": "model lora_config",
+    "peft.tuners.lora.loraga:get_target_modules": "model config",
+    "peft.tuners.xlora.classifier:XLoraClassifier.__init__": "self model",
     "peft:PeftMixedModel.get_nb_trainable_parameters": "self",
     "peft:PeftModel.get_nb_trainable_parameters": "self",
     "peft:PeftModel._setup_prompt_encoder": "self",

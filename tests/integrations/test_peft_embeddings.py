@@ -116,6 +116,7 @@ def test_x_lora_mixes_adapters_as_on_the_twin(tmp_path):
     assert relative_error(actual, expected) < 1e-5 < relative_error(actual, plain)
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_lora_ga_starts_as_on_the_twin():
     def first_factor(model):
         config = lora(init_lora_weights="lora_ga", lora_ga_config=peft.LoraGAConfig())
