@@ -71,7 +71,7 @@ class Codes(NamedTuple):
     column_scale: Tensor | None = None  # [columns]
 
     def pack(self, layout: Layout) -> PackedWeight:
-        """The packed matrix, in the layout of its scheme's format, with no order or column scale."""
+        """The packed matrix, in its scheme's format. There must be no order or column scale."""
         fmt, padding = layout.format, (0, layout.groups - self.scales.shape[1])
         scales = as_bytes(pad(self.scales, padding))
         if self.matrix_scale is not None:

@@ -9,7 +9,9 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from torch import nn
 
 from hf_quant import convert
+from hf_quant.interchange.readers.base import NotExact
 from support.converted import assert_holds, converted, read_checkpoint, write_checkpoint
+from support.reading import assert_reads, changed, is_refused, layer, reader_of
 from support.tiny import packed_entries, saved, tiny_model
 
 UP = "model.layers.0.mlp.up_proj"
@@ -20,6 +22,11 @@ MX = {"type": "float", "group_size": 32, "scale_dtype": torch.uint8}
 def group(bits, *targets, inputs=None, **weights):
     weights = {"num_bits": bits, **(weights or {"group_size": 32})}
     return {"targets": list(targets or ["Linear"]), "weights": weights, "input_activations": inputs}
+
+
+def rotation(location):
+    uses = [{"location": each} for each in ("weight_output", location)]
+    return {"config_groups": {"R1": {"type": "hadamard", "apply": uses}}}
 
 
 def float_checkpoint(folder, model_type="llama", **sizes):
@@ -46,6 +53,9 @@ def compress(folder, config, tensors, *groups):
         weights = linear.quantization_scheme.weights
         scale = linear.weight_scale.data.float().uniform_(0.05, 0.15) / 2**weights.num_bits
         linear.weight_scale.data = scale.log2().round().exp2() if weights.type == "float" else scale
+        if weights.strategy == "tensor_group":
+            linear.weight_global_scale.data.fill_(3000.7)
+            linear.weight_scale.data = (scale * 3000).to(torch.float8_e4m3fn).float()
         if not weights.symmetric:
             linear.weight_zero_point.data.random_(-(2**weights.num_bits) // 2, 2)
     compressor = ModelCompressor.from_pretrained_model(tree)
@@ -108,6 +118,61 @@ def test_experts_are_stacked_where_transformers_has_no_rule(tmp_path):
     assert_holds(converted(tmp_path, tmp_path / "out"), decoded, tmp_path / "twin")
 
 
+def linears():
+    torch.manual_seed(0)
+    return {f"{UP}.weight": torch.randn(24, 96) / 50}
+
+
+NVFP4 = {"type": "float", "strategy": "tensor_group", "group_size": 16}
+FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "fmt", "dropped"),
+    [
+        (
+            group(4, inputs={"num_bits": 4, "dynamic": "local", **NVFP4}, **NVFP4),
+            "nvfp4 g16",
+            ["FP4 activations"],
+        ),
+        (group(8, **MX), "fp8_e4m3 g32 bfloat16-scales", []),
+        (
+            group(8, inputs=FP8, type="float", strategy="channel"),
+            "fp8_e4m3 row float32-scales",
+            ["FP8 activations"],
+        ),
+        (
+            group(8, inputs={"strategy": "tensor", "symmetric": False}, strategy="channel"),
+            "int8 row sym float32-scales",
+            ["int8 activations"],
+        ),
+        (group(7), None, []),
+        (group(4, group_size=48), None, []),
+    ],
+)
+def test_other_schemes_and_activations_that_are_dropped(tmp_path, scheme, fmt, dropped):
+    expected = compress(tmp_path, {"dtype": "float32"}, linears(), scheme)
+    assert assert_reads(tmp_path, expected) == {fmt}
+    reader = reader_of(tmp_path)
+    assert reader.dropped == dropped and is_refused(reader) == (fmt is None)
+    assert set(*reader.weights().values()) == set(reader.stored.tensors)
+
+
+def test_activation_order_decodes(tmp_path):
+    (expected,) = compress(tmp_path, {}, linears(), group(8)).values()
+    config, tensors = read_checkpoint(tmp_path)
+    (scheme,) = config["quantization_config"]["config_groups"].values()
+    scheme["weights"]["actorder"] = "group"
+    columns = torch.randperm(96)
+    codes = tensors[f"{UP}.weight_packed"].view(torch.uint8)[:, columns].contiguous()
+    tensors |= {f"{UP}.weight_packed": codes.view(torch.int32), f"{UP}.weight_g_idx": columns // 32}
+    reader = reader_of(write_checkpoint(tmp_path, config, tensors))
+    assert torch.equal(reader.decode(layer(UP, 96)), expected[:, columns])
+    for ask in (reader.expected_format, reader.layout, reader.read):
+        with pytest.raises(NotExact, match="not in group order"):
+            ask(layer(UP, 96))
+
+
 @pytest.fixture(scope="module")
 def int4(tmp_path_factory):
     folder = tmp_path_factory.mktemp("int4")
@@ -115,10 +180,18 @@ def int4(tmp_path_factory):
     return folder
 
 
+def test_a_quantized_cache_and_a_folded_rotation_leave_the_weights_alone(int4, tmp_path):
+    settings = {"kv_cache_scheme": FP8, "transform_config": rotation("weight_input")}
+    key = "model.layers.0.self_attn.k_scale"
+    reader = reader_of(changed(int4, tmp_path, settings, {key: torch.ones(1)}))
+    assert reader.dropped == ["the FP8 cache"] and reader.is_dropped(key)
+    assert torch.equal(reader.decode(layer(UP)), reader_of(int4).decode(layer(UP)))
+
+
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("transform_config", {"config_groups": {"R1": {}}}, "transform_config"),
+        ("transform_config", rotation("input"), "transform_config"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparsity_config.format"),
         ("weight_layout", "tiled", "weight_layout = 'tiled'"),
         ("format", "nvfp4-pack-quantized", "nvfp4"),

@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from hf_quant import HfQuantConfig, convert, ops, quantize
 from support.backends import relative_error
 from support.converted import converted, write_checkpoint
+from support.reading import layer, reader_of_settings
 from support.tiny import logits, packed_entries
 from support.vectors import load, metadata
 
@@ -89,6 +90,15 @@ def test_a_layer_may_have_its_own_format(tmp_path):
     rules["*mlp*"] = config["quantization_config"]["global_quant_config"]
     with pytest.raises(ValueError, match=r"up_proj.*two formats"):
         convert(write_checkpoint(tmp_path, config, tensors), tmp_path / "again")
+
+
+@pytest.mark.parametrize("change", [{"is_dynamic": False}, {"scale_calculation_mode": "floor"}])
+def test_activations_that_we_would_round_otherwise_are_dropped(change):
+    settings = checkpoint("mxfp6_e2m3")[1]["quantization_config"]
+    settings["global_quant_config"]["input_tensors"] |= change
+    reader = reader_of_settings(settings)
+    assert reader.dropped == ["FP6 activations"]
+    assert str(reader.expected_format(layer("model.layers.0.mlp.up_proj"))) == "mxfp6_e2m3 g32"
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,15 @@ def layer(key, columns=128, own_name=None, is_transposed=False):
     return Layer(name, own_name or name, ("Linear",), columns, is_transposed)
 
 
+def is_refused(reader):
+    """Whether the settings alone show that the numbers cannot be kept."""
+    try:
+        reader.require_exact()
+    except NotExact:
+        return True
+    return False
+
+
 def assert_reads(folder, expected, *, is_transposed=False, roundings=0):
     """Check everything that a reader says of a checkpoint, and return the names of its formats.
 
@@ -67,7 +76,7 @@ def assert_reads(folder, expected, *, is_transposed=False, roundings=0):
         decoded = reader.decode(one)
         assert decoded.dtype == torch.float32
         torch.testing.assert_close(
-            decoded.to(weight.dtype), weight, atol=0, rtol=roundings * 2.0**-24, msg=key
+            decoded.to(weight.dtype), weight, atol=0, rtol=roundings * 2.0**-24
         )
         try:
             layout = remote.layout(one)
@@ -81,7 +90,7 @@ def assert_reads(folder, expected, *, is_transposed=False, roundings=0):
         packed.check(torch.device("cpu"))
         assert packed.layout == layout and torch.equal(packed.decode(), decoded), key
         formats.add(str(layout.format))
-        if "AWQ" not in reader.label.removeprefix("AWQ"):  # ModelOpt folds some of those scales.
+        if not is_refused(remote):  # Some layers may be exact although the checkpoint is not.
             assert remote.expected_format(one) == layout.format, key
     for key in set(reader.stored.tensors) - claimed:
         if key.endswith(("proj.weight", "lm_head.weight")):

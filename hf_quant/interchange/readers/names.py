@@ -9,6 +9,7 @@ from .base import Layer, refuse
 
 HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|score|classifier)$")
 TOWER = re.compile(r"vis(ion|ual)|audio|(^|[._])(vit|projector|merger)([._]|$)")
+MODEL = re.compile(r"(?<![^.])model\.(?!\*)")
 BLOCK = re.compile(r"\.\d+\.")
 EXPERT = re.compile(r"(^|\.)experts\.|\.moe\.(gate|up|down)_proj$")
 
@@ -34,31 +35,44 @@ def is_expert(layer: Layer) -> bool:
 class Modules:
     """A list of modules, each with all that is in it.
 
-    An entry may have wildcards, and may leave out the start of a path.
+    An entry may have wildcards, or else may leave out the start of a path. Releases of Transformers
+    differ in where a path has "model", so a whole path matches with or without those.
     """
 
     def __init__(self, where: str, entries: Any) -> None:
         names = require_names(where, entries)
-        self.plain = {name for name in names if "*" not in name}
-        self.wild = [name for name in names if "*" in name]
-        self.pattern = (
-            re.compile("|".join(map(fnmatch.translate, self.wild))) if self.wild else None
-        )
+        self._plain = {name for name in names if "*" not in name}
+        self._whole = {_without_model(name): name for name in self._plain}
+        self._wild = {_without_model(name): name for name in names if "*" in name}
+        self._any_wild = re.compile("|".join(map(fnmatch.translate, self._wild)))
+        self._found: dict[str, str | None] = {"": None}  # Thousands of experts share a parent.
 
     def __contains__(self, layer: Layer) -> bool:
         return self.entry_of(layer) is not None
 
     def entry_of(self, layer: Layer) -> str | None:
         """The entry that names the layer, or else the nearest module that holds it."""
-        for name in dict.fromkeys(layer.names):
-            words = name.split(".")
-            for end in range(len(words), 0, -1):
-                for start in range(end):
-                    if (path := ".".join(words[start:end])) in self.plain:
-                        return path
-                if self.pattern and self.pattern.match(path := ".".join(words[:end])):
-                    return next(each for each in self.wild if fnmatch.fnmatchcase(path, each))
-        return None
+        if not self._plain and not self._wild:
+            return None
+        return self._nearest(layer.name) or self._nearest(layer.own_name)
+
+    def _nearest(self, path: str) -> str | None:
+        if path not in self._found:
+            self._found[path] = self._naming(path) or self._nearest(path.rpartition(".")[0])
+        return self._found[path]
+
+    def _naming(self, path: str) -> str | None:
+        words, whole = path.split("."), _without_model(path)
+        for start in range(len(words)):
+            if (ending := ".".join(words[start:])) in self._plain:
+                return ending
+        if self._wild and self._any_wild.match(whole):
+            return next(v for k, v in self._wild.items() if fnmatch.fnmatchcase(whole, k))
+        return self._whole.get(whole)
+
+
+def _without_model(path: str) -> str:
+    return MODEL.sub("", path)
 
 
 def require_names(where: str, entries: Any) -> list[str]:
