@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .auto_round import AutoRoundReader
 from .awq import AwqReader
 from .base import Reader, refuse
@@ -33,7 +33,7 @@ ALIASES = {
 }
 
 
-def reader_for(stored: StoredModel) -> Reader:
+def reader_for(stored: Stored) -> Reader:
     """The reader that the settings call for. No tensor is fetched."""
     settings = stored.quantization
     method = _method(settings)

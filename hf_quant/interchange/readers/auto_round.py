@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..codes import Codes
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .awq import AwqReader, awq_codes, find_awq
 from .base import FLOATS, Found, Layer, refuse
 from .gptq import BITS, IGNORED, PLAIN_INTEGERS, GptqLayoutReader, Variant, drop_activations
@@ -24,7 +24,7 @@ PLAIN_NAME = re.compile(r"[\w.]+")
 class AutoRoundReader(GptqLayoutReader):
     label = "AutoRound"
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings = stored.quantization
         # Old releases give the packing as their `backend`.

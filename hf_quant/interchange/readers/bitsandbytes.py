@@ -16,7 +16,7 @@ from hf_quant_kernels.formats import PER_ROW
 from ...checkpoint.checks import require_shape
 from ...config.manifest import CheckpointError
 from ..codes import ELEMENTS_AT_ONCE, Codes, Scheme, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import FLOATS, Found, Layer, Reader, refuse, require_finite
 from .names import Modules, is_expert, is_head
 from .settings import check_settings
@@ -27,7 +27,7 @@ FREE = ("llm_int8_skip_modules", "bnb_4bit_compute_dtype", "bnb_4bit_use_double_
 
 
 class BitsAndBytesReader(Reader):
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings = stored.quantization
         sizes = [f"{start}load_in_{bits}bit" for bits in (4, 8) for start in ("", "_")]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
 from ..codes import FLOAT8
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import Layer
 from .modelopt import KNOWN, Algorithms
 from .names import Modules, is_expert, is_in_decoder, require_names
@@ -35,7 +35,7 @@ UNLISTED_BY_FAMILY = {
 
 
 class Fp8Reader(ScaledReader):
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings, config = stored.quantization, stored.config
         is_mixed = bool(settings.get("quant_algo") or settings.get("quantized_layers"))

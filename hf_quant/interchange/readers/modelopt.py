@@ -11,7 +11,7 @@ from hf_quant_kernels.formats import PER_ROW, Format
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
 from ..codes import Scheme
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import Layer, Reader, not_exact, refuse
 from .names import Modules, is_expert
 from .scaled import MXFP4, SMOOTHED, ScaledReader, Storage, fp8, nvfp4
@@ -111,7 +111,7 @@ class Algorithms:
 
 
 class ModelOptReader(ScaledReader):
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings = dict(stored.quantization)
         settings |= require_object("quantization", settings.pop("quantization", {}))

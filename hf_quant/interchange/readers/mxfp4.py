@@ -12,7 +12,7 @@ from hf_quant_kernels.formats.bitstream import split_stream
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
 from ..codes import Codes, Scheme, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import Found, Layer, Reader
 from .names import Modules, is_expert
 from .scaled import E8M0, MXFP4
@@ -22,7 +22,7 @@ from .settings import check_settings
 class Mxfp4Reader(Reader):
     label = "MXFP4"
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         check_settings("quantization_config", stored.quantization, ["modules_to_not_convert"])
         skipped = stored.quantization.get("modules_to_not_convert")

@@ -11,7 +11,7 @@ from typing import Any
 from hf_quant_kernels.formats.microscaling import BLOCK_SIZE
 
 from ..codes import Scheme
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import Layer, refuse
 from .names import Modules
 from .scaled import ScaledReader, Storage, fp8
@@ -44,7 +44,7 @@ IGNORED = (
 class QuarkReader(ScaledReader):
     label = "Quark"
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         settings = stored.quantization
         read = ("global_quant_config", "layer_quant_config", "layer_type_quant_config")

@@ -19,7 +19,7 @@ from hf_quant_kernels.formats.nvfp4 import E4M3
 
 from ...config.manifest import CheckpointError
 from ..codes import FLOAT8, Codes, Scheme, groups_for
-from ..stored_model import StoredModel
+from ..stored_model import Stored
 from .base import FLOATS, Found, Layer, Reader, refuse
 from .names import is_expert
 
@@ -86,7 +86,7 @@ class Fit(NamedTuple):
 
 
 class ScaledReader(Reader):
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
         self.storages: list[Storage] = []
         # These tools write the cache's scales even where the settings in config.json omit it.
