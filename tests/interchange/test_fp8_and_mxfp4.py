@@ -73,6 +73,14 @@ def test_a_square_conv1d_is_not_guessed_at(tmp_path):
         reader_of(tmp_path).layout(layer(UP, 64, is_transposed=True))
 
 
+@pytest.mark.parametrize(("key", "stack"), [(f"{UP}.weight", ()), (STACK, (2,))])
+def test_scales_along_the_columns_do_not_pass_for_those_of_rows(tmp_path, key, stack):
+    write_fp8(tmp_path, {}, weights({key: (*stack, 64, 64)}), None)
+    changed(tmp_path, tmp_path, tensors={f"{key}_scale": torch.ones(*stack, 1, 64)})
+    with pytest.raises(CheckpointError, match="is not FP8"):
+        reader_of(tmp_path).layout(layer(key, 64))
+
+
 def test_mxfp8(tmp_path):
     decoded = write_fp8(tmp_path, {}, weights({f"{UP}.weight": (8, 96)}), (1, 32), scale_dtype=E8M0)
     changed(tmp_path, tmp_path, {"quant_method": "mxfp8"})

@@ -65,6 +65,7 @@ def weights_of(name):
             ["FP8 activations"],
         ),
         ("modelopt_sq", {None}, ["int8 activations"]),
+        ("quark_fp8", {FP8_ROWS}, ["FP8 activations", "the quantized cache"]),
         ("bnb_nf4", {None}, []),
         ("bnb_fp4", {None}, []),
     ],

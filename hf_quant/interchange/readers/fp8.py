@@ -54,7 +54,7 @@ class Fp8Reader(ScaledReader):
         block = block and require_block("quantization_config.weight_block_size", block)
         element = ELEMENTS[(settings.get("fmt") or "e4m3").lower()]
         self.label = "block FP8" if block else "FP8"
-        self.usual = fp8(*block, weights=element)
+        self.usual = fp8(block[0], block[1], element) if block else fp8(weights=element)
         self.storages = [self.usual, fp8() if block else fp8(*USUAL_BLOCK), MXFP4]
         self.declared = [self.usual.scheme]
         if str(settings.get("activation_scheme", "dynamic")).lower() != "none":

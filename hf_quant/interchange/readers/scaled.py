@@ -145,7 +145,9 @@ class ScaledReader(Reader):
                 fits = [self._try(layer, storage, turn, weight, scales) for turn in turns]
                 if is_conv1d and all(fits):  # Tools differ in which way round they save these.
                     refuse(layer.name, "it is a square Conv1D, so its inputs' axis is unknown")
-                if fit := next(filter(None, fits), None):
+                # Only the caller knows which way round a square of bytes is.
+                is_square = storage.scheme.bits == 8 and weight.shape[-1] == weight.shape[-2]
+                if fit := next(filter(None, fits[:1] if is_square else fits), None):
                     return fit
         raise CheckpointError(
             f"{keys[0]} is {weight.dtype} {tuple(weight.shape)} and {keys[1]} is {scales.dtype} "
@@ -165,6 +167,8 @@ class ScaledReader(Reader):
             return None
         experts, groups = math.prod(stack), groups_for(layer.columns, scheme.group_size)
         if scheme.group_size == PER_ROW:
+            if not is_transposed and len(shape) == weight.dim() and shape[-1] != 1:
+                return None  # These run along the columns.
             for grid in ((experts, rows, 1), (experts, 1, 1), (1, 1, 1)):
                 if _squeezed(shape) == _squeezed(grid):
                     return Fit(storage, is_transposed, rows, grid, rows)
