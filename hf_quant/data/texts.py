@@ -14,11 +14,12 @@ from .conversations import is_lone_conversation
 from .items import is_list_of_ids
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-# UTF-16 and UTF-32 need their byte-order mark, as almost any bytes are valid UTF-16 without one.
-UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
+UTF_8 = ("ascii", "utf_8")
+WIDE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
 # Offered every code page, the detector often takes Western text for Central European or Baltic.
-ENCODINGS = (*UNICODE, "cp1252")
-ADVICE = "save it as UTF-8, or give the command its --encoding, such as cp1250 or utf-16-le"
+ENCODINGS = (*UTF_8, *WIDE, "cp1252")
+SAMPLE_BYTES = 8192
+ADVICE = "save it as UTF-8, or give the command its --encoding, such as cp1250 or utf-8"
 
 
 def suffix_of(path: Path) -> str:
@@ -46,16 +47,21 @@ def _decode(data: bytes, path: Path) -> str:
     import charset_normalizer  # a bare checkout, as the GPU command runs from, may lack it
 
     # The detector would believe a "charset=" that scraped text quotes. And it scores samples for
-    # oddness, by which valid UTF-8 with many symbols loses to Windows-1252, so they are left empty.
+    # oddness, by which UTF-8 loses if a short sample happens to fall on a run of symbols.
     match = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=list(ENCODINGS), preemptive_behaviour=False
+        data,
+        steps=1,
+        chunk_size=SAMPLE_BYTES,
+        cp_isolation=list(ENCODINGS),
+        preemptive_behaviour=False,
     ).best()
     if match is None:
         raise _not_text(path)
     text = str(match)
-    if match.encoding not in UNICODE and "\0" not in text:
-        sample = next((line for line in text.splitlines() if not line.isascii()), "")
-        note = f"{path} is read as Windows-1252: {sample!r:.80}. If that is wrong, {ADVICE}."
+    if match.encoding not in UTF_8 and not match.bom and "\0" not in text:
+        name = "Windows-1252" if match.encoding == "cp1252" else match.encoding
+        sample = next((line for line in text.splitlines() if not line.isascii()), text)
+        note = f"{path} is read as {name}: {sample!r:.80}. If that is wrong, {ADVICE}."
         warnings.warn(f"hf_quant: {note}", stacklevel=2)
     return text
 

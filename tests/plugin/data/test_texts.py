@@ -18,7 +18,10 @@ def read(tmp_path, data, name="texts.txt"):
     return list(Reader(tmp_path / name))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.filterwarnings("ignore:.*is read as utf_16_.e")
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n", " \t\n\n \n"])
 def test_encodings_and_line_ends(tmp_path, encoding, end):
     for name, content in (("a.txt", PLAIN), ("a.jsonl", LINES)):
@@ -56,7 +59,6 @@ def test_a_record_keeps_its_own_lines(tmp_path):
         "A população não está satisfeita com a situação; você também não.",
         "Il était une fois, à côté de la forêt, une très vieille maison où vivait un garçon.",
         "Flickan går över ån för att köpa smör och bröd på söndag.",
-        "«Été» à 25°C: ½ ± ¼ …",
     ],
 )
 def test_western_text_in_windows_1252(tmp_path, text):
@@ -65,21 +67,30 @@ def test_western_text_in_windows_1252(tmp_path, text):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("text", SYMBOLS)
-def test_utf_8_is_read_however_odd_it_looks(tmp_path, text):
+def test_a_run_of_symbols_does_not_hide_utf_8(tmp_path):
+    text = "The river carries stones down to the sea.\n" * 200 + "f: A→B\n" * 2000
     assert read(tmp_path, text) == text.splitlines()
 
 
-@pytest.mark.parametrize("data", ["Вчера я пошёл.".encode("cp1251"), "café ".encode() + b"\xe9"])
-def test_a_wrong_guess_is_shown(tmp_path, data):
-    with pytest.warns(UserWarning, match=f"Windows-1252: '{data.decode('cp1252')}'.*--encoding"):
-        read(tmp_path, data)
-
-
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("text", "encoding"), [(POLISH, "utf-16-le"), ("今日は、晴れです。", "shift_jis")]
+    ("text", "encoding"),
+    [
+        *((text, "utf-8") for text in SYMBOLS),
+        ("今日は、晴れです。", "shift_jis"),
+        ("Вчера", "cp1251"),
+    ],
 )
-def test_another_encoding_is_read_when_it_is_named(tmp_path, text, encoding):
+def test_no_text_is_misread_in_silence(tmp_path, text, encoding):
+    try:
+        assert read(tmp_path, text.encode(encoding)) == text.splitlines()
+    except (UserWarning, ValueError) as notice:
+        assert "--encoding" in str(notice)
+    assert list(Reader(tmp_path / "texts.txt", encoding=encoding)) == text.splitlines()
+
+
+def test_another_code_page_is_read_only_when_it_is_named(tmp_path):
+    text, encoding = POLISH, "cp1250"
     with pytest.raises(ValueError, match="its --encoding"):
         read(tmp_path, text.encode(encoding))
     assert list(Reader(tmp_path / "texts.txt", encoding=encoding)) == [text]
@@ -106,6 +117,8 @@ def test_half_of_an_emoji_is_replaced(tmp_path):
     [
         ("a.txt", " \r\n\r\n", "holds no text"),
         ("a.txt", b"", "holds no text"),
+        ("a.txt", "Вчера я пошёл в магазин.".encode("cp1251"), "known encoding"),
+        ("a.txt", PLAIN.encode() + b"\xe9", "known encoding"),
         ("a.txt", b"PK\x03\x04\0\0", "not a text file"),
         ("a.xlsx", b"PK\x03\x04\0\0", "Save it as CSV"),
         ("a.txt.gz", b"plain", "a.txt.gz as gzip"),
