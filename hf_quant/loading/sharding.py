@@ -59,18 +59,19 @@ class Sharding:
         return {-1: -2, -2: -1}.get(axis, axis) if self._site.orientation.transposed else axis
 
     def _check_columns(self, layout: Layout) -> None:
-        pieces, unit = self._pieces, layout.format.column_unit
+        pieces, fmt, unit = self._pieces, layout.format, layout.format.column_unit
         if pieces > 1 and layout.columns % (pieces * unit):
+            fewer = "fewer ranks" if fmt.is_fixed else "a smaller group_size or fewer ranks"
             raise self._refusal(
                 f"its {layout.columns} input columns do not make {pieces} pieces that are "
-                f"multiples of {unit}, as {layout.format} needs. Use a smaller group_size or fewer "
-                "ranks, or name the layer in modules_to_not_convert"
+                f"multiples of {unit}, as {fmt} needs. Use {fewer}, or name the layer in "
+                "modules_to_not_convert"
             )
         cuts = (each for each in self._placements if self._axis(each) == Axis.COLUMNS)
         if any(_split_factor(each) > 1 for each in cuts) and _has_tail(layout):
+            other = "compact_scales=False" if fmt.is_compact else "another format"
             raise self._refusal(
-                f"{layout.format} needs each rank's input columns to be adjacent. Give the layer "
-                "compact_scales=False"
+                f"{fmt} needs each rank's input columns to be adjacent. Give the layer {other}"
             )
 
     def gather(self, local: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from hf_quant_kernels.formats import Layout, PackedWeight
 from hf_quant_kernels.formats.weight import as_bytes
 
 from ..config.recipe import Recipe
-from . import gptq, groupwise
+from . import e4m3_scales, gptq, groupwise
 from .grid import Columns
 from .guesses import column_hints
 from .precision import as_stored
@@ -155,7 +155,7 @@ def _solve(problem: Problem, layout: Layout, recipe: Recipe) -> PackedWeight:
         if fmt.is_compact:
             values, grid = groupwise.round_by_group(wanted, factor, order, fmt, clips, backend)
         else:
-            grid = _search_grid(problem._replace(target=wanted), own, recipe)
+            grid = _search_grid(problem, rows, own, recipe)
             values = gptq.round_in_order(wanted, factor, order, grid, size, backend)
         for _ in range(passes):
             gptq.revisit(wanted, values, gram, grid, size, free_zeros, backend)
@@ -167,17 +167,21 @@ def _solve(problem: Problem, layout: Layout, recipe: Recipe) -> PackedWeight:
     return solved
 
 
-def _search_grid(problem: Problem, layout: Layout, recipe: Recipe) -> StackedGrid:
-    """The search's grid, with the measured cost of each column in place of its guess."""
+def _search_grid(problem: Problem, rows: slice, layout: Layout, recipe: Recipe) -> StackedGrid:
+    """The search's grid for some rows, with each column's measured cost in place of its guess."""
     search, fmt = Search(recipe.portable, recipe.backend, thorough=True), layout.format
     costs = gptq.take(problem.factor.diagonal(dim1=1, dim2=2) ** 2, problem.order.argsort())
-    grids = [
-        search.fit(matrix.T, replace(layout, experts=None), Columns(None, cost / cost.mean()))
-        for matrix, cost in zip(problem.target, costs, strict=True)
-    ]
+    single, grids = replace(layout, experts=None), []
+    shared = e4m3_scales.matrix_scale(problem.target) if fmt.is_nvfp4 else None
+    for expert, (matrix, cost) in enumerate(zip(problem.target[..., rows].mT, costs, strict=True)):
+        if shared is None:
+            grids.append(search.fit(matrix, single, Columns(None, cost / cost.mean())))
+        else:
+            grids.append(e4m3_scales.fit(matrix, single, cost / cost.mean(), shared[expert]))
     scales = torch.stack([grid.scales for grid in grids])
     zeros = torch.zeros_like(scales)
     if not fmt.symmetric:
         zeros = torch.stack([grid.zeros for grid in grids if grid.zeros is not None])
     scales, zeros = as_stored(scales, zeros, fmt)
-    return StackedGrid(scales.mT.contiguous(), zeros.mT.contiguous(), fmt)
+    row_scale = None if shared is None else shared.expand(-1, 1, layout.rows)
+    return StackedGrid(scales.mT.contiguous(), zeros.mT.contiguous(), fmt, row_scale)

@@ -22,16 +22,19 @@ SMALLEST_FLOAT16_SCALE = 2.0**-17
 class Grid(NamedTuple):
     """The values that a matrix's codes can stand for, in float32.
 
-    Scales and zeros are [rows, groups], and the column scale is [columns].
+    Scales and zeros are [rows, groups], and the column scale is [columns]. NVFP4's scales are
+    already E4M3 multiples of a row scale [rows, 1].
     """
 
     scales: Tensor
     zeros: Tensor | None
     column_scale: Tensor | None
+    row_scale: Tensor | None = None
 
     def select_rows(self, rows: slice | Tensor) -> "Grid":
         zeros = None if self.zeros is None else self.zeros[rows]
-        return Grid(self.scales[rows], zeros, self.column_scale)
+        row_scale = None if self.row_scale is None else self.row_scale[rows]
+        return Grid(self.scales[rows], zeros, self.column_scale, row_scale)
 
 
 class Columns(NamedTuple):
@@ -91,7 +94,7 @@ def layout_that_holds(grids: list[Grid], layout: Layout, portable: bool) -> Layo
     """
     if layout.format.scale_dtype != "float16" or portable:
         return layout
-    for scales, _, _ in grids:
+    for scales, *_ in grids:
         underflows = ((scales > 0) & (scales < SMALLEST_FLOAT16_SCALE)).any()
         if underflows or scales.max() > torch.finfo(torch.float16).max:
             return replace(layout, format=replace(layout.format, scale_dtype="float32"))
@@ -104,7 +107,7 @@ def store(matrices: Tensor, grids: list[Grid], layout: Layout, method: Method) -
     packed = PackedWeight.empty(layout, matrices.device)
     for expert, (matrix, grid) in enumerate(zip(matrices, grids, strict=True)):
         one = packed if layout.experts is None else packed.expert(expert)
-        numbers = stored_numbers(grid.scales, grid.zeros, fmt)
+        numbers = stored_numbers(grid.scales, grid.zeros, fmt, grid.row_scale)
         for part, stored in zip((one.scales, one.zeros), numbers, strict=True):
             if part is not None and stored is not None:
                 part.copy_(stored)

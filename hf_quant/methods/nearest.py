@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import Format
+from hf_quant_kernels.formats import Format, Layout
 from hf_quant_kernels.formats.elements import encode_float
 from hf_quant_kernels.formats.microscaling import block_scale, decode_e8m0
 
-from .grid import Method
+from . import e4m3_scales
+from .grid import Columns, Grid, Method
 
 
 def mx_scale(absmax: Tensor, fmt: Format, mode: str) -> Tensor:
@@ -28,6 +29,11 @@ def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
 
 
 class Nearest(Method):
+    def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
+        if layout.format.is_nvfp4:
+            return e4m3_scales.fit(matrix, layout)
+        return super().fit(matrix, layout, columns)
+
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         scale, zero = min_max_grid(groups, fmt)
         return scale, zero.round_() if self.portable else zero

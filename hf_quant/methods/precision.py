@@ -6,7 +6,8 @@ Scales and zeros are float32 [..., rows, groups].
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import Format, compact
+from hf_quant_kernels.formats import Format, compact, nvfp4
+from hf_quant_kernels.formats.elements import encode_float
 from hf_quant_kernels.formats.microscaling import encode_e8m0
 from hf_quant_kernels.formats.table import SCALE_DTYPES
 from hf_quant_kernels.formats.weight import as_bytes
@@ -26,9 +27,13 @@ def zero_range(fmt: Format) -> tuple[float, float]:
 
 
 def stored_numbers(
-    scales: Tensor, zeros: Tensor | None, fmt: Format
+    scales: Tensor, zeros: Tensor | None, fmt: Format, row_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The `scales` and `zeros` tensors of a packed weight."""
+    """The `scales` and `zeros` tensors of a packed weight. NVFP4 needs its `row_scale`."""
+    if fmt.is_nvfp4:
+        assert row_scale is not None
+        scale_bytes = encode_float(scales / row_scale, nvfp4.SCALE_ELEMENT)
+        return nvfp4.join_scales(scale_bytes, row_scale), None
     if fmt.is_compact and zeros is not None:
         multiples, row_scale, zero_steps = _to_bytes(scales, zeros, fmt)
         return compact.join_scales(multiples, row_scale), zero_steps.to(torch.uint8)
@@ -39,12 +44,12 @@ def stored_numbers(
 def as_stored(scales: Tensor, zeros: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     """The scales and zeros that storing these would give back. Storing the result changes nothing.
 
-    MX scales must already be powers of two.
+    A fixed format's scales must already be among its own, as MX's are powers of two.
     """
     if fmt.is_compact:
         multiples, row_scale, zero_steps = _to_bytes(scales, zeros, fmt)
         return multiples * row_scale, zero_steps * compact.zero_step(fmt.element.bits)
-    return scales if fmt.is_mx else _to_float(scales, fmt).float(), zeros.half().float()
+    return scales if fmt.is_fixed else _to_float(scales, fmt).float(), zeros.half().float()
 
 
 def _to_float(scales: Tensor, fmt: Format) -> Tensor:

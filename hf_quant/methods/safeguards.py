@@ -30,7 +30,7 @@ def checked_grid(matrix: Tensor, grid: Grid, layout: Layout, portable: bool) -> 
 
     A few rows are compared first, so that an ordinary weight costs little more time.
     """
-    if layout.format.is_mx:  # its search guesses no scale, and tries what plain rounding would
+    if layout.format.is_fixed:  # its search guesses no scale, and tries what plain rounding would
         return grid
     for rows in (sampled_rows(len(matrix)), slice(None)):
         some = matrix[rows]

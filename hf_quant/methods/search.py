@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels.choose import find_helper
-from hf_quant_kernels.formats import Format
+from hf_quant_kernels.formats import Format, Layout
 from hf_quant_kernels.formats.elements import decode_float, encode_float
 
-from .grid import Columns, Method
+from . import e4m3_scales
+from .grid import Columns, Grid, Method
 from .guesses import column_hints, vocabulary_hints
 from .nearest import min_max_grid, mx_scale
 from .precision import zero_range
@@ -42,6 +43,12 @@ class Search(Method):
         if fmt.column_scale:
             return Columns(spread.half().float(), importance)
         return Columns(None, importance / spread**2)
+
+    def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
+        if layout.format.is_nvfp4:
+            columns = columns or self.fit_columns(matrix, layout.format)
+            return e4m3_scales.fit(matrix, layout, columns.importance)
+        return super().fit(matrix, layout, columns)
 
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         if fmt.is_mx:

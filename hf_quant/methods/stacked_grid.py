@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_quant_kernels.formats import Format, Layout, PackedWeight, compact
+from hf_quant_kernels.formats import Format, Layout, PackedWeight, compact, nvfp4
+from hf_quant_kernels.formats.elements import round_float
 from hf_quant_kernels.formats.weight import as_bytes, encode_values, pack_codes
 
 from .precision import as_stored, stored_numbers, zero_range
@@ -20,13 +21,15 @@ class StackedGrid(NamedTuple):
     scales: Tensor
     zeros: Tensor
     format: Format
-    # Compact scales are multiples of this [experts, 1, rows]. It is fixed before any code is,
+    # The row scale [experts, 1, rows] of a format that has one. It is fixed before any code is,
     # since a change would move every scale of its row, whose errors are already made up for.
     row_scale: Tensor | None = None
 
     def storable_scales(self, scales: Tensor) -> Tensor:
         if self.row_scale is None:
             return as_stored(scales, scales, self.format)[0]
+        if self.format.is_nvfp4:
+            return round_float(scales / self.row_scale, nvfp4.SCALE_ELEMENT).mul_(self.row_scale)
         multiples = (scales / self.row_scale).round_()
         return multiples.clamp_(1, compact.LARGEST_BYTE).mul_(self.row_scale)
 
@@ -50,10 +53,11 @@ class StackedGrid(NamedTuple):
         padding = (0, layout.groups - self.scales.shape[1])  # groups that hold no column
         scales = torch.nn.functional.pad(self.scales.mT, padding)
         zeros = None if fmt.symmetric else torch.nn.functional.pad(self.zeros.mT, padding)
-        if self.row_scale is None or zeros is None:
-            scales, zeros = stored_numbers(scales.contiguous(), zeros, fmt)
+        row_scale = None if self.row_scale is None else self.row_scale.mT
+        if row_scale is None or zeros is None:
+            scales, zeros = stored_numbers(scales.contiguous(), zeros, fmt, row_scale)
         else:
-            scales = compact.join_scales((scales / self.row_scale.mT).round_(), self.row_scale.mT)
+            scales = compact.join_scales((scales / row_scale).round_(), row_scale)
             zeros = as_bytes((zeros / compact.zero_step(fmt.element.bits)).to(torch.uint8))
         codes = encode_values(values, fmt).mT.contiguous()
         return PackedWeight(layout, pack_codes(codes, layout), scales.contiguous(), zeros, None)

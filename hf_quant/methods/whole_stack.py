@@ -36,7 +36,7 @@ MOST_ERROR_CHANGE = 0.05
 def can_search(matrices: Tensor, layout: Layout, method: Method) -> bool:
     """Whether the kernels serve this weight. On a GPU, they are checked at their first use."""
     device, fmt = matrices.device, layout.format
-    if type(method) is not Search or fmt.is_mx or matrices.dtype not in DTYPES:
+    if type(method) is not Search or fmt.is_fixed or matrices.dtype not in DTYPES:
         return False
     if method.backend != "triton" and (method.backend != "auto" or device.type != "cuda"):
         return False

@@ -14,6 +14,7 @@ CHOICES = {
     "weights": (
         *("int2", "int3", "int4", "int5", "int6", "int8", "fp6_e3m2", "fp6_e2m3", "fp8_e4m3"),
         *MX_FORMATS,
+        "nvfp4",
         "wf6af16",
     ),
     "activations": ("int8", *MX_FORMATS),

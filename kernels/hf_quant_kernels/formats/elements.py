@@ -74,6 +74,17 @@ def encode_float(x: Tensor, element: Element, ties_away: bool = False) -> Tensor
     return codes | (negative.to(torch.uint8) << (element.bits - 1))
 
 
+def round_float(x: Tensor, element: Element) -> Tensor:
+    """The values of `encode_float`'s codes, in fewer passes. This overwrites the float32 `x`."""
+    x.clamp_(-element.largest, element.largest)
+    # Adding a number whose last place is the element's step rounds to that step, ties to even.
+    # Taking it away again is exact, and leaves every zero positive.
+    binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+    binade.clamp_(min=2.0 ** (1 - element.exponent_bias))
+    rounder = binade.mul_(1.5 * 2.0 ** (23 - element.mantissa_bits))
+    return x.add_(rounder).sub_(rounder)
+
+
 def decode_float(codes: Tensor, element: Element) -> Tensor:
     """The float32 values of uint8 codes."""
     values = torch.tensor(element.float_values(), dtype=torch.float32, device="cpu")

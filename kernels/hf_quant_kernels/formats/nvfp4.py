@@ -16,6 +16,7 @@ E4M3 = "e4m3"  # the `scale_dtype` of the format
 GROUP_SIZE = 16
 ROW_SCALE_BYTES = 4
 SCALE_ELEMENT = FP8_E4M3
+LARGEST_BYTE = 0x7E  # it stands for 448
 
 
 def split_scales(scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..formats.bitstream import split_stream
-from ..formats.elements import Element, decode_float
+from ..formats.elements import Element, decode_float, round_float
 from ..formats.microscaling import BLOCK_SIZE, block_scale, decode_e8m0
 
 # Rounding makes a dozen passes over its input. On the CPU, this many blocks stay in the cache.
@@ -36,13 +36,7 @@ def dequant(packed: Tensor, scale: Tensor, dtype: torch.dtype, element: Element)
 def _round_blocks(blocks: Tensor, element: Element, mode: str) -> Tensor:
     byte = block_scale(blocks.abs().amax(-1, keepdim=True), element, mode)
     # 254 - byte encodes the scale's reciprocal. For 255, which is NaN, uint8 wraps it back to 255.
-    scaled = (blocks * decode_e8m0(254 - byte)).clamp_(-element.largest, element.largest)
-    # Adding a number whose last place is the element's step rounds to that step, ties to even.
-    # Taking it away again is exact, and leaves every zero positive.
-    binade = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32)
-    binade.clamp_(min=2.0 ** (1 - element.exponent_bias))
-    rounder = binade.mul_(1.5 * 2.0 ** (23 - element.mantissa_bits))
-    return scaled.add_(rounder).sub_(rounder).mul_(decode_e8m0(byte))
+    return round_float(blocks * decode_e8m0(254 - byte), element).mul_(decode_e8m0(byte))
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from hf_quant.config.recipe import make_recipe
 from hf_quant.methods import calibrated, gptq, groupwise, quantize_weight
 from hf_quant.methods.calibrated import Moments, calibrate_weight
 from hf_quant.methods.stacked_grid import StackedGrid
+from hf_quant_kernels.formats import nvfp4
 from support.backends import relative_error
 
 
@@ -67,6 +68,7 @@ def test_one_unusable_expert_leaves_the_others_calibrated(entry):
         {"weights": "int8"},
         {"weights": "fp6_e2m3"},
         {"weights": "mxfp4"},
+        {"weights": "nvfp4"},
     ],
     ids=str,
 )
@@ -85,7 +87,7 @@ def test_what_is_stored_is_exactly_what_was_solved(settings, shape, monkeypatch)
     assert torch.equal(result.weight._replace(column_scale=None).decode(), solved[-1].view(shape))
 
 
-@pytest.mark.parametrize("settings", [{}, {"compact_scales": False}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"compact_scales": False}, {"weights": "nvfp4"}], ids=str)
 def test_no_pass_over_the_stored_numbers_raises_a_rows_loss(settings, monkeypatch):
     revisit, losses = gptq.revisit, []
 
@@ -104,6 +106,14 @@ def test_no_pass_over_the_stored_numbers_raises_a_rows_loss(settings, monkeypatc
     assert losses
     for before, after in losses:
         assert (after <= before * (1 + 1e-5)).all() and after.sum() < before.sum()
+
+
+def test_nvfp4_rows_that_are_solved_apart_keep_their_matrix_scale(monkeypatch):
+    monkeypatch.setattr(calibrated, "CPU_CHUNK", 4000)
+    x = inputs(100)
+    result, searched = calibrate(torch.randn(3, 50, 100), x.T @ x, "nvfp4")
+    assert not result.failures and not result.unimproved
+    assert torch.equal(*(nvfp4.split_scales(each.scales)[1] for each in (result.weight, searched)))
 
 
 def test_a_group_that_tries_more_grids_loses_less(monkeypatch):

@@ -24,6 +24,7 @@ NOISE = {
     "mxfp4": 0.125,
     "mxfp6_e2m3": 0.031,
     "mxfp6_e3m2": 0.058,
+    "nvfp4": 0.105,
 }
 
 
@@ -79,7 +80,7 @@ def test_any_width(weights, symmetric, group_size, columns):
     assert relative_error(decoded[..., -8:], weight[..., -8:]) < 1.7 * NOISE[weights]
 
 
-@pytest.mark.parametrize("weights", ["int4", "int8", "fp6_e2m3", "mxfp4", "wf6af16"])
+@pytest.mark.parametrize("weights", ["int4", "int8", "fp6_e2m3", "mxfp4", "nvfp4", "wf6af16"])
 def test_strides_do_not_change_the_bytes(weights):
     whole = torch.randn(3, 200, 90).bfloat16()
     for view in (whole.mT, whole[:, ::2, 5:], whole[1].T):
@@ -91,7 +92,8 @@ def test_strides_do_not_change_the_bytes(weights):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("weights", FAMILIES)
+# NVFP4's rows share a scale, so test_e4m3_scales.py has other bounds for it.
+@pytest.mark.parametrize("weights", [name for name in FAMILIES if name != "nvfp4"])
 def test_degenerate_groups_stay_finite_and_close(weights, method, dtype):
     sizes = torch.tensor([0, 9, 1e-11, 6e4, -9, 65280])
     weight = sizes[:, None].expand(-1, 128).to(dtype)
