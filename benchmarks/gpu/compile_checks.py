@@ -80,7 +80,7 @@ def all_cases() -> list[Case]:
     formats += [compact(f"int{bits}") for bits in (2, 3, 4, 5, 6, 8)]
     formats += [compact("int4", 16), compact("int4", 96)]
     cases = [Case("linear", fmt, rows) for fmt in formats for rows in (1, 16)]
-    weight_only = (int4, compact(), searched("int6"), searched("int8"), searched("mxfp4"))
+    weight_only = (int4, compact(), *map(searched, ("int6", "int8", "mxfp4", "nvfp4")))
     wide = (*weight_only, w4a8, compact(activations="int8"))
     cases += [Case("linear", fmt, rows) for fmt in wide for rows in (32, 64)]
     cases += [Case("linear", w8a8, rows) for rows in (1, 64, 4096)]
@@ -94,7 +94,8 @@ def all_cases() -> list[Case]:
     searches = (compact(), *map(searched, ("int3", "int8", "fp6_e3m2")))
     cases += [Case("search", fmt, 1, shape=(16, 256, 2)) for fmt in searches]
     cases += [Case("experts", w8a8, rows, shape=EXPERTS) for rows in (8, 4096)]
-    cases += [*cases_of_one_format(int4), *cases_of_one_format(compact())]
+    for fmt in (int4, compact(), searched("nvfp4")):
+        cases += cases_of_one_format(fmt)
     cases += [Case(op, None, 4096) for op in ("quant_gmm", "mx_quant_dequant", "mx_dequant")]
     cases += [Case(op, None, 1, dtype, codec=codec) for op, dtype, codec in GROUP_CASES]
     cases += [

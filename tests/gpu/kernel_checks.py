@@ -45,6 +45,10 @@ def kernel_steps(machine: Machine) -> Iterator[Step]:
             *(("linear", layout, BF16, m) for m in row_counts),
         ]
     dense, experts = Layout(int4, *shape), Layout(int4, *shape, stack)
+    if not machine.tiny:  # the interpreter runs these in tests/kernels
+        nvfp4 = Layout(searched("nvfp4"), *shape)
+        cases += [("linear", nvfp4, dtype, rows) for dtype in (FP16, FP32) for rows in (7, 30)]
+        cases += [("experts_block", replace(nvfp4, experts=stack), BF16, m) for m in (2, 48)]
     ragged = Layout(searched("int4", 16), shape[0] - 1, shape[1] - 3)
     cases += [("linear", dense, dtype, rows) for dtype in (FP16, FP32) for rows in (1, 7, 30)]
     cases += [("linear", dense, BF16, rows) for rows in (2, 61, 300)]

@@ -69,6 +69,8 @@ LAYER_CASES = [
     LayerCase("Gemma-3-4B", 1, 5, format=searched("int4")),
     LayerCase("Phi-3-mini", format=searched("fp6_e3m2")),
     LayerCase("OLMo-2-7B", 2, format=searched("mxfp4")),
+    LayerCase("Llama-3-8B", 4, format=searched("nvfp4")),
+    LayerCase("Qwen3-30B-A3B", format=searched("nvfp4")),
 ]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import Format, Layout, PackedWeight
+from hf_quant_kernels.formats import FAMILIES
 from hf_quant_kernels.samples import random_weight
 
 Result = dict[str, Any]
@@ -36,8 +37,8 @@ class Machine(NamedTuple):
 
 
 def searched(weights: str, group_size: int | None = None, **settings: Any) -> Format:
-    """The format as the default method stores it: with a column scale, unless it is MX."""
-    return Format.of(weights, group_size, column_scale=not weights.startswith("mx"), **settings)
+    """The format as the default method stores it: with a column scale, unless it is fixed."""
+    return Format.of(weights, group_size, column_scale=not FAMILIES[weights].is_fixed, **settings)
 
 
 def compact(weights: str = "int4", group_size: int = 32, **settings: Any) -> Format:

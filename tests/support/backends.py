@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from hf_quant_kernels import Format, selfcheck
+from hf_quant_kernels.formats import nvfp4
+from hf_quant_kernels.formats.microscaling import encode_e8m0
+from hf_quant_kernels.formats.weight import as_bytes
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -17,6 +20,15 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def compact(weights="int4", group_size=32, column_scale=True, activations=None):
     """A format with compact scales. Without arguments it is the one that int4 gets by default."""
     return Format.of(weights, group_size, False, "compact", column_scale, activations)
+
+
+def equal_scales(layout, scale):
+    """The `scales` tensor of a family's default format, with this power of two in every group."""
+    scales = torch.full((*layout.shape[:-1], layout.groups), float(scale))
+    if layout.format.is_nvfp4:
+        fours = torch.full_like(scales, 4).to(torch.float8_e4m3fn).view(torch.uint8)
+        return nvfp4.join_scales(fours, scales[..., :1] / 4)
+    return encode_e8m0(scales) if layout.format.is_mx else as_bytes(scales.half())
 
 
 def device_of(backend):

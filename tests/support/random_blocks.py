@@ -20,7 +20,7 @@ from hf_quant_kernels.blocks import (
     Router,
     Scoring,
 )
-from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.formats import FAMILIES, Format, Layout, nvfp4
 from hf_quant_kernels.formats.compact import join_scales, split_scales
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.gates import GATES
@@ -43,7 +43,7 @@ KERNELS = {**BUILDS, "reference": REFERENCE}
 # None stands for a weight that is not packed.
 FLOAT_ACTIVATIONS = [
     None,
-    *(Format.of(name, column_scale=not name.startswith("mx")) for name in FAMILIES),
+    *(Format.of(name, column_scale=not FAMILIES[name].is_fixed) for name in FAMILIES),
     Format.of("int4", 16, True, "bfloat16"),
     Format.of("int3", 96, scale_dtype="float32"),
     Format.of("int8", 32, False),
@@ -104,6 +104,11 @@ class Maker(random.Random):
             shift = round(float(first.decode().square().mean().mul(columns).log2().clamp(-8)) / 2)
             if fmt.is_mx:
                 weight.scales.sub_(shift)
+            elif fmt.is_nvfp4:
+                scale_bytes, row_scale = nvfp4.split_scales(weight.scales)
+                weight = weight._replace(
+                    scales=nvfp4.join_scales(scale_bytes, row_scale / 2**shift)
+                )
             elif fmt.is_compact:
                 multiples, row_scale = split_scales(weight.scales)
                 weight = weight._replace(scales=join_scales(multiples, row_scale / 2**shift))

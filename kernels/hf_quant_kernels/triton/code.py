@@ -32,6 +32,7 @@ class Code:
     byte_offset: int  # decoding to int8 gives each value plus this, which takes only a mask
     has_zeros: bool
     scale_dtype: str
+    row_scale_bytes: int  # if this is not 0, a group's scale is a byte, and its row is not aligned
     is_compact: bool
     zero_step: float  # a compact zero is its byte times this
     group_size: int  # 0 for one group in a row
@@ -56,6 +57,7 @@ class Code:
             -128 if element.bits == 8 and not fmt.symmetric else fmt.code_offset,
             not fmt.symmetric,
             fmt.scale_dtype,
+            fmt.row_scale_bytes,
             fmt.is_compact,
             zero_step(element.bits),
             group_size,
@@ -108,8 +110,10 @@ class Feed:
 
 def can_scale_first(fmt: Format, dtype: torch.dtype) -> bool:
     """Whether codes are multiplied by their scales before a product, which then need not end at
-    each group. A compact scale's byte keeps them in range. They are rounded to 16 bits, which is
-    precise enough only beside bfloat16 input."""
+    each group. A scale's byte keeps them in range. With compact scales they are rounded to 16
+    bits, which is precise enough only beside bfloat16 input. NVFP4's have 6 bits, and are exact."""
+    if fmt.is_nvfp4:
+        return dtype != torch.float32
     return fmt.is_compact and dtype == torch.bfloat16 and fmt.activations != "int8"
 
 

@@ -98,8 +98,8 @@ def _experts_block(request: Request, plan: TilePlan, settings: BlockSettings) ->
 
 
 def _expander(device: torch.device, layout: Layout) -> Kernel:
-    # With compact scales, 32 rows would spill.
-    tile_rows, tile_columns = 16 if layout.format.is_compact else 32, 256
+    # With a row scale, 32 rows would spill.
+    tile_rows, tile_columns = 16 if layout.format.row_scale_bytes else 32, 256
     launch = Launcher(
         floats.expand,
         device,

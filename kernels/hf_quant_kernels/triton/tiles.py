@@ -177,9 +177,11 @@ def _many_rows(request: Request, layout: Layout, card: Card) -> TilePlan:
     route, share = _routing(rows, layout.experts)
     code, is_float32 = Code.of(layout), request.dtype == torch.float32
     # float32 has two planes of activations, and groups of 16 need a product each.
-    # With int8 activations, compact scales would make the tallest tile spill.
-    is_limited = is_float32 or (is_integer and code.is_compact)
-    plan = _from_table("many_rows", MANY_ROWS[family], min(share, 32) if is_limited else share)
+    # With int8 activations, compact scales would make the tallest tile spill. So would NVFP4's
+    # with float32, in the next one too.
+    if is_float32 or (is_integer and code.is_compact):
+        share = min(share, 16 if is_float32 and layout.format.is_nvfp4 else 32)
+    plan = _from_table("many_rows", MANY_ROWS[family], share)
     if code.low == 2 and plan.rows == 16:
         plan = replace(plan, columns=256)  # fewer would not fill a wide load for each thread
     plan = replace(plan, route=route, columns=128 if is_float32 or code.run < 32 else plan.columns)

@@ -21,7 +21,7 @@ SPREAD = [
     r"sm_75 quant_gmm",
     r"sm_86 linear int8 row sym col bfloat16 rows=64$",
     r"sm_89 (embedding|input_gradient) int4 g32 .* bfloat16 rows=16$",
-    r"sm_100 quant_gmm",
+    r"sm_100 (quant_gmm|linear nvfp4 g16 bfloat16 14336x4096 rows=8)",
     r"sm_120 (fit_grids|linear int4 g64 .* 14336x4096 rows=8)",
     r"gfx942 linear mxfp4 .* rows=32$",
     r"(sm_80 group_quantize|sm_90 group_dequantize|gfx942 group_reduce) int4 balanced",

@@ -7,7 +7,7 @@ import torch
 
 from gpu.layer_cases import LayerCase, layer_of
 from gpu.layer_runs import BOUNDS, copy_to, layers_error
-from hf_quant_kernels import BackendError, Layout
+from hf_quant_kernels import BackendError, Format, Layout
 from hf_quant_kernels.blocks import CacheSpan, KeyValueBuffer, Positions, Projection
 from hf_quant_kernels.choose import find
 from hf_quant_kernels.implementation import FailedCheck, NotFusable
@@ -49,6 +49,7 @@ def kernel_for(op, x):
         (1, BF16, [compact()], (2, 3), "growing", False),
         (2, FP32, [compact()], (1, 1), "static", True),
         (3, FP16, [INT4, compact(), None], (2, 1), "growing", False),
+        (4, BF16, [Format.of("nvfp4")], (2, 1), "growing", True),
     ],
 )
 def test_a_layer_agrees_with_the_reference(seed, dtype, formats, shape, cache, experts):

@@ -5,16 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hf_quant_kernels import Format, Layout
+from hf_quant_kernels import Format, Layout, PackedWeight
 from hf_quant_kernels.choose import find_kernel
-from hf_quant_kernels.formats import FAMILIES
+from hf_quant_kernels.formats import FAMILIES, nvfp4
 from hf_quant_kernels.formats.compact import join_scales, split_scales
-from hf_quant_kernels.formats.microscaling import encode_e8m0
-from hf_quant_kernels.formats.weight import as_bytes, round_values
+from hf_quant_kernels.formats.weight import as_bytes, pack_codes, round_values
 from hf_quant_kernels.operations import OPERATIONS
 from hf_quant_kernels.selfcheck import sample_arguments
 from hf_quant_kernels.triton import operations, products, tiles
-from support.backends import compact, on, relative_error, tolerance
+from support.backends import compact, equal_scales, on, relative_error, tolerance
 from support.triton_calls import (
     DEVICE,
     INT4,
@@ -27,6 +26,7 @@ from support.triton_calls import (
 )
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+NVFP4 = Format.of("nvfp4")
 
 
 @pytest.mark.parametrize("group_size", [16, 32, 64, 96, 128, 256, -1])
@@ -83,7 +83,7 @@ def test_one_row_takes_several_steps_and_one_launch(launches):
     [*((name, None) for name in FAMILIES), ("int3", 96), ("int4", 32), ("int6", 256)],
 )
 def test_a_few_rows_take_one_launch(weights, group_size, dtype, launches):
-    fmt = Format.of(weights, group_size, column_scale=not weights.startswith("mx"))
+    fmt = Format.of(weights, group_size, column_scale=not FAMILIES[weights].is_fixed)
     layout = Layout(fmt, 19, 592)
     arguments = sample_arguments("linear", layout, dtype, 3)
     assert_matches("linear", run("linear", layout, dtype, 3, arguments), arguments)
@@ -101,10 +101,14 @@ def test_a_few_rows_take_one_launch(weights, group_size, dtype, launches):
         (compact(), BF16, 17, "many_rows", True),
         (compact(), F16, 17, "many_rows", False),
         (compact(activations="int8"), BF16, 3, "many_rows", False),
+        (NVFP4, BF16, 1, "one_row", False),
+        (NVFP4, F16, 16, "few_rows", True),
+        (NVFP4, BF16, 17, "many_rows", True),
+        (NVFP4, F32, 3, "many_rows", False),
     ],
     ids=str,
 )
-def test_compact_scales_take_the_fused_kernels(fmt, dtype, rows, kernel, scales_first, launches):
+def test_byte_scales_take_the_fused_kernels(fmt, dtype, rows, kernel, scales_first, launches):
     """The rows take several steps, each of which loads the next one's scales, or two parts."""
     layout = Layout(fmt, 5, 1136)
     arguments = sample_arguments("linear", layout, dtype, rows)
@@ -124,6 +128,20 @@ def test_16_bits_hold_every_code_minus_a_compact_zero_exactly(weights, dtype, la
     actual = run("linear", layout, dtype, 16, (torch.eye(16, dtype=dtype), weight, None))
     assert torch.equal(actual.float(), weight.decode().T)
     assert names(launches) == ["few_rows"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "kernel"), [(BF16, 16, "few_rows"), (F16, 17, "many_rows")]
+)
+def test_16_bits_hold_every_nvfp4_code_times_its_byte_exactly(dtype, rows, kernel, launches):
+    layout = Layout(NVFP4, 254, 16)
+    scale_bytes = torch.tensor([byte for byte in range(256) if byte % 128 != 127]).byte()
+    scales = nvfp4.join_scales(scale_bytes[:, None].expand(-1, 2), torch.ones(254, 1))
+    codes = pack_codes(torch.arange(16).byte().expand(254, -1), layout)
+    weight, x = PackedWeight(layout, codes, scales, None, None), torch.eye(rows, 16, dtype=dtype)
+    actual = run("linear", layout, dtype, rows, (x, weight, None))
+    assert torch.equal(actual[:16].float(), weight.decode().T)
+    assert names(launches)[-1] == kernel
 
 
 @pytest.mark.parametrize(("weight_power", "x_power"), [(-24, 13), (20, -12)])
@@ -156,8 +174,7 @@ def test_bfloat16_holds_every_code_exactly(weights):
     fmt = Format.of(weights, symmetric=True)
     layout = Layout(fmt, 128, 16)
     _, weight, _ = sample_arguments("linear", layout, BF16, 1)
-    ones = torch.ones_like(weight.float_scales())
-    weight = weight._replace(scales=encode_e8m0(ones) if fmt.is_mx else as_bytes(ones.half()))
+    weight = weight._replace(scales=equal_scales(layout, 1))
     actual = run("linear", layout, BF16, 16, (torch.eye(16, dtype=BF16), weight, None))
     assert torch.equal(actual.float(), weight.decode().T)
 
@@ -263,7 +280,7 @@ def test_each_row_has_its_own_range(fmt, columns, dtype):
 
 
 @pytest.mark.parametrize("assignments", [6, 48])
-@pytest.mark.parametrize("fmt", [INT4, compact(), Format.of("mxfp4"), W4A8, W8A8], ids=str)
+@pytest.mark.parametrize("fmt", [INT4, compact(), Format.of("mxfp4"), NVFP4, W4A8, W8A8], ids=str)
 def test_empty_and_unknown_experts(fmt, assignments, launches):
     layout = Layout(fmt, 7, 70, 4)
     x, weight, _, bias = sample_arguments("experts", layout, F32, assignments // 2)

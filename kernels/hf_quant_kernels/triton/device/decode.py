@@ -195,7 +195,13 @@ def _integer_pair(
 
 @triton.jit
 def _float_pair(
-    low: tl.tensor, high: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    plus: tl.tensor,
+    scale: tl.tensor,
+    AT: tl.constexpr,
+    CODE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """The code's fields go where DTYPE has its own, and a product corrects the exponent's bias."""
     TO: tl.constexpr = DTYPE.fp_mantissa_width - CODE.mantissa_bits
@@ -206,7 +212,12 @@ def _float_pair(
     else:
         word = _move(low, AT, TO, CODE.low - 1, 0x10001)
         word |= _move(low, AT + CODE.low - 1, 15, 1, 0x10001)
-    return _halves(word, 2.0 ** (DTYPE.exponent_bias - CODE.exponent_bias), 0, DTYPE)
+    TIMES: tl.constexpr = 2.0 ** (DTYPE.exponent_bias - CODE.exponent_bias)
+    if plus is None:
+        pair = _halves(word, TIMES, 0, DTYPE)
+    else:
+        pair = _halves_on_grid(word, TIMES, plus, scale, DTYPE)
+    return pair
 
 
 @triton.jit
@@ -231,7 +242,7 @@ def half_values(
     parts: tl.tuple = ()
     for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
         if CODE.is_float:
-            parts += (_float_pair(low, high, at, CODE, DTYPE),)
+            parts += (_float_pair(low, high, None, None, at, CODE, DTYPE),)
         else:
             parts += (_integer_pair(low, high, None, None, at, CODE, DTYPE),)
     return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
@@ -248,7 +259,7 @@ def for_each_word(by_run: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def compact_values(
+def values_on_grid(
     low: tl.tensor,
     high: tl.tensor,
     scale: tl.tensor,
@@ -257,7 +268,7 @@ def compact_values(
     FEED: tl.constexpr,
     DTYPE: tl.constexpr = tl.float16,
 ) -> tl.tensor:
-    """(code - zero) / CODE.gain as [rows, columns], given each word's compact scale and zero.
+    """(value - zero) / CODE.gain as [rows, columns], given what each word's bytes stand for.
 
     The difference has 8 bits, so it is exact, and the instruction that decodes a code subtracts
     too. With FEED.scales_first it is also multiplied by the scale's byte, and rounded once.
@@ -267,7 +278,10 @@ def compact_values(
     factor = scale if FEED.scales_first else None
     parts: tl.tuple = ()
     for at in tl.static_range(0, 16, tl.constexpr(CODE.low)):
-        parts += (_integer_pair(low, high, plus, factor, at, CODE, DTYPE),)
+        if CODE.is_float:
+            parts += (_float_pair(low, high, plus, factor, at, CODE, DTYPE),)
+        else:
+            parts += (_integer_pair(low, high, plus, factor, at, CODE, DTYPE),)
     return _in_column_order(parts, low.shape[1] * 32 // CODE.low)
 
 
@@ -322,8 +336,8 @@ def load_weights(
     first = tile * COLUMNS + tl.arange(0, COLUMNS // RUN) * RUN
     group = group_of(first, columns, CODE)[None, :]
     scale, zero = load_grid(scales, zeros, row[:, None], group, groups, None, CODE)
-    if CODE.is_compact:
-        row_scale = load_row_scale(scales, row, groups)
+    if CODE.row_scale_bytes > 0:
+        row_scale = load_row_scale(scales, row, groups, CODE)
         if factor is not None:
             row_scale *= as_float((254 << 23) - factor.to(tl.int32, bitcast=True))
         scale *= row_scale[:, None]

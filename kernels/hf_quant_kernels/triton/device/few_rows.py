@@ -8,7 +8,7 @@ are bfloat16, which has float32's range, so a row needs no scale and therefore n
 import triton
 import triton.language as tl
 
-from .decode import compact_values, cut, for_each_word, half_values, line_up, load_words
+from .decode import cut, for_each_word, half_values, line_up, load_words, values_on_grid
 from .grids import grid_of_bytes, load_halves, load_row_scale, load_step_bytes, load_step_grid
 from .numbers import half_dot, round_to_bfloat16, widen
 from .outputs import store_products, weight_rows
@@ -122,7 +122,7 @@ def few_rows_sums(
     slices = qweight + weight_rows(tile * OUTPUTS + i % OUTPUTS, expert, outputs, "") * words
     nothing = tl.full((SLICES, OUTPUTS, ROWS), 0.0, tl.float32)
     total = nothing
-    if CODE.is_compact:
+    if CODE.row_scale_bytes > 0:
         early = load_step_bytes(
             scales, zeros, weight_row, 0, columns, groups, STEP_RUNS, FEED.run, CODE
         )
@@ -130,7 +130,7 @@ def few_rows_sums(
         words_left = None if WHOLE_STEPS else (words - skipped)[:, None]
         low, high = load_words(slices + skipped, step * SLICES, words_left, WIDTH, CODE)
         lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
-        if CODE.is_compact:
+        if CODE.row_scale_bytes > 0:
             scale, zero = grid_of_bytes(early, CODE)
             early = load_step_bytes(
                 scales, zeros, weight_row, step + 1, columns, groups, STEP_RUNS, FEED.run, CODE
@@ -140,7 +140,7 @@ def few_rows_sums(
                 scales, zeros, weight_row, step, columns, groups, STEP_RUNS, FEED.run, CODE
             )
         scale, zero = _stack_slices(scale, SLICES), _stack_slices(zero, SLICES)
-        if CODE.is_compact:
+        if CODE.row_scale_bytes > 0:
             unit_scales = cut(for_each_word(scale, low.shape[1]), UNITS)
             unit_zeros = cut(for_each_word(zero, low.shape[1]), UNITS)
         run_scales, run_zeros = cut(scale, UNITS * RUNS), cut(zero, UNITS * RUNS)
@@ -153,9 +153,9 @@ def few_rows_sums(
         unit_inputs = cut(_stack_slices(loaded, SLICES), UNITS)
         for unit in tl.static_range(UNITS):
             low, high = lows[unit], highs[unit]
-            if CODE.is_compact:
+            if CODE.is_compact or FEED.scales_first:
                 scale, zero = unit_scales[unit], unit_zeros[unit]
-                values = compact_values(low, high, scale, zero, CODE, FEED, tl.bfloat16)
+                values = values_on_grid(low, high, scale, zero, CODE, FEED, tl.bfloat16)
             else:
                 values = half_values(low, high, CODE, tl.bfloat16)
             if FEED.scales_first:
@@ -169,8 +169,8 @@ def few_rows_sums(
                     sums = _unit_product(values, inputs, zero, nothing, CODE, FEED, SLICES)
                     total += sums * _by_slice(run_scales[run], SLICES)
     result = _add_slices(total)
-    if CODE.is_compact:
-        result *= load_row_scale(scales, weight_row, groups)[None, :]
+    if CODE.row_scale_bytes > 0:
+        result *= load_row_scale(scales, weight_row, groups, CODE)[None, :]
     return result * CODE.gain
 
 

@@ -42,7 +42,7 @@ def expand(
     words = words // CODE.alignment * CODE.alignment  # tells the compiler that wide loads are safe
     factor = None
     if factors is not None:
-        factor = float16_factor(load_row_scale(scales, source, groups), CODE)
+        factor = float16_factor(load_row_scale(scales, source, groups, CODE), CODE)
         if tile == 0:
             tl.store(factors + expert * rows + row, factor, mask=row < rows)
     weights = load_weights(
@@ -106,7 +106,7 @@ def input_gradient(
             source = expert * outputs + tl.minimum(output, outputs - 1)
             factor = None
             if MOVES_ROWS:
-                factor = float16_factor(load_row_scale(scales, source, groups), CODE)
+                factor = float16_factor(load_row_scale(scales, source, groups, CODE), CODE)
             weights = load_weights(
                 qweight,
                 scales,

@@ -6,10 +6,7 @@ A `row` is an int64 that counts through the whole stack of experts.
 import triton
 import triton.language as tl
 
-from ...formats import compact
-from .numbers import as_float, decode_e8m0, magnitude_bits, widen
-
-ROW_SCALE_BYTES = tl.constexpr(compact.ROW_SCALE_BYTES)
+from .numbers import as_float, decode_e4m3, decode_e8m0, magnitude_bits, widen
 
 
 @triton.jit
@@ -31,6 +28,11 @@ def group_of(column: tl.tensor, columns: tl.tensor, CODE: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _scale_of_byte(byte: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    return byte.to(tl.float32) if CODE.is_compact else decode_e4m3(byte)
+
+
+@triton.jit
 def load_grid(
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -40,11 +42,12 @@ def load_grid(
     mask: tl.tensor,
     CODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The float32 scales and zeros of these groups. Compact scales still lack their row's scale,
+    """The float32 scales and zeros of these groups. They still lack any scale of their row,
     which a product applies once, to its result."""
     index = row * groups + group
-    if CODE.is_compact:
-        scale = load_or_zero(scales + row * (groups + ROW_SCALE_BYTES) + group, mask).to(tl.float32)
+    if CODE.row_scale_bytes > 0:
+        where = scales + row * (groups + CODE.row_scale_bytes) + group
+        scale = _scale_of_byte(load_or_zero(where, mask), CODE)
     elif CODE.scale_dtype == "e8m0":
         scale = decode_e8m0(load_or_zero(scales + index, mask))
     else:
@@ -111,29 +114,43 @@ def load_step_bytes(
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
     CODE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The bytes of one step's compact scales and zeros: [rows, RUNS].
+) -> tl.tuple:
+    """The bytes of one step's scales and any zeros, for a format with a row scale: [rows, RUNS].
 
     Triton's pipeline starts a load early only if it is aligned to four bytes, which these rows are
     not. So a kernel calls this one step ahead, and gives the result to `grid_of_bytes` later.
     """
     group, groups, exists = _step_groups(step, columns, groups, RUNS, RUN, CODE)
-    scales += row[:, None] * (groups + ROW_SCALE_BYTES)
-    zeros += row[:, None] * groups
-    return load_or_zero(scales + group, exists), load_or_zero(zeros + group, exists)
+    scales += row[:, None] * (groups + CODE.row_scale_bytes)
+    loaded: tl.tuple = (load_or_zero(scales + group, exists),)
+    if CODE.has_zeros:
+        loaded += (load_or_zero(zeros + row[:, None] * groups + group, exists),)
+    return loaded
 
 
 @triton.jit
 def grid_of_bytes(loaded: tl.tuple, CODE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The float32 scales and zeros that `load_grid` gives for these bytes."""
-    return loaded[0].to(tl.float32), loaded[1].to(tl.float32) * CODE.zero_step
+    scale = _scale_of_byte(loaded[0], CODE)
+    if CODE.has_zeros:
+        zero = loaded[1].to(tl.float32) * CODE.zero_step
+    else:
+        zero = tl.full(scale.shape, 0.0, tl.float32)
+    return scale, zero
 
 
 @triton.jit
-def load_row_scale(scales: tl.tensor, row: tl.tensor, groups: tl.tensor) -> tl.tensor:
-    """The float32 number that multiplies a row's compact scales. It may lie at an odd address."""
-    where = scales + row * (groups + ROW_SCALE_BYTES) + groups
-    return as_float((tl.load(where).to(tl.int32) << 16) | (tl.load(where + 1).to(tl.int32) << 24))
+def load_row_scale(
+    scales: tl.tensor, row: tl.tensor, groups: tl.tensor, CODE: tl.constexpr
+) -> tl.tensor:
+    """The number that multiplies a row's scales. Its bytes are the highest of a float32, and may
+    lie at an odd address."""
+    SIZE: tl.constexpr = CODE.row_scale_bytes
+    where = scales + row * (groups + SIZE) + groups
+    bits = tl.load(where).to(tl.int32) << (32 - 8 * SIZE)
+    for i in tl.static_range(1, SIZE):
+        bits |= tl.load(where + i).to(tl.int32) << (32 - 8 * (SIZE - i))
+    return as_float(bits)
 
 
 @triton.jit

@@ -10,12 +10,12 @@ import triton.language as tl
 
 from .decode import (
     byte_values,
-    compact_values,
     cut,
     for_each_word,
     half_values,
     line_up,
     load_words,
+    values_on_grid,
 )
 from .grids import (
     grid_of_bytes,
@@ -138,7 +138,7 @@ def many_rows(
         inputs = prepared + source[None, :] * (FEED.planes * width) + k[:, None]
         # Where a run is too short for a matrix instruction, the other runs' inputs are masked.
         run_of = k // (FEED.held * FEED.lanes) % 4 * RUNS // 4
-        if CODE.is_compact:
+        if CODE.row_scale_bytes > 0:
             early = load_step_bytes(
                 scales, zeros, weight_row, part * steps, columns, groups, STEP_RUNS, FEED.run, CODE
             )
@@ -146,7 +146,7 @@ def many_rows(
             step = part * steps + i
             low, high = load_words(qweight + weight_row * words, step, words, COLUMNS, CODE)
             lows, highs = cut(low, UNITS), cut(line_up(low, high, CODE), UNITS)
-            if CODE.is_compact:
+            if CODE.row_scale_bytes > 0:
                 scale, zero = grid_of_bytes(early, CODE)
                 early = load_step_bytes(
                     scales, zeros, weight_row, step + 1, columns, groups, STEP_RUNS, FEED.run, CODE
@@ -165,9 +165,9 @@ def many_rows(
                 low, high = lows[unit], highs[unit]
                 if FEED.is_int8:
                     values = byte_values(low, high, CODE)
-                elif CODE.is_compact:
+                elif CODE.is_compact or FEED.scales_first:
                     scale, zero = unit_scales[unit], unit_zeros[unit]
-                    values = compact_values(low, high, scale, zero, CODE, FEED)
+                    values = values_on_grid(low, high, scale, zero, CODE, FEED)
                 else:
                     values = half_values(low, high, CODE)
                 values = dot_order(values, FEED)
@@ -185,8 +185,8 @@ def many_rows(
                             if CODE.has_zeros:
                                 sums -= run_zeros[unit * RUNS + run] * input_sums
                         total += sums * run_scales[unit * RUNS + run]
-        if CODE.is_compact:
-            total *= load_row_scale(scales, weight_row, groups)[:, None]
+        if CODE.row_scale_bytes > 0:
+            total *= load_row_scale(scales, weight_row, groups, CODE)[:, None]
         row_scale = tl.load(statistics + tl.cast(prepared_rows, tl.int64) * runs + source)
         total = total * FEED.gain * row_scale[None, :]
     has_bias = tl.where((expert < experts) & (part == 0), has_bias, 0)

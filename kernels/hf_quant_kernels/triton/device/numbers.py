@@ -82,6 +82,14 @@ def decode_e8m0(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode_e4m3(byte: tl.tensor) -> tl.tensor:
+    """The byte's fields move into a float16, whose subnormals then work as its own do."""
+    byte = byte.to(tl.int32)
+    bits = ((byte & 0x7F) << 7) | ((byte & 0x80) << 8)
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def half_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`a @ b + sums` for 16-bit float tiles. Equal columns of `b` give equal results."""
     if INTERPRETED:  # in float32, numpy's rounding depends on a column's position

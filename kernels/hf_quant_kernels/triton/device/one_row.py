@@ -69,8 +69,8 @@ def add_step(
     CODE: tl.constexpr,
     MAY_ROUND: tl.constexpr,
 ) -> tl.tensor:
-    """Add one step's products to `total` [rows, threads], which lacks CODE.gain and a compact row's
-    scale. `inputs` is float32 [threads, columns of each], from column `start` on. `grid_row` has
+    """Add one step's products to `total` [rows, threads], which lacks CODE.gain and any scale of
+    a row. `inputs` is float32 [threads, columns of each], from column `start` on. `grid_row` has
     the row of each entry of `total`. MAY_ROUND says that 16 bits are enough for the inputs."""
     THREADS: tl.constexpr = inputs.shape[0]
     SPAN: tl.constexpr = inputs.shape[1]
@@ -145,8 +145,8 @@ def one_row_sums(
             MAY_ROUND,
         )
     result = tl.sum(total, 1)
-    if CODE.is_compact:
-        result *= load_row_scale(scales, row, groups)
+    if CODE.row_scale_bytes > 0:
+        result *= load_row_scale(scales, row, groups, CODE)
     return result * CODE.gain
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .fit import nearest
-from .grids import ROW_SCALE_BYTES, group_of, load_grid, load_row_scale
+from .grids import group_of, load_grid, load_row_scale
 from .numbers import as_float, magnitude_bits, narrow, round_to_integer, widen
 from .search import element_of
 from .stacks import SIZES, load_floats, or_one, own_items
@@ -70,7 +70,7 @@ def store_grids(
     if CODE.is_compact:
         row_scale = tl.div_rn(largest, tl.full(largest.shape, 255.0, tl.float32))
         row_scale = widen(narrow(tl.maximum(row_scale, RULES.smallest_row_scale), tl.bfloat16))
-        own, bits = scale_bytes + row * (groups + ROW_SCALE_BYTES), magnitude_bits(row_scale)
+        own, bits = scale_bytes + row * (groups + CODE.row_scale_bytes), magnitude_bits(row_scale)
         tl.store(own + groups, (bits >> 16).to(tl.uint8), mask=exists)
         tl.store(own + groups + 1, (bits >> 24).to(tl.uint8), mask=exists)
         for step in range(steps):
@@ -163,7 +163,7 @@ def store_codes(
 
         scale, zero = load_grid(stored_scales, stored_zeros, row, group, groups, None, CODE)
         if CODE.is_compact:
-            scale *= load_row_scale(stored_scales, row, groups)
+            scale *= load_row_scale(stored_scales, row, groups, CODE)
         exact = tl.where(scale > 0, tl.div_rn(x, or_one(scale)), 0.0) + zero
         values = nearest(exact, element, CODE.is_float)
         miss = tl.where(inside, ((values - zero) * scale - x) / unit * divisor, 0.0)
