@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.formats import FAMILIES, Format, Layout, nvfp4
 from hf_quant_kernels.formats.bitstream import join_stream, split_stream
 from hf_quant_kernels.formats.compact import join_scales, split_scales
-from hf_quant_kernels.formats.elements import FP8_E4M3, decode_float, encode_float
+from hf_quant_kernels.formats.elements import FP8_E4M3, decode_float, encode_float, round_float
 from hf_quant_kernels.formats.microscaling import decode_e8m0
 from hf_quant_kernels.formats.packing import block_size, pack, unpack
 
@@ -83,6 +83,37 @@ def test_every_row_scale_is_stored_as_a_little_endian_bfloat16():
     multiples, read = split_scales(scales)
     assert torch.equal(multiples, scales[:, :1])
     torch.testing.assert_close(read, row_scale.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_nvfp4_costs_a_byte_a_group_and_four_a_row():
+    layout = Layout(Format.of("nvfp4"), rows=8, columns=200, experts=3)
+    assert layout.shapes == ((3, 8, 28), (3, 8, 14 + 4), None, None)
+    row_scale, scale_bytes = torch.randn(3, 8, 1), torch.randint(127, (3, 8, 14)).byte()
+    scales = nvfp4.join_scales(scale_bytes, row_scale)
+    assert torch.equal(scales, torch.cat([scale_bytes, row_scale.view(torch.uint8)], -1))
+    assert all(map(torch.equal, nvfp4.split_scales(scales), (scale_bytes, row_scale)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"weights": "nvfp4", "group_size": 32}, "group_size for nvfp4: 32. Choose from 16"),
+        ({"weights": "nvfp4", "scale_dtype": "float32"}, "Invalid scale_dtype"),
+        ({"weights": "nvfp4", "column_scale": True}, "cannot have a column scale"),
+        ({"weights": "int4", "scale_dtype": "e4m3"}, "Invalid scale_dtype"),
+    ],
+)
+def test_nvfp4_has_one_form(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Format.of(**settings)
+
+
+@pytest.mark.parametrize("weights", ["nvfp4", "fp6_e2m3", "fp6_e3m2", "fp8_e4m3"])
+def test_rounding_a_float_gives_the_value_of_its_code(weights):
+    element = FAMILIES[weights].element
+    x = torch.cat([torch.arange(-600, 600) * 2.0**power for power in (-11, -5, 0)])
+    expected = decode_float(encode_float(x, element), element)
+    assert torch.equal(round_float(x, element), expected)
 
 
 @pytest.mark.parametrize(

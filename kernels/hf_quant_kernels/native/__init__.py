@@ -12,7 +12,7 @@ from ..formats import Layout
 from ..implementation import LARGEST_SIZE_CLASS, Fault, Implementation, Kernel, Request
 from ..operations import OPERATIONS
 from . import advice, bindings, handover, repeats
-from .calls import FLOAT_TYPES, SCALE_TYPES
+from .calls import FLOAT_TYPES
 from .handover import HandingKernels, Handover
 from .kernels import NativeKernels
 
@@ -28,8 +28,6 @@ class NativeImplementation(Implementation):
         is_int8_result = (request.op, request.dtype) == ("quant_gmm", torch.int8)
         if request.dtype not in FLOAT_TYPES and not is_int8_result:
             return "it computes only in float32, bfloat16 and float16"
-        if request.layout and request.layout.format.scale_dtype not in SCALE_TYPES:
-            return f"it does not read {request.layout.format.scale_dtype} scales"
         library = bindings.load()
         if isinstance(library, str):
             return Fault(library)

@@ -12,7 +12,7 @@ from . import advice
 from .builds import builds_for_this_machine
 from .interface import SIGNATURES, STRUCTS
 
-INTERFACE_VERSION = 6
+INTERFACE_VERSION = 7
 ISA_VARIABLE = "HF_QUANT_ISA"
 
 

@@ -13,7 +13,7 @@ from .interface import CExpertsBlock, CLayout, CProduct, packer
 
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 TYPES = {**FLOAT_TYPES, torch.int8: 4}
-SCALE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "e8m0": 3, "compact": 5}
+SCALE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "e8m0": 3, "compact": 5, "e4m3": 6}
 OUT_OF_MEMORY = 1
 
 _layouts: dict[object, CLayout] = {}

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from hf_quant_kernels.blocks import Projection
-from hf_quant_kernels.formats import FAMILIES, Format, Layout
+from hf_quant_kernels.formats import FAMILIES, Format, Layout, nvfp4
 from hf_quant_kernels.formats.compact import join_scales
 from hf_quant_kernels.formats.weight import as_bytes
 from hf_quant_kernels.samples import random_weight
@@ -27,6 +27,7 @@ ONE_FOR_EACH_KERNEL = [
     Format.of("int3", 32, True),
     Format.of("int8"),
     Format.of("mxfp4"),
+    Format.of("nvfp4"),
     Format.of("int4", activations="int8"),
     Format.of("int8", activations="int8"),
     compact(),
@@ -58,6 +59,10 @@ def operands(fmt, dtype, tokens, rows, columns, experts=None):
         scales = join_scales(powers_of_two(*grid) * 128, powers_of_two(*stack, rows, 1) / 2**15)
         zeros = torch.randint(1 << fmt.element.bits, grid) << (8 - fmt.element.bits)
         weight = weight._replace(scales=scales, zeros=zeros.byte())
+    elif fmt.is_nvfp4:
+        scale_bytes = powers_of_two(*grid).to(torch.float8_e4m3fn).view(torch.uint8)
+        row_scale = powers_of_two(*stack, rows, 1) / 256
+        weight = weight._replace(scales=nvfp4.join_scales(scale_bytes, row_scale))
     elif not fmt.is_mx:
         scales = powers_of_two(*grid) / 256
         weight = weight._replace(scales=as_bytes(scales.to(getattr(torch, fmt.scale_dtype))))
@@ -99,7 +104,7 @@ def test_every_number_of_tokens(fmt, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize("weights", [name for name in FAMILIES if not name.startswith("mx")])
+@pytest.mark.parametrize("weights", [name for name in FAMILIES if not FAMILIES[name].is_fixed])
 def test_every_group_size(weights, dtype):
     kinds = [(True, None)]
     if not FAMILIES[weights].element.is_float:

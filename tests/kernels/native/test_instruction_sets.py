@@ -12,7 +12,7 @@ from support.random_blocks import BUILDS
 # With 40 bfloat16 tokens, the others run the 16-bit integer kernel: see test_int16_kernel.py.
 FLOAT_KERNEL_BUILDS = [isa for isa in BUILDS if isa not in ("avx2", "avx512", "avx512_no_vnni")]
 FORMATS = [
-    *(Format.of(name, column_scale=not name.startswith("mx")) for name in FAMILIES),
+    *(Format.of(name, column_scale=not FAMILIES[name].is_fixed) for name in FAMILIES),
     Format.of("int4", 16, True, "bfloat16"),
     Format.of("int3", 96, scale_dtype="float32"),
     *(Format.of(name, activations="int8") for name in ("int2", "int4", "int6", "int8")),

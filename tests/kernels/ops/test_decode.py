@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from hf_quant_kernels.formats import FAMILIES, Format, Layout, PackedWeight
+from hf_quant_kernels.formats import FAMILIES, Format, Layout, PackedWeight, nvfp4
 from hf_quant_kernels.formats.weight import as_bytes, pack_codes
 from hf_quant_kernels.ops.decode import dequantize, embedding
 from hf_quant_kernels.ops.product import experts, linear
 from hf_quant_kernels.samples import random_weight
-from support.backends import BACKENDS, DTYPES, compact, on
+from support.backends import BACKENDS, DTYPES, compact, equal_scales, on
 
 FORMATS = [Format.of(name) for name in FAMILIES] + [
     Format.of(name, symmetric=not family.symmetric)
@@ -39,9 +39,9 @@ def every_code(fmt):
     layout = Layout(fmt, count, columns)
     codes = (torch.arange(count)[:, None] + torch.arange(columns) * 7 // 3) % count
     grid = (count, layout.groups)
-    scales = torch.full(grid, 126).byte() if fmt.is_mx else torch.full(grid, 0.5).half()
+    scales = equal_scales(layout, 0.5)
     zeros = None if fmt.symmetric else as_bytes(torch.full(grid, 1.5).half())
-    weight = PackedWeight(layout, pack_codes(codes.byte(), layout), as_bytes(scales), zeros, None)
+    weight = PackedWeight(layout, pack_codes(codes.byte(), layout), scales, zeros, None)
     return weight, torch.tensor([value_of(code, fmt) / 2 for code in range(count)])[codes]
 
 
@@ -98,6 +98,25 @@ def test_every_mx_scale_decodes_and_saturates(dtype, backend):
     exact = 2.0 ** torch.arange(-127, 128).double()[:, None] * values
     expected = exact.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
     assert torch.equal(dequantize(on(backend, weight), dtype, backend).cpu(), expected)
+
+
+def test_every_nvfp4_scale_decodes_exactly(backend):
+    """Zero, subnormal and negative bytes too. Row scales use all 24 bits, and have both signs."""
+    rows, columns = 7, 37 * 16  # a group of padding follows
+    layout = Layout(Format.of("nvfp4"), rows, columns)
+    valid = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8)
+    scale_bytes = valid[(37 * torch.arange(rows)[:, None] + torch.arange(layout.groups)) % 254]
+    row_scale = torch.randn(rows, 1) * torch.logspace(-20, 20, rows)[:, None]
+    codes = torch.arange(columns).remainder(16).byte().expand(rows, -1)
+    scales = nvfp4.join_scales(scale_bytes, row_scale)
+    weight = on(backend, PackedWeight(layout, pack_codes(codes, layout), scales, None, None))
+    values = torch.tensor([value_of(k % 16, layout.format) for k in range(columns)])
+    by_group = scale_bytes.view(torch.float8_e4m3fn).float() * row_scale
+    expected = values * by_group.repeat_interleave(16, 1)[:, :columns]
+    assert torch.equal(dequantize(weight, torch.float32, backend).cpu(), expected)
+    # A product may apply the row scale last, so it rounds once where the definition rounds twice.
+    picked = linear(on(backend, torch.eye(columns)[-3:]), weight, None, backend).cpu()
+    torch.testing.assert_close(picked, expected.T[-3:], rtol=2**-22, atol=0)
 
 
 def every_compact_byte(fmt, groups):

@@ -51,7 +51,7 @@ def run(function, backend, *arguments):
 @st.composite
 def formats(draw, weights):
     family = FAMILIES[weights]
-    if family.scale_dtype == "e8m0":
+    if family.is_fixed:
         return Format.of(weights)
     integer = not family.element.is_float
     return Format(

@@ -32,5 +32,5 @@ def test_two_ranks_match_one_process(tmp_path):
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
     )
-    assert output.count("compared ") == 11
+    assert output.count("compared ") == 12
     assert "refused" in output

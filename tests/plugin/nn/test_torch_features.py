@@ -78,7 +78,7 @@ def test_formats_have_different_tags():
     formats += [
         Format(each.weights, each.group_size, each.symmetric, dtype, False, None)
         for each, dtype in itertools.product(formats, ["bfloat16", "float32"])
-        if not each.is_mx
+        if not each.is_fixed
     ]
     formats += [Format(f"int{bits}", 32, False, "compact") for bits in (2, 3, 4, 5, 6, 8)]
     assert len(set(map(format_tag, formats))) == len(formats)

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 enum Status : int32_t { kOk, kOutOfMemory, kBadArgument };
-// kCompact is a type of scales alone, which ../../formats/compact.py defines.
-enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8, kCompact };
+// kCompact and kE4m3 are types of scales alone: see compact.py and nvfp4.py in ../../formats.
+enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8, kCompact, kE4m3 };
 // Activation functions, numbered as in ../../gates.py. The number is also quant_gmm's act_type.
 enum Gate : int32_t { kNoGate, kRelu, kGeluTanh, kGeluErf, kGeluFast, kSilu };
 

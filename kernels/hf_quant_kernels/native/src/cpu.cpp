@@ -20,7 +20,7 @@
 #endif
 }
 
-int32_t hfq_interface_version() { return 6; }
+int32_t hfq_interface_version() { return 7; }
 
 int64_t hfq_size_of(const char* name) {
 #define HFQ_STRUCT(type) \

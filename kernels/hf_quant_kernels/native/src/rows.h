@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "byte_scales.h"
 #include "codec.h"
 #include "work.h"
 
@@ -92,12 +93,6 @@ struct ScaleSpans {
   }
 };
 
-// A compact row's scale bytes are followed by the bfloat16 that multiplies them.
-HFQ_INLINE float read_row_scale(const uint8_t* bytes, int64_t groups) {
-  const uint32_t bits = uint32_t(load<uint16_t>(bytes + groups)) << 16;
-  return load<float>(&bits);
-}
-
 // Reads a few rows at a time: their codes, and their scales and zeros as floats per span.
 class RowReader {
  public:
@@ -133,7 +128,8 @@ class RowReader {
 
   // Whether a weight of the rows read so far, times a column scale, might overflow a bfloat16.
   bool may_overflow() const {
-    if (layout_.scale_type == kCompact) return largest_row_scale_ > 0x1p90f;
+    if (layout_.scale_type == kCompact || layout_.scale_type == kE4m3)
+      return largest_row_scale_ > 0x1p90f;
     return layout_.scale_type != kFloat16;
   }
 
@@ -189,6 +185,7 @@ class RowReader {
   HFQ_INLINE void read_groups(int64_t first, int64_t begin, int64_t end) {
     const int64_t start = first * layout_.groups + begin, count = end - begin;
     if (layout_.scale_type == kCompact) return read_compact_groups(first, begin, end);
+    if (layout_.scale_type == kE4m3) return read_byte_scales<kE4m3>(first, begin, end);
     switch (layout_.scale_type) {
       case kFloat16:
         read_table<kFloat16>(weight_.scales, start, count, 0, &scales_[begin]);
@@ -207,28 +204,38 @@ class RowReader {
   }
 
   void read_compact_groups(int64_t first, int64_t begin, int64_t end) {
-    const int64_t groups = layout_.groups, row_bytes = groups + 2;
+    const int64_t groups = layout_.groups;
+    read_byte_scales<kCompact>(first, begin, end);
+    read_bytes<kCompact>(weight_.zeros + first * groups + begin,
+                         weight_.zeros + stack_rows() * groups, end - begin,
+                         float(1 << layout_.bits) / 256, constant_zero_, &zeros_[begin]);
+  }
+
+  template <Type Stored>
+  void read_byte_scales(int64_t first, int64_t begin, int64_t end) {
+    const int64_t groups = layout_.groups, row_bytes = groups + ByteScales<Stored>::kTailBytes;
     const int64_t first_row = begin < groups ? 0 : begin / groups;
     const uint8_t *bytes = weight_.scales + (first + first_row) * row_bytes,
                   *scales_end = weight_.scales + stack_rows() * row_bytes;
     for (int64_t row_begin = first_row * groups; row_begin < end;
          row_begin += groups, bytes += row_bytes) {
-      const float row_scale = read_row_scale(bytes, groups);
+      const float row_scale = ByteScales<Stored>::factor(bytes + groups);
       largest_row_scale_ = std::max(largest_row_scale_, std::fabs(row_scale));
       const int64_t from = std::max(begin, row_begin), to = std::min(end, row_begin + groups);
-      read_bytes(bytes + (from - row_begin), scales_end, to - from, row_scale, 0, &scales_[from]);
+      // Adding -0 changes no number, where adding 0 would lose the sign of a zero.
+      read_bytes<Stored>(bytes + (from - row_begin), scales_end, to - from, row_scale, -0.f,
+                         &scales_[from]);
     }
-    read_bytes(weight_.zeros + first * groups + begin, weight_.zeros + stack_rows() * groups,
-               end - begin, float(1 << layout_.bits) / 256, constant_zero_, &zeros_[begin]);
   }
 
   // Writes `count` entries, and whatever follows them up to the end of a vector.
+  template <Type Stored>
   HFQ_INLINE static void read_bytes(const uint8_t* bytes, const uint8_t* tensor_end, int64_t count,
                                     float times, float add, float* table) {
     for (int64_t i = 0; i < count; i += kLanes) {
       prefetch(bytes, i + 2048);
-      const Words numbers = widen(load_some<Bytes>(bytes + i, tensor_end - bytes - i));
-      store(table + i, to_floats(numbers) * times + add);
+      const Bytes some = load_some<Bytes>(bytes + i, tensor_end - bytes - i);
+      store(table + i, ByteScales<Stored>::values(some) * times + add);
     }
   }
 

@@ -65,6 +65,8 @@ struct Packed {
     words = numbers<uint32_t>(experts * rows * l.words, 0, UINT32_MAX);
     if (l.scale_type == kCompact)
       fill_compact_grid();
+    else if (l.scale_type == kE4m3)
+      fill_e4m3_scales();
     else if (l.scale_type == kE8m0)
       byte_scales = numbers<uint8_t>(experts * rows * l.groups, 118, 122);
     else
@@ -79,6 +81,12 @@ struct Packed {
     const int64_t rows = layout.experts * layout.rows, row_bytes = layout.groups + 2;
     byte_scales = numbers<uint8_t>(rows * row_bytes, 32, 255);
     byte_zeros = numbers<uint8_t>(rows * layout.groups, 0, 255);
+    for (int64_t row = 1; row <= rows; ++row) byte_scales[row * row_bytes - 1] = pick(0x37, 0x38);
+  }
+
+  void fill_e4m3_scales() {
+    const int64_t rows = layout.experts * layout.rows, row_bytes = layout.groups + 4;
+    byte_scales = numbers<uint8_t>(rows * row_bytes, 96, 126);
     for (int64_t row = 1; row <= rows; ++row) byte_scales[row * row_bytes - 1] = pick(0x37, 0x38);
   }
 
@@ -111,6 +119,12 @@ struct Packed {
     const double value = l.exponent_bits     ? small_float(code, l.bits, l.exponent_bits)
                          : l.twos_complement ? int8_t(code)
                                              : code - l.code_offset;
+    if (l.scale_type == kE4m3) {
+      const uint8_t* grid = &byte_scales[row * (l.groups + 4)];
+      float row_scale;
+      std::memcpy(&row_scale, grid + l.groups, sizeof row_scale);
+      return value * small_float(grid[k / l.group_size], 8, 4) * row_scale;
+    }
     const double scale = byte_scales.empty() ? small_float(half_scales[g], 16, 5)
                                              : std::ldexp(1, byte_scales[g] - 127);
     return scale * (value - (zeros.empty() ? 0 : small_float(zeros[g], 16, 5)));
@@ -157,6 +171,11 @@ void for_formats(std::initializer_list<int> group_sizes, F f) {
         // Only the reading of scales differs, so a few group sizes stand for all.
         if (has_zeros && group_size > 0 && group_size < 128 && group_size != 64) {
           format.scale_type = kCompact;
+          f(format, has_zeros);
+        }
+        // NVFP4's scales. Symmetric int4 takes them too, for the builds that lack FP4's codec.
+        if (bits == 4 && variant == 1 && group_size == 16) {
+          format.scale_type = kE4m3;
           f(format, has_zeros);
         }
       }
