@@ -36,5 +36,5 @@ def test_two_ranks_match_one_process(tmp_path):
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
     )
-    assert output.count("compared ") == 14
+    assert output.count("compared ") == 15
     assert "refused" in output
