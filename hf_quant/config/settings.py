@@ -37,7 +37,7 @@ SAVED = (
 LOAD_ONLY = ("backend", "dequantize", "fused")
 # These may be large or private, so they are neither copied nor saved.
 DATA = ("dataset", "dataset_column", "tokenizer")
-ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA)
+ARGUMENTS = (*SAVED, *LOAD_ONLY, *DATA, "export_to")
 # "float" turns off, on loading, the setting that a checkpoint holds. None would keep it.
 KV_CACHES = (None, *CACHE_BITS, "float")
 ROLES = ("embeddings", "lm_head")
@@ -71,6 +71,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         overrides: Patterns, each with the settings that it changes for the layers it matches.
         target_bits: Choose each layer's format, to meet this average with the scales included.
         portable: Use whole zero points and no column scale, so that an export is lossless.
+        export_to: "compressed-tensors", to quantize for vLLM and SGLang. It turns on `portable`,
+            fits open settings to them, and raises early if vLLM would refuse. Not saved.
         kv_cache: "int8" or "int4", for `generate` to keep its keys and values in. A value that is
             passed on loading replaces the saved one, and "float" turns that off.
         backend: "auto", or "triton", "native" or "torch" to use that one or raise. Not saved.
@@ -80,6 +82,7 @@ class HfQuantConfig(QuantizationConfigMixin):
 
     # These serve the configs in release 1's pickles, which lack the attributes.
     fused = True
+    export_to: str | None = None
     kv_cache: str | None = None
     dataset_column: tuple[str, ...] = ()
 
@@ -101,6 +104,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         overrides: Mapping[str, Settings] | None = None,
         target_bits: float | None = None,
         portable: bool = False,
+        export_to: str | None = None,
         kv_cache: str | None = None,
         backend: str = "auto",
         dequantize: bool = False,
@@ -126,7 +130,8 @@ class HfQuantConfig(QuantizationConfigMixin):
             for pattern, settings in _pairs(overrides)
         }
         self.target_bits = _tidy_bits(target_bits)
-        self.portable = tidy(portable)
+        self.export_to = tidy(export_to)
+        self.portable = True if self.export_to else tidy(portable)
         self.kv_cache = tidy(kv_cache)
         self.backend = backend if backend in backend_names() else tidy(backend)
         self.dequantize = tidy(dequantize)
@@ -154,6 +159,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         require_choice("dequantize", self.dequantize, (True, False))
         require_choice("fused", self.fused, (True, False))
         require_choice("portable", self.portable, (True, False))
+        require_choice("export_to", self.export_to, (None, "compressed-tensors"))
         base = self._top_settings()
         self._recipe(base)
         variants = self._variants()
@@ -215,6 +221,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         return self._recipe(inherit(self._top_settings() | defaults, self.override_for(name)))
 
     def _recipe(self, settings: Mapping[str, Any]) -> Recipe:
+        if self.export_to and settings["symmetric"] is None:  # More loaders take these.
+            settings = {**settings, "symmetric": True}
         return make_recipe(**settings, portable=self.portable, backend=self.backend)
 
     def keep_float_scales(self) -> None:
@@ -311,7 +319,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         return f"HfQuantConfig({self.weights!r}{''.join(rest)})"
 
     def _compared(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*SAVED, *LOAD_ONLY)}
+        return {name: getattr(self, name) for name in (*SAVED, *LOAD_ONLY, "export_to")}
 
 
 host.accept_loading_attributes(HfQuantConfig)

@@ -16,6 +16,7 @@ from ..config import HfQuantConfig, matches
 from ..config.recipe import Recipe, needs_data
 from ..nn.sites import Site, add_slot, find_sites, install
 from ..nn.ties import is_part, tie_groups, tie_packed_tensors
+from .export.fitting import export_notes, fit_to_servers
 from .roles import Role, find_roles
 
 # The user is warned if more than this share of a model is in matrices that cannot be packed.
@@ -97,6 +98,7 @@ def make_plan(model: nn.Module, config: HfQuantConfig) -> Plan:
         else:
             plan.layouts.update(dict.fromkeys(group, layout_for(site, decision)))
             plan.recipes.update(dict.fromkeys(group, decision))
+    fit_to_servers(plan, config)
     return plan
 
 
@@ -184,5 +186,5 @@ def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:
             f"{share:.0%} of the model's weights stay float because their modules are of a kind "
             f"that it cannot quantize; the largest is {max(unknown, key=unknown.__getitem__)}."
         )
-    for note in notes:
+    for note in notes + export_notes(plan, config):
         warnings.warn(f"hf_quant: {note}", stacklevel=3)

@@ -19,6 +19,7 @@ CHOICES = {
     ),
     "activations": ("int8", *MX_FORMATS),
     "method": ("search", "nearest", "calibrated"),
+    "export-to": ("compressed-tensors",),
     "backend": ("auto", "triton", "native", "torch"),
     "kv-cache": ("int8", "int4", "float"),
     "dtype": ("auto", "bfloat16", "float16", "float32"),
@@ -124,6 +125,7 @@ def _add_settings(parser: ArgumentParser, title: str) -> None:
     _add_place(group, "--tokenizer-", "--tokenizer")
     add("--encoding", metavar="NAME", default=None, help=ENCODING)
     add("--portable", action="store_true", help="keep to what other tools can read exactly")
+    add_choice("export-to", "fit the settings to servers, and fail early if vLLM would refuse")
     add(
         "--embeddings",
         metavar="SETTINGS",

@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 import hf_quant
 from hf_quant.calibration import sampled_text
-from hf_quant.config import ARGUMENTS
+from hf_quant.config import ARGUMENTS, HfQuantConfig
 from hf_quant.config.recipe import FP6_LLM, METHODS
 from hf_quant.config.settings import KV_CACHES
 from hf_quant.data import Reader
@@ -41,6 +41,7 @@ def test_flags_cover_the_config(cli):
     assert CHOICES["weights"] == (*FAMILIES, FP6_LLM)
     assert CHOICES["activations"] == ACTIVATIONS[1:]
     assert CHOICES["method"] == METHODS
+    assert all(HfQuantConfig(export_to=each).portable for each in CHOICES["export-to"])
     assert CHOICES["backend"] == backend_names()
     assert CHOICES["kv-cache"] == KV_CACHES[1:]
 
