@@ -32,7 +32,8 @@ def choose_formats(
             losses = measured[name].losses(read(site), budget.worth_measuring(name))
         else:
             losses = {budget.even_share(name): 0.0}
-        device = host.placement(device_map, name) or str(host.execution_device(site.module))
+        first = plan.sites[budget.units[name][0]]  # A unit is chosen for as a whole.
+        device = host.placement(device_map, first.name) or str(host.execution_device(first.module))
         losses_by_device.setdefault(device, {})[name] = losses
     for layers in losses_by_device.values():
         plan = plan.with_options(budget.allocate(layers))

@@ -94,7 +94,8 @@ def test_the_options_are_compact_where_a_uniform_format_would_be(settings, compa
     budget = budget_for(nn.Sequential(nn.Linear(512, 64)), target_bits=4.8, **settings)
     formats = [each.layout.format for each in budget.options["0.weight"]]
     assert {each.group_size for each in formats if each.is_compact} == compact_sizes
-    assert {2, 3, 4, 5, 6} <= {each.element.bits for each in formats}
+    widths = {4, 8} if "portable" in settings else {2, 3, 4, 5, 6}
+    assert widths <= {each.element.bits for each in formats}
     assert len(budget.worth_measuring("0.weight")) <= 20
 
 
