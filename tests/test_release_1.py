@@ -138,7 +138,11 @@ def test_every_public_name_takes_the_same_calls():
     old, new = read_json("names.json"), public_api.describe_names()
     assert not old.keys() - new.keys()
     faults = {name: public_api.broken_calls(old[name], new[name]) for name in old}
-    assert not {name: each for name, each in faults.items() if each}
+    # This flag has never had an effect, and its default is now DeepSpeed's.
+    load = "hf_quant_integrations.deepspeed.QuantizerBuilder.load"
+    assert {name: each for name, each in faults.items() if each} == {
+        load: ["verbose has another default"]
+    }
 
 
 def test_every_command_takes_the_same_flags():

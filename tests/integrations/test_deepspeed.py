@@ -69,6 +69,8 @@ def test_names_and_argument_order():
 def test_the_builder(monkeypatch):
     builder, state = QuantizerBuilder(), torch.get_rng_state()
     assert builder.load() is builder.load(verbose=True) is Quantizer
+    assert (builder.BUILD_VAR, builder.sources()) == ("DS_BUILD_QUANTIZER", [])
+    assert QuantizerBuilder("other").absolute_name() == "deepspeed.ops.quantizer.quantizer_op"
     assert builder.is_compatible() is True
     assert torch.equal(torch.get_rng_state(), state)
     assert "deepspeed" not in sys.modules

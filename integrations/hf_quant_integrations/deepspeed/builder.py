@@ -10,12 +10,21 @@ from .quantizer import Quantizer
 class QuantizerBuilder:
     """Stands in for DeepSpeed's op builder. Nothing is built: kernels compile on first use."""
 
+    BUILD_VAR = "DS_BUILD_QUANTIZER"
     NAME = "quantizer"
 
     def __init__(self, name: str | None = None) -> None:
         self.name = self.NAME if name is None else name
 
-    def load(self, verbose: bool = False) -> type[Quantizer]:
+    def absolute_name(self) -> str:
+        """The module that DeepSpeed would build. It is only a name here."""
+        return f"deepspeed.ops.quantizer.{self.NAME}_op"
+
+    def sources(self) -> list[str]:
+        return []
+
+    def load(self, verbose: bool = True) -> type[Quantizer]:
+        """The operators. With nothing to build, `verbose` has nothing to print."""
         return Quantizer
 
     def is_compatible(self, verbose: bool = False) -> bool:

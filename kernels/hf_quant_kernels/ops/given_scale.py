@@ -14,7 +14,7 @@ from torch import Tensor
 from ..checks import require_choice, require_one_device, require_tensors
 
 CODE_DTYPES = (
-    torch.int8,
+    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32),
     torch.float8_e4m3fn,
     torch.float8_e5m2,
     torch.float8_e4m3fnuz,
@@ -23,7 +23,7 @@ CODE_DTYPES = (
 
 
 def quantize_symmetric(base: Tensor, dtype: torch.dtype, axis: int | None, scale: Tensor) -> Tensor:
-    """`base / scale`, rounded and saturated to `dtype`: int8 or a float8.
+    """`base / scale`, rounded and saturated to `dtype`: an integer type or a float8.
 
     With `axis=None` the scale has no dimensions. With the first or last axis it has the rank of
     `base` and one value for each index of that axis.
@@ -56,8 +56,9 @@ def _symmetric(base: Tensor, dtype: torch.dtype, axis: int | None, scale: Tensor
         _check_symmetric_axis(base, axis, scale)
     _check_parameter("scale", scale, base, axis or 0)
     values = base / scale
-    if dtype == torch.int8:
-        return _to_integers(values.round(), -128, 127, dtype)
+    if not dtype.is_floating_point:
+        convert = _to_integers if dtype.itemsize == 1 else _to_wide_integers
+        return convert(values.round(), torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype)
     largest = torch.finfo(dtype).max
     return values.clamp(-largest, largest).to(dtype).contiguous()
 
@@ -83,6 +84,14 @@ def _affine(
 def _to_integers(values: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor:
     # Devices differ on what a NaN casts to, and a zero group with a zero scale makes one.
     return values.nan_to_num(0).clamp(low, high).to(dtype).contiguous()
+
+
+def _to_wide_integers(values: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor:
+    """A float may not hold `high`, and a clamp to its neighbour above would wrap round."""
+    values = values.to(torch.promote_types(values.dtype, torch.float32)).nan_to_num(0)
+    is_over = values >= float(high + 1)
+    codes = values.clamp(min=float(low)).masked_fill(is_over, 0).long()
+    return codes.masked_fill(is_over, high).to(dtype).contiguous()
 
 
 def _group(base: Tensor, axis: int, group_size: int) -> Tensor:

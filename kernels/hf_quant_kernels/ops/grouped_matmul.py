@@ -15,6 +15,7 @@ from .tracing import require_no_forward_mode
 
 OUTPUT_DTYPES = (None, torch.bfloat16, torch.float16, torch.int8)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+ENDS, COUNTS = 0, 1  # what `group_list` holds, by MindSpeed's `group_list_type`
 
 
 class Operands(NamedTuple):
@@ -79,6 +80,13 @@ def _check(
     require_one_device(**given)
 
 
+def _is_cumulative(group_list_type: int | None, default: int) -> bool:
+    kind = default if group_list_type is None else group_list_type
+    if not ENDS <= kind <= COUNTS:  # A comparison also suits a symbolic integer.
+        raise ValueError(f"group_list_type must be 0 (ends) or 1 (counts), got {kind}.")
+    return kind == ENDS
+
+
 def _check_group_list(values: list[int], cumulative: bool, rows: int) -> None:
     start = 0
     for group, value in enumerate(values):
@@ -86,7 +94,7 @@ def _check_group_list(values: list[int], cumulative: bool, rows: int) -> None:
         if not start <= end <= rows:
             raise ValueError(
                 f"group_list[{group}] is {value}, so that group would run from row {start} to "
-                f"{end} of {rows}. This operator takes "
+                f"{end} of {rows}. This call takes "
                 f"{'ends that never decrease' if cumulative else 'counts that are not negative'}, "
                 "within the rows of x."
             )
@@ -149,8 +157,9 @@ def _(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
 def _save_for_backward(
     ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Tensor
 ) -> None:
-    *tensors, _, ctx.act_type = inputs
-    ctx.backend = keyword_only_inputs["backend"]
+    *tensors, _, act_type = inputs
+    ctx.act_type, ctx.backend = act_type or 0, keyword_only_inputs["backend"]
+    ctx.group_list_type = keyword_only_inputs["group_list_type"]
     ctx.save_for_backward(*tensors)
 
 
@@ -180,7 +189,7 @@ def _backward(ctx: Any, grad: Tensor, cumulative: bool) -> tuple[Tensor | None, 
     return *(grads.get(name) for name in Operands._fields), None, None
 
 
-def _declare(name: str, cumulative: bool) -> Callable[..., Tensor]:
+def _declare(name: str, default_type: int) -> Callable[..., Tensor]:
     """Register `torch.ops.hf_quant.<name>`, and return the public function of that name."""
 
     # A custom op cannot have keyword-only tensors, so only the public function insists on keywords.
@@ -194,13 +203,16 @@ def _declare(name: str, cumulative: bool) -> Callable[..., Tensor]:
         bias: Tensor | None = None,
         group_list: Tensor | None = None,
         output_dtype: torch.dtype | None = None,
-        act_type: int = 0,
+        act_type: int | None = 0,
         *,
+        group_list_type: int | None = default_type,
         backend: str = "auto",
     ) -> Tensor:
         operands = Operands(x, weight, scale, offset, per_token_scale, bias, group_list)
-        _check(operands, output_dtype, act_type, backend)
-        return _multiply(operands, cumulative, output_dtype or torch.bfloat16, act_type, backend)
+        _check(operands, output_dtype, act_type or 0, backend)
+        cumulative = _is_cumulative(group_list_type, default_type)
+        dtype = output_dtype or torch.bfloat16
+        return _multiply(operands, cumulative, dtype, act_type or 0, backend)
 
     @op.register_fake
     def _(
@@ -212,16 +224,19 @@ def _declare(name: str, cumulative: bool) -> Callable[..., Tensor]:
         bias: Tensor | None = None,
         group_list: Tensor | None = None,
         output_dtype: torch.dtype | None = None,
-        act_type: int = 0,
+        act_type: int | None = 0,
         *,
+        group_list_type: int | None = default_type,
         backend: str = "auto",
     ) -> Tensor:
         operands = Operands(x, weight, scale, offset, per_token_scale, bias, group_list)
-        _check(operands, output_dtype, act_type, backend)
+        _check(operands, output_dtype, act_type or 0, backend)
+        _is_cumulative(group_list_type, default_type)
         return x.new_empty(x.shape[0], weight.shape[2], dtype=output_dtype or torch.bfloat16)
 
     op.register_autograd(
-        lambda ctx, grad: _backward(ctx, grad, cumulative), setup_context=_save_for_backward
+        lambda ctx, grad: _backward(ctx, grad, _is_cumulative(ctx.group_list_type, default_type)),
+        setup_context=_save_for_backward,
     )
 
     def public(
@@ -234,17 +249,21 @@ def _declare(name: str, cumulative: bool) -> Callable[..., Tensor]:
         bias: Tensor | None = None,
         group_list: Tensor | None = None,
         output_dtype: torch.dtype | None = None,
-        act_type: int = 0,
+        act_type: int | None = 0,
+        group_list_type: int | None = default_type,
         backend: str = "auto",
     ) -> Tensor:
         operands = Operands(x, weight, scale, offset, per_token_scale, bias, group_list)
         _check_types(operands, output_dtype)
-        return op(*operands, output_dtype, act_type, backend=backend)
+        return op(
+            *operands, output_dtype, act_type, group_list_type=group_list_type, backend=backend
+        )
 
     public.__name__ = public.__qualname__ = name
     public.__doc__ = f"""Multiply runs of rows of int8 x [M, K] by int8 weights [E, K, N].
 
-    `group_list` (int64 [E]) holds {"the row where each run ends" if cumulative else "their sizes"}.
+    `group_list` (int64 [E]) holds the row where each run ends if `group_list_type` is 0, and the
+    runs' sizes if it is 1. Here it defaults to {default_type}.
     Row m of run g gives `act(((x[m] @ weight[g] + bias[g]) * scale[g]) * per_token_scale[m] +
     offset[g])` as bfloat16 (the default), float16 or int8, and rows past the last run give zeros.
     `act_type` is 0 (none), 1 (ReLU), 2 (tanh GELU), 3 (erf GELU), 4 (fast GELU) or 5 (SiLU).
@@ -252,7 +271,7 @@ def _declare(name: str, cumulative: bool) -> Callable[..., Tensor]:
     return public
 
 
-quant_gmm = _declare("quant_gmm", cumulative=True)
-quant_gmm_v2 = _declare("quant_gmm_v2", cumulative=False)
-npu_quant_gmm = _declare("npu_quant_gmm", cumulative=True)
-npu_quant_gmm_v2 = _declare("npu_quant_gmm_v2", cumulative=False)
+quant_gmm = _declare("quant_gmm", ENDS)
+quant_gmm_v2 = _declare("quant_gmm_v2", COUNTS)
+npu_quant_gmm = _declare("npu_quant_gmm", ENDS)
+npu_quant_gmm_v2 = _declare("npu_quant_gmm_v2", COUNTS)

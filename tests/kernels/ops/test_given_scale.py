@@ -64,6 +64,17 @@ def test_other_bad_arguments(namespace):
         namespace.quantize_symmetric(base, torch.int8, 0, torch.ones(4, 1, device="meta"))
 
 
+@pytest.mark.parametrize("name", ["uint8", "int16", "uint16", "int32", "uint32", "int64"])
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_other_integers_round_to_even_and_saturate(name, dtype):
+    codes = getattr(torch, name)
+    low, high = torch.iinfo(codes).min, torch.iinfo(codes).max
+    base = torch.tensor([0.5, 1.5, -2.5, 300, 2**15, -(2**15), 2**31, 2**63, -1e30, 1e30]).to(dtype)
+    expected = [round(min(max(each, low), high)) for each in base.tolist()]
+    assert ops.quantize_symmetric(base, codes, None, ONE).tolist() == expected
+    assert ops.quantize_symmetric(base[:1] * 0, codes, None, ONE * 0).tolist() == [0]
+
+
 def test_a_number_is_not_a_scale():
     with pytest.raises(TypeError, match="scale must be a tensor, got float"):
         ops.quantize_symmetric(torch.ones(4), torch.int8, None, 0.5)

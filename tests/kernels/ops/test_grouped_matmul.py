@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import re
@@ -227,6 +228,22 @@ def test_kernels_clamp_a_bad_group_list(backend, cumulative, group_list, counts)
 def test_an_empty_dimension(counts, depth, columns, spare):
     given = operands(counts, depth, columns, spare)
     assert_matches(run(given), row_by_row(given))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_group_list_type_says_what_the_list_holds(namespace, name):
+    given, grad = operands(), torch.randn(8, 19).half()
+    scale = given["scale"].requires_grad_()
+    expected = row_by_row(given)
+    (expected_grad,) = torch.autograd.grad(expected, scale, grad.double())
+    call = functools.partial(getattr(namespace, name), output_dtype=torch.float16, act_type=None)
+    ends, counts = [3, 3, 8], [3, 0, 5]
+    for kind, values in ((0, ends), (1, counts), (None, counts if "v2" in name else ends)):
+        out = call(**given | {"group_list": torch.tensor(values)}, group_list_type=kind)
+        assert_matches(out, expected)
+        assert_matches(torch.autograd.grad(out, scale, grad)[0], expected_grad)
+    with pytest.raises(ValueError, match="group_list_type"):
+        call(**given, group_list_type=2)
 
 
 def test_one_group_needs_no_list(namespace):

@@ -11,17 +11,17 @@ from hf_quant import ops
 
 GMM = (
     "x, weight, scale, *, offset=None, per_token_scale=None, bias=None, group_list=None, "
-    "output_dtype=None, act_type=0, backend='auto'"
+    "output_dtype=None, act_type=0, group_list_type={}, backend='auto'"
 )
 SIGNATURES = {
     "dequant_mxfp4": "x, scale, float_dtype, *, backend='auto'",
     "dequant_mxfp6": "x, scale, float_dtype, quant_dtype, *, backend='auto'",
-    "npu_quant_gmm": GMM,
-    "npu_quant_gmm_v2": GMM,
+    "npu_quant_gmm": GMM.format(0),
+    "npu_quant_gmm_v2": GMM.format(1),
     "quant_dequant_mxfp4": "x, scale_calculation_mode='even', *, backend='auto'",
     "quant_dequant_mxfp6": "x, quant_dtype, scale_calculation_mode='even', *, backend='auto'",
-    "quant_gmm": GMM,
-    "quant_gmm_v2": GMM,
+    "quant_gmm": GMM.format(0),
+    "quant_gmm_v2": GMM.format(1),
     "quantize_affine": "base, bits, axis, group_size, scale, shift",
     "quantize_symmetric": "base, dtype, axis, scale",
 }
