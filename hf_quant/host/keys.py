@@ -82,12 +82,20 @@ def original_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, st
 class KeyMapping:
     """Converts tensors between a float model's names and its checkpoint's, a group at a time."""
 
-    def __init__(self, model: PreTrainedModel, conversions: list[Any] | None = None) -> None:
-        """`conversions` are those of a load. They default to the model's own."""
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        conversions: list[Any] | None = None,
+        for_servers: bool = False,
+    ) -> None:
+        """`conversions` are those of a load. They default to the model's own.
+
+        `for_servers` saves CLIP's and SigLIP's towers under the prefix that servers look for.
+        """
         self._model = model
         conversions = own_conversions(model) if conversions is None else conversions
         self._router = _Router(model, conversions, model.state_dict())
-        vars(model)["_weight_conversions"] = saving = saving_conversions(model)
+        vars(model)["_weight_conversions"] = saving = saving_conversions(model, for_servers)
         self._undoing = _undoing(saving)
         # Some renamings apply only once they have seen another name, so they are shown them all.
         for name in model.state_dict():
@@ -185,10 +193,15 @@ def _by_kind(conversions: list[Any]) -> tuple[list[WeightRenaming], list[WeightC
     )
 
 
-def saving_conversions(model: PreTrainedModel) -> list[Any]:
+def saving_conversions(model: PreTrainedModel, for_servers: bool = False) -> list[Any]:
     """The conversions that `save_pretrained` undoes for a model that was built from a config."""
     conversions = get_model_conversion_mapping(model, add_legacy=False)
-    return [each for each in conversions if not isinstance(each, PrefixChange)]
+    return [
+        each
+        for each in conversions
+        if not isinstance(each, PrefixChange)
+        or (for_servers and each.prefix_to_remove == "vision_model")
+    ]
 
 
 def _undoing(conversions: list[Any]) -> tuple[list[WeightRenaming], list[WeightConverter]]:
