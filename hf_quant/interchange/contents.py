@@ -34,7 +34,7 @@ class Contents(ABC):
     def __init__(self, model: PreTrainedModel, manifest: Manifest, floats: list[str]) -> None:
         """`model` is the meta model. `manifest` and `floats` name only one of each tied pair."""
         self.meta_model, self.manifest, self.floats = model, manifest, floats
-        self.sites, self.mapping = find_sites(model), host.KeyMapping(model)
+        self.sites, self.mapping = find_sites(model), host.KeyMapping(model, for_servers=True)
         self.state = model.state_dict()
         for name in [*manifest, *floats]:
             if name not in (self.sites if name in manifest else self.state):

@@ -34,7 +34,8 @@ def export(
             read a weight at a time, and their tokenizer and other files are copied along.
         out: A folder that is absent or empty. It is written whole or not at all.
         to: "compressed-tensors" keeps every code and scale, or raises `ValueError` with the way to
-            make a model that can be kept. "float" writes the decoded weights of any model.
+            make a model that can be kept. A warning names each loader that will reject the result.
+            "float" writes the decoded weights of any model.
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder within a saved `model` that holds it.
     """
@@ -45,8 +46,8 @@ def export(
         # The small files go first, so that no fault of theirs can waste the long work.
         contents.write_rest(folder, writer.config_changes())
         write_tensors(folder, writer.tensors())
-    if caveat := writer.caveat():
-        warnings.warn(f"hf_quant: {caveat}", stacklevel=2)
+    if caveats := writer.caveats():
+        warnings.warn("\n- ".join(["hf_quant: the export is exact, but:", *caveats]), stacklevel=2)
 
 
 def _contents(

@@ -14,6 +14,10 @@ from hf_quant import CheckpointError, export
 from support.backends import relative_error
 from support.converted import read_checkpoint, same_bytes
 from support.tiny import load, logits, quantized, same_tensors, saved, tiny_model, twin
+from support.tiny_configs import tiny_config
+
+# Many of these settings are ones that some server rejects, which test_export_rules.py checks.
+pytestmark = pytest.mark.filterwarnings("ignore:hf_quant. (the export is exact|after an export)")
 
 
 def portable(model_type, weights="int4", dtype=torch.float32, sizes=None, **settings):
@@ -51,6 +55,10 @@ MIXED = {"q_proj": "int8", "layers.1.mlp": {"weights": "int3", "group_size": 32}
         ("llama", "int8", {"symmetric": False, "group_size": 16}),
         ("llama", "int4", {"overrides": MIXED, "modules_to_not_convert": ["v_proj"]}),
         ("llama", "int4", {"lm_head": "int6"}),
+        ("llama", "int4", {"group_size": 128, "overrides": {"k_proj": {"group_size": 32}}}),
+        ("llama", "mxfp6_e2m3", {"dtype": torch.bfloat16, "overrides": {"o_proj": "nvfp4"}}),
+        ("mixtral", "mxfp4", {"dtype": torch.bfloat16, "overrides": {"self_attn": "fp8_e4m3"}}),
+        ("mixtral", "int4", {"symmetric": True, "lm_head": "int8"}),
         ("qwen2", "int4", {"sizes": {"tie_word_embeddings": True}}),
         ("mixtral", "int4", {"symmetric": True, "sizes": {"num_local_experts": 12}}),
         ("qwen2_moe", "int4", {"symmetric": True, "overrides": {"self_attn": "int8"}}),
@@ -78,7 +86,8 @@ def test_a_vision_model_has_its_usual_names_and_comes_back_as_we_save_it(tmp_pat
     settings = {"portable": True, "method": "nearest", "overrides": {"q_proj": "int8"}}
     model = quantized(tiny_model("llava", auto), **settings)
     export(saved(model, tmp_path / "ours"), out)
-    assert any(key.startswith("language_model.") for key in files(out))
+    for prefix in ("language_model.model.", "vision_tower.vision_model."):
+        assert any(key.startswith(prefix) for key in files(out))
     assert_decodes_to(load_stock(out, auto=auto), model)
 
     hf_quant.convert(out, tmp_path / "back")
@@ -111,6 +120,57 @@ def test_experts_that_transformers_cannot_read_warn_and_lose_nothing(tmp_path, s
         load(tmp_path / "out")
 
 
+@pytest.mark.parametrize("second", ["int8", {"group_size": 32}])
+def test_transformers_raises_on_blocks_of_experts_in_two_formats(tmp_path, second):
+    model = portable("mixtral", symmetric=True, overrides={"layers.1": second})
+    with pytest.warns(UserWarning, match="Transformers will not load.*all blocks in one format"):
+        export(model, tmp_path / "out")
+    hf_quant.convert(tmp_path / "out", tmp_path / "back")
+    assert same_tensors(load(tmp_path / "back").state_dict(), model.state_dict())
+    with pytest.raises(RuntimeError, match="conversion"):
+        load(tmp_path / "out")
+
+
+def qwen3_vl():
+    text = tiny_config("qwen3_vl_moe_text", num_experts=4, num_hidden_layers=1)
+    model = tiny_model("qwen3_vl_moe", AutoModelForImageTextToText, text_config=text)
+    return quantized(model, portable=True, method="nearest")
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "gemma4_text", "qwen3_vl_moe"])
+def test_stacked_experts_are_written_one_by_one_and_come_back(tmp_path, model_type):
+    model = qwen3_vl() if "vl" in model_type else portable(model_type)
+    auto = type(model)
+    with pytest.warns(UserWarning, match="Transformers will not load.*only as floats"):
+        export(model, tmp_path / "out")
+    assert any(key.endswith("experts.3.up_proj.weight_packed") for key in files(tmp_path / "out"))
+    hf_quant.convert(tmp_path / "out", tmp_path / "back")
+    assert same_tensors(load(tmp_path / "back", auto=auto).state_dict(), model.state_dict())
+
+
+def test_qwen3_vls_float_experts_are_transposed_as_published(tmp_path):
+    auto, stack = AutoModelForImageTextToText, "model.language_model.layers.0.mlp.experts"
+    model = qwen3_vl()
+    with pytest.warns(UserWarning, match="vLLM will misread .*gate_up_proj.*square"):
+        export(model, tmp_path, to="float")
+    assert files(tmp_path)[f"{stack}.down_proj"].shape == (4, 64, 128)
+    assert same_tensors(load(tmp_path, auto=auto).state_dict(), twin(model).state_dict())
+
+
+def test_a_quantized_embedding_is_named_and_comes_back(tmp_path):
+    model = portable("llama", embeddings="int8")
+    with pytest.warns(UserWarning, match="SGLang and Transformers will not load model.embed_"):
+        export(model, tmp_path / "out")
+    hf_quant.convert(tmp_path / "out", tmp_path / "back")
+    assert same_tensors(load(tmp_path / "back").state_dict(), model.state_dict())
+
+
+def test_a_head_in_the_layers_format_is_named(tmp_path):
+    export(portable("llama", "int8", lm_head="int8"), tmp_path)
+    (group,) = read_checkpoint(tmp_path)[0]["quantization_config"]["config_groups"].values()
+    assert group["targets"][:2] == ["Linear", "lm_head"]
+
+
 def test_routers_and_float_experts_are_ignored(tmp_path):
     model = portable("granitemoe", modules_to_not_convert=["experts"])
     export(model, tmp_path)
@@ -134,13 +194,14 @@ def test_routers_and_float_experts_are_ignored(tmp_path):
             {"portable": False, "compact_scales": True},
             "q_proj.*scales are compact.*portable=True and without compact_scales",
         ),
-        ("llama", {"weights": "mxfp4"}, "q_proj.*mxfp4.*an integer format"),
+        ("llama", {"weights": "fp6_e3m2"}, "q_proj.*fp6_e3m2.*an integer format"),
+        ("llama", {"weights": "fp8_e4m3", "group_size": 32}, "q_proj.*group_size=-1"),
+        ("llama", {"weights": "nvfp4"}, "k_proj.*one NVFP4 scale"),
         ("llama", {"activations": "mxfp4"}, "q_proj.*act-mxfp4"),
-        ("llama", {"group_size": 128}, "down_proj.*192 inputs.*group_size"),
         ("gemma", {"embeddings": "int8"}, "embed_tokens.*tied"),
         ("gpt2", {}, "c_attn.*Conv1D.*modules_to_not_convert"),
         ("gpt_oss", {}, "gate_up_proj.*only as floats"),
-        ("mixtral", {"overrides": {"layers.1": "int8"}}, "layers.1.*read all experts alike"),
+        ("mixtral", {"overrides": {"down_proj": "int8"}}, "gate_up_proj.*a block's experts alike"),
     ],
 )
 def test_what_is_not_exact_is_refused(tmp_path, model_type, settings, message):

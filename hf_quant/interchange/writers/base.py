@@ -23,6 +23,6 @@ class Writer(ABC):
         """What the float model's config gains."""
         return {}
 
-    def caveat(self) -> str | None:
-        """A warning for the user, if some loader cannot read the result."""
-        return None
+    def caveats(self) -> list[str]:
+        """Sentences for the user, about the loaders that cannot read the result."""
+        return []

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_quant_kernels.formats import PER_ROW
 
 from ...plan.export.outline import Outline
 from ...plan.export.schemes import Scheme
-from ...plan.roles import Role, find_roles
 from ..readers.compressed_tensors import INT8_ACTIVATIONS
 
 EVERY_EXPERT = r"re:.*\bexperts\.\d+\.\w+$"
@@ -69,20 +68,13 @@ def _describe(scheme: Scheme) -> dict[str, Any]:
 
 
 def _group_targets(outline: Outline, names: list[str]) -> list[str]:
-    """Servers name and fuse modules in their own ways, so a class is the surest target.
-
-    It serves if one scheme covers all layers. A server's head and embedding are not Linears.
-    """
-    roles = find_roles(outline.model, outline.sites)
-    layers = {
-        name
-        for name in outline.schemes
-        if roles[name] is not Role.OUTPUT_HEAD
-        and not isinstance(outline.sites[name].module, nn.Embedding)
-    }
-    if not layers or not layers.issubset(names):
+    """Servers name and fuse modules in their own ways, so a class is the surest target."""
+    if not outline.is_uniform or outline.layers.isdisjoint(names):
         return _targets(outline, names)
-    return ["Linear", *_targets(outline, set(names) - layers)]
+    named = set(names) - outline.layers
+    if len(names) < len(outline.schemes):  # Among several groups, Transformers looks for these.
+        named |= outline.layers.intersection(outline.stacks)
+    return ["Linear", *_targets(outline, named)]
 
 
 def _targets(outline: Outline, names: Iterable[str]) -> list[str]:

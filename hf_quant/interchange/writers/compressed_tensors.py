@@ -15,7 +15,7 @@ from ..stand_ins import row_numbers, stand_in, take_rows
 from .base import Writer
 from .compressed_config import quantization_config
 from .compressed_parts import GLOBAL_SCALE, stored_parts
-from .floats import as_floats
+from .floats import as_floats, float_caveats
 
 
 class CompressedWriter(Writer):
@@ -72,6 +72,5 @@ class CompressedWriter(Writer):
     def config_changes(self) -> dict[str, Any]:
         return {"quantization_config": quantization_config(self.outline, self.contents.state)}
 
-    def caveat(self) -> str | None:
-        sentences = caveats(self.outline)
-        return f"the export is exact, but {' '.join(sentences)}" if sentences else None
+    def caveats(self) -> list[str]:
+        return caveats(self.outline) + float_caveats(self.contents, self.contents.floats)

@@ -1,5 +1,7 @@
 """What vLLM's class for each family loads. `scripts/check-vllm` tests every entry."""
 
+from typing import NamedTuple
+
 from transformers import PreTrainedModel
 
 from ...config import matches
@@ -14,13 +16,61 @@ EXPERTS_ONE_BY_ONE = (
     "GraniteMoeSWAExperts",
     "Qwen3VLMoeTextExperts",
 )
-CHECKED: list[str] = []
-FLOAT_MODULES: dict[str, tuple[str, ...]] = {}
+# Published checkpoints hold these stacks transposed, and vLLM expects that of float ones.
+TRANSPOSED_EXPERTS = ("Qwen3VLMoeTextExperts",)
 
 
-def is_checked(model: PreTrainedModel) -> bool:
-    return True
+class Family(NamedTuple):
+    head: bool = True  # whether the head may be quantized
+    embedding: bool = False  # and the token embedding
+    floats: tuple[str, ...] = ()  # patterns of the modules that it builds only as floats
+    unnamed: tuple[str, ...] = ()  # and of those that it cannot find by the config's names
+
+
+_WITH_EMBEDDING = """
+    arcee deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe flex_olmo gemma3 gemma3_text gemma4
+    gemma4_text glm glm4_moe_lite gpt_bigcode gpt_neox gptj hunyuan_v1_dense hunyuan_v1_moe llama
+    minimax_m2 olmo olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe
+    qwen3_vl qwen3_vl_moe seed_oss smollm3 stablelm starcoder2"""
+_WITHOUT_EMBEDDING = """
+    afmoe apertus cohere cohere2 cohere2_moe exaone4 falcon gemma glm4 glm4_moe granite granite_swa
+    granitemoe granitemoe_swa granitemoeshared idefics3 lfm2_moe llama4_text llava llava_next
+    ministral3 mistral mixtral nemotron qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text
+    smolvlm"""
+_PROJECTOR = "multi_modal_projector"
+FAMILIES = {
+    **dict.fromkeys(_WITH_EMBEDDING.split(), Family(embedding=True)),
+    **dict.fromkeys(_WITHOUT_EMBEDDING.split(), Family()),
+    **dict.fromkeys(
+        ("exaone_moe", "gemma2", "gpt_oss", "mamba2", "opt", "qwen3_next"), Family(head=False)
+    ),
+    "bloom": Family(head=False, floats=("query_key_value",)),
+    "falcon_h1": Family(head=False, unnamed=("mamba", "self_attn")),
+    "glm4v": Family(unnamed=("visual",)),
+    "granitemoehybrid": Family(unnamed=("mamba",)),
+    "internvl": Family(embedding=True, floats=("vision_tower", _PROJECTOR)),
+    "llama4": Family(floats=("vision_model", _PROJECTOR)),
+    "llava_onevision": Family(floats=(_PROJECTOR,)),
+    "minicpm3": Family(unnamed=("q_a_proj",)),
+    "mistral3": Family(floats=("patch_merger",)),
+    "paligemma": Family(floats=(_PROJECTOR,)),
+}
+
+
+def family_of(model: PreTrainedModel) -> Family | None:
+    """None if vLLM has not been tried on such a model. Only those that generate text have."""
+    return FAMILIES.get(model.config.model_type) if model.can_generate() else None
 
 
 def why_float(model: PreTrainedModel, name: str, role: Role) -> str | None:
+    """Why vLLM takes this weight only as floats, if it does."""
+    family = family_of(model)
+    if family is None:
+        return None
+    if role is Role.OUTPUT_HEAD and not family.head:
+        return "it keeps this family's head float, so leave out lm_head"
+    if role is Role.TOKEN_EMBEDDING and not family.embedding:
+        return "it keeps this family's embedding float, so leave out embeddings"
+    if any(matches(pattern, name) for pattern in family.floats):
+        return f"this family needs modules_to_not_convert={list(family.floats)}"
     return None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def fit_to_servers(plan: "Plan", config: HfQuantConfig) -> None:
-    """Change what the settings left open. With `export_to`, raise if no server would load it."""
+    """Change what the settings left open. With `export_to`, raise if vLLM would not load it."""
     if not config.portable or not plan.layouts:
         return
     if config.export_to:
@@ -35,7 +35,7 @@ def fit_to_servers(plan: "Plan", config: HfQuantConfig) -> None:
             _fit_groups(plan, [name for name in fused if name in plan.layouts], config)
     if config.export_to:
         _require_shared_scales(plan)
-        _require_a_server(_outline(plan))
+        _require_vllm(_outline(plan))
 
 
 def export_notes(plan: "Plan", config: HfQuantConfig) -> list[str]:
@@ -89,8 +89,8 @@ def _is_split(layouts: list[Layout | None], are_experts: bool) -> bool:
 def _leave_unserved_layers_float(plan: "Plan") -> None:
     """A head or an embedding is quantized only on request, so those are refused instead."""
     for name in [name for name in plan.layouts if plan.roles[name] is Role.LAYER]:
-        if why := families.why_float(_transformers_model(plan), name, Role.LAYER):
-            _leave_float(plan, name, f"vLLM would not load it: {why}")
+        if families.why_float(_transformers_model(plan), name, Role.LAYER):
+            _leave_float(plan, name, "vLLM takes it only as floats")
 
 
 def _follow_float_partner(plan: "Plan", fused: tuple[str, ...], config: HfQuantConfig) -> None:
@@ -173,11 +173,9 @@ def _require_shared_scales(plan: "Plan") -> None:
             refuse_unshared_scales(name)
 
 
-def _require_a_server(outline: Outline) -> None:
+def _require_vllm(outline: Outline) -> None:
     """SGLang's limits are known only in part, so it cannot stand in for vLLM."""
     found = [each for each in limits.find_limits(outline) if each.loader == limits.VLLM]
     if found:
-        raise ValueError(
-            f"With these settings the export would not be served. {' '.join(limits.describe(found))} "
-            "To quantize all the same, pass portable=True in place of export_to."
-        )
+        why = " ".join(limits.describe(found))
+        raise ValueError(f"{why} To quantize all the same, use portable in place of export_to.")

@@ -11,7 +11,8 @@ from torch import nn
 
 from hf_quant_kernels.formats import PER_ROW, Layout
 
-from ..roles import Role, find_roles
+from ...config import matches
+from ..roles import Role
 from . import families
 from .fused import is_stack
 from .outline import Outline
@@ -33,7 +34,11 @@ class Limit(NamedTuple):
 
 
 def find_limits(outline: Outline) -> list[Limit]:
-    limits = [*_limits_by_role(outline), *_limits_of_all_experts(outline)]
+    limits = [
+        *_limits_by_role(outline),
+        *_limits_by_name(outline),
+        *_limits_of_all_experts(outline),
+    ]
     for fused in outline.fused:
         names = [name for name in fused if name in outline.schemes]
         schemes = {outline.schemes.get(name) for name in fused}
@@ -69,7 +74,7 @@ def describe(limits: Iterable[Limit]) -> list[str]:
 def caveats(outline: Outline) -> list[str]:
     """All that the user should know about where the export will load."""
     sentences = describe(find_limits(outline))
-    if not families.is_checked(outline.model):
+    if families.family_of(outline.model) is None:
         sentences.append(f"vLLM is not known to load a quantized {type(outline.model).__name__}.")
     return sentences
 
@@ -122,19 +127,30 @@ def _expert_reasons(scheme: Scheme, layouts: Sequence[Layout]) -> Iterator[tuple
 
 def _embedding_reasons(scheme: Scheme, layout: Layout) -> Iterator[tuple[str, str]]:
     element = scheme.format.element
-    yield SGLANG, "it takes no quantized embedding"
+    yield from ((each, "it is a quantized embedding") for each in (SGLANG, TRANSFORMERS))
     fills_words = WORD % element.bits == 0 and layout.columns * element.bits % WORD == 0
     if element.is_float or not scheme.symmetric or not fills_words:
         yield VLLM, "its embeddings are symmetric int2, int4 or int8, in rows of whole words"
 
 
 def _limits_by_role(outline: Outline) -> Iterator[Limit]:
-    roles = find_roles(outline.model, outline.sites)
+    roles = outline.roles
     for name, layout in outline.layouts.items():
         if why := families.why_float(outline.model, name, roles[name]):
             yield Limit(VLLM, name, why)
         if roles[name] is Role.OUTPUT_HEAD and _has_ragged_zeros(layout):
             yield Limit(VLLM, name, RAGGED_ZEROS)
+
+
+def _limits_by_name(outline: Outline) -> Iterator[Limit]:
+    """A module that vLLM cannot find by name takes the scheme of "Linear", or else stays float."""
+    family = families.family_of(outline.model)
+    for pattern in family.unnamed if family else ():
+        why = f"it takes {pattern} quantized if all layers have one format, and otherwise float"
+        for name, role in outline.roles.items():
+            is_misread = (name in outline.schemes) != outline.is_uniform
+            if role is Role.LAYER and matches(pattern, name) and is_misread:
+                yield Limit(VLLM, name, why)
 
 
 def _has_ragged_zeros(layout: Layout) -> bool:
@@ -143,17 +159,26 @@ def _has_ragged_zeros(layout: Layout) -> bool:
 
 
 def _limits_of_all_experts(outline: Outline) -> Iterator[Limit]:
-    schemes = {name: outline.schemes.get(name) for name in outline.stacks}
     is_mixed = len({each.storage for each in outline.schemes.values()}) > 1
-    for name, scheme in schemes.items():
+    for name in outline.stacks:
+        scheme = outline.schemes.get(name)
         if scheme and is_mixed and scheme.storage == "pack-quantized":
-            yield Limit(SGLANG, name, "beside integer experts, no layer may be W8A8 or FP")
-        if outline.is_split_for_servers(name):
-            if scheme:
-                yield Limit(TRANSFORMERS, name, "it reads this family's experts only as floats")
-        elif outline.is_merged_by_transformers(name):
-            if not scheme or not scheme.symmetric or scheme.activations:
-                why = "it needs experts to be quantized, with symmetric=True and no activations"
-                yield Limit(TRANSFORMERS, name, why)
-            elif scheme != schemes[outline.stacks[0]]:
-                yield Limit(TRANSFORMERS, name, "it reads the experts of all blocks in one format")
+            why = "beside integer experts, it takes no W8A8 layer and no floating-point format"
+            yield Limit(SGLANG, name, why)
+        if reason := _why_not_in_transformers(outline, name, scheme):
+            yield Limit(TRANSFORMERS, name, reason)
+
+
+def _why_not_in_transformers(outline: Outline, stack: str, scheme: Scheme | None) -> str | None:
+    if outline.is_split_for_servers(stack):
+        why = "it reads this family's experts only as floats, and leaves these random"
+        return why if scheme else None
+    if not outline.is_merged_by_transformers(stack):
+        return None
+    if not scheme or not scheme.symmetric or scheme.activations:
+        return "it needs experts to be quantized, with symmetric=True and no activations"
+    if scheme.format.is_nvfp4:
+        return "it leaves out the scale of an NVFP4 expert's matrix, and so misreads it"
+    if scheme != outline.schemes.get(outline.stacks[0]):
+        return "it reads the experts of all blocks in one format"
+    return None

@@ -11,6 +11,7 @@ from hf_quant_kernels.formats import PER_ROW, Layout
 from ... import host
 from ...nn.families import PackedLlama4Experts
 from ...nn.sites import Site, find_sites
+from ..roles import Role, find_roles
 from .families import EXPERTS_ONE_BY_ONE
 from .fused import fused_sets, is_stack
 from .schemes import FLOAT_STORAGE, Scheme, is_whole, schemes_for
@@ -26,6 +27,7 @@ class Outline:
         schemes: The scheme of each packed weight.
         stacks: The names of the stacks of experts, packed or not.
         fused: The sets of weights that servers fuse, where at least one is packed.
+        layers: The packed weights that are Linears to a server: all but heads and embeddings.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class Outline:
     ) -> None:
         """`model` is a meta model, and `tied` names the weights that serve several modules."""
         self.model, self.layouts = model, layouts
-        self.sites, self.mapping = find_sites(model), host.KeyMapping(model)
+        self.sites, self.mapping = find_sites(model), host.KeyMapping(model, for_servers=True)
         self.stacks = [name for name, site in self.sites.items() if is_stack(site)]
         sets = fused_sets(self.sites)
         self.fused = list(dict.fromkeys(sets[name] for name in layouts))
@@ -44,9 +46,21 @@ class Outline:
             _check_format(name, layout)
             self._check_place(self.sites[name])
         self.schemes = self._schemes()
+        self.roles = find_roles(model, self.sites)
+        self.layers = {
+            name
+            for name in layouts
+            if self.roles[name] is not Role.OUTPUT_HEAD
+            and not isinstance(self.sites[name].module, nn.Embedding)
+        }
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the layers have one scheme, so that the config need not name them."""
+        return len({self.schemes[name] for name in self.layers}) == 1
 
     def is_merged_by_transformers(self, stack: str) -> bool:
-        """Whether the family's checkpoints hold each expert's Linears, which Transformers stacks."""
+        """Whether the family's checkpoints hold single experts, which Transformers stacks."""
         key = self.mapping.usual_name(stack)
         others = (each for each in self.stacks if each != stack)
         return "*" in key and not any(self.mapping.usual_name(each) == key for each in others)
