@@ -11,8 +11,8 @@ import hf_quant
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 out = sys.argv[2] if len(sys.argv) > 2 else "out/compressed-tensors"
 
-# Portable keeps to what other tools can hold exactly, and some need symmetric experts.
-config = hf_quant.HfQuantConfig("int4", portable=True, symmetric=True)
+# This fits the settings to servers, and raises before quantizing if vLLM would refuse them.
+config = hf_quant.HfQuantConfig("int4", export_to="compressed-tensors")
 model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
 hf_quant.export(model, out, to="compressed-tensors")
 AutoTokenizer.from_pretrained(name).save_pretrained(out)
