@@ -15,7 +15,7 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 model.save_pretrained(out)
 tokenizer.save_pretrained(out)
 
-# In any process that has imported hf_quant, and on any device:
+# Any program that uses Transformers can do this, on any device.
 model = AutoModelForCausalLM.from_pretrained(out, device_map="auto")
 print(hf_quant.report(model))
 prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.device)

@@ -1,4 +1,4 @@
-"""The examples, and the README's Python, on a tiny model in place of the one that they name."""
+"""The examples, on a tiny model in place of the one that they name."""
 
 import re
 import runpy
@@ -47,10 +47,10 @@ def test_operators(example):
     assert 0 < int8 < 2 < fp6 < 5 < fp4 < 15
 
 
-def test_readme(llama, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
-        exec(re.sub(r'"[\w-]+/[\w.-]+"', lambda _: repr(str(llama)), code), names)
-    assert packed_entries(names["model"])
+def test_finetune(example, llama, tmp_path):
+    first, *_, last = map(float, re.findall(r"loss of (\S+)\.", example("finetune.py", llama)))
+    assert last < first / 2 and (tmp_path / "out/adapter/adapter_model.safetensors").exists()
+
+
+def test_long_context(example, llama):
+    assert "int4 cache" in example("long_context.py", llama).splitlines()[-1]

@@ -39,7 +39,7 @@ from support.tiny import quantized, saved, tiny_model
 RANKS = 4
 FORK = multiprocessing.get_context("fork")
 FOLDER = Path(sys.argv[1])
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "exchange_gradients.py"))
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gradient_exchange.py"))
 SIZES = (1, 63, 64, 700, 5, 2048, 130)
 SCENARIOS = []
 
@@ -458,11 +458,11 @@ def trainer_installs_saves_and_resumes(rank):
 
 
 @scenario
-def the_examples_lora_run_ends_within_two_percent(rank):
+def the_benchmarks_lora_run_ends_within_two_percent(rank):
     options = "--devices-per-node=2 --steps=30 --length=32 --learning-rate=1e-2 --runs 4-bit"
-    results = EXAMPLE["compare"](str(FOLDER / "model"), *options.split())
+    results = BENCHMARK["compare"](str(FOLDER / "model"), *options.split())
     plain, ours = results.values()
-    assert f"{ours['loss']:.4f}" in EXAMPLE["table"](results).splitlines()[-1]
+    assert f"{ours['loss']:.4f}" in BENCHMARK["table"](results).splitlines()[-1]
     assert plain["loss"] < 0.7 * plain["untrained"]
     assert abs(ours["loss"] / plain["loss"] - 1) < 0.02
     assert ours["traffic"] <= 0.3

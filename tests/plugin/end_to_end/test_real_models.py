@@ -75,7 +75,7 @@ def test_the_default_keeps_the_accuracy_that_the_readme_gives():
 
 
 def test_the_demo():
-    output = run(ROOT / "examples" / "compare.py", "--tokens", "12")
+    output = run(ROOT / "scripts" / "demo.py", "--tokens", "12")
     assert re.search(r"\[int4\] .*Paris", output)
     assert "identical logits" in output
     assert re.search(r"original +256\.6 .*\nint4 +11\d\.\d ", output)

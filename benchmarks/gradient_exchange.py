@@ -1,6 +1,6 @@
 """Fine-tune a LoRA on several ranks, with and without quantized gradients, and compare the runs.
 
-    torchrun --nproc-per-node 4 examples/exchange_gradients.py --devices-per-node 2
+    torchrun --nproc-per-node 4 benchmarks/gradient_exchange.py --devices-per-node 2
 
 The text is Python's own language reference, which comes with the interpreter.
 """

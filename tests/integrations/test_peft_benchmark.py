@@ -1,4 +1,4 @@
-"""examples/finetune.py, on a tiny model."""
+"""benchmarks/finetune.py, on a tiny model."""
 
 import re
 import runpy
@@ -17,7 +17,7 @@ from support.adapters import EXPERTS, adapted
 from support.backends import relative_error
 from support.tiny import saved, tiny_model
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
+BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "finetune.py"
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def finetune(monkeypatch):
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *map(str, arguments)])
-        runpy.run_path(EXAMPLE)["main"]()
+        monkeypatch.setattr(sys, "argv", [BENCHMARK.name, *map(str, arguments)])
+        runpy.run_path(BENCHMARK)["main"]()
 
     return run
 
@@ -68,7 +68,7 @@ def test_wide_products_give_torchs_gradients():
         return out, *torch.autograd.grad(out.float().square().sum(), trained)
 
     expected = results()
-    with runpy.run_path(EXAMPLE)["WideProducts"]():
+    with runpy.run_path(BENCHMARK)["WideProducts"]():
         actual = results()
     assert len(actual) == 6
     for ours, theirs in zip(actual, expected, strict=True):
