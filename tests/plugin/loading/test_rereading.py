@@ -14,7 +14,7 @@ def test_a_weight_is_read_again_unless_its_file_has_changed(tmp_path):
     model, path = tiny_model(), tmp_path / "model.safetensors"
     weight, empty = model.get_parameter(NAME).detach(), meta_model(type(model), model.config)
     path.write_bytes(save({NAME: weight}))
-    weights = FloatWeights(empty, [str(path)], host.own_conversions(empty))
+    weights = FloatWeights.in_files(empty, [str(path)], host.own_conversions(empty))
     weights.remember(NAME, weight)
     assert torch.equal(weights.read(NAME), weight)
     path.write_bytes(save({NAME: weight + 1}))

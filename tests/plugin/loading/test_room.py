@@ -19,7 +19,7 @@ SHAPES = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 64, 80)}
 def layers_on(monkeypatch):
     """Counts the layers that a map puts on each device."""
     monkeypatch.setattr(accelerate, "get_max_memory", dict)
-    monkeypatch.setattr(quantizing, "FloatWeights", lambda *_: None)
+    monkeypatch.setattr(quantizing.FloatWeights, "in_files", lambda *_: None)
 
     def count(name, method, cards, strategy="auto"):
         names = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"
