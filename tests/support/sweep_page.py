@@ -5,7 +5,6 @@ PYTHONPATH=tests python -m support.sweep_page LOG ... > docs/architectures.md
 
 import json
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 PAGE = """\
@@ -54,56 +53,34 @@ each, and loading warns if together they are over a fifth of the model.
 | Matrices that are bare parameters | XLNet's attention, hyper-connections, some Mamba projections |
 | `nn.Linear` subclasses with their own `forward` | DeepSeek-V4's `o_a_proj`, a few output heads |
 
-## What is packed in Transformers {version}
+## Each type in Transformers {version}
 
-The packed share leaves out embeddings, heads, routers and what a model keeps in float32. It is that
-of the small model, in which convolutions weigh far more than in a real one.
+"Packed" is the share of the weights, leaving out embeddings, heads, routers and what a model keeps in
+float32. It is that of the small model, in which convolutions weigh far more than in a real one.
 
-| Result | Count | Types |
+"Fused" is what ran fused on the CPU, with `sdpa` attention where the type has it. "Blocks" means at
+least one MLP or MoE block. Any type may have its head and its cache fused too, and
+`hf_quant.report(model)` says why a part is not. "Not checked" means that the small float model does
+not run on text alone, or does not generate from a padded batch.
+
+| Type | Packed | Fused |
 |---|---|---|
-{packing}
-
-## What is fused in Transformers {version}
-
-This is what ran on the CPU, with `sdpa` attention where the type has it. A block counts if at least
-one MLP or MoE block ran fused. `hf_quant.report(model)` says why any other part did not.
-
-| What ran fused | Count | Types |
-|---|---|---|
-{fusing}"""
+{types}"""
 
 
-def packing_row(result):
-    """The row's place and heading, and the type's entry in it."""
-    name, share = result["type"], result.get("packed")
+def packed(result):
     if "failure" in result:
-        return (0, "Fails"), name
-    if share is None:
-        return (3, "Not checked: the small float model does not build or run on text alone"), name
-    if share < 0.95:
-        return (2, "Passes, less packed"), f"{name} ({int(100 * share)}%)"
-    return (1, "Passes, 95% or more packed"), name
+        return "Fails"
+    return f"{result['packed']:.0%}" if "packed" in result else "Not checked"
 
 
-def fusing_row(result):
-    name, has_attention = result["type"], "attention" in result.get("fused", ())
+def fused(result):
     if "tier" not in result:
-        return (5, "Not checked: the small float model does not generate from a padded batch"), name
+        return "Not checked"
     if result["tier"] == 3:
-        return (0, "Whole layers"), name
-    if result["tier"] == 2:
-        return (1, "Blocks and attention") if has_attention else (2, "Blocks"), name
-    return (3, "Attention") if has_attention else (4, "At most the head and the cache"), name
-
-
-def table(entries):
-    rows = defaultdict(list)
-    for row, entry in entries:
-        rows[row].append(entry)
-    return "\n".join(
-        f"| {heading} | {len(types)} | {', '.join(types)} |"
-        for (_, heading), types in sorted(rows.items())
-    )
+        return "Whole layers"
+    parts = ["blocks"] * (result["tier"] == 2) + ["attention"] * ("attention" in result["fused"])
+    return " and ".join(parts).capitalize() or "Nothing in a layer"
 
 
 def passing(results):
@@ -124,12 +101,10 @@ def summary(results):
 
 def page(runs):
     newest = sorted(runs[0], key=lambda each: each["type"])
-    passed = (each for each in newest if "packed" in each and "failure" not in each)
     return PAGE.format(
         summaries="\n".join(map(summary, runs)),
         version=newest[0]["version"],
-        packing=table(map(packing_row, newest)),
-        fusing=table(map(fusing_row, passed)),
+        types="\n".join(f"| {each['type']} | {packed(each)} | {fused(each)} |" for each in newest),
     )
 
 
