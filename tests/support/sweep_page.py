@@ -55,7 +55,7 @@ each, and loading warns if together they are over a fifth of the model.
 
 ## Each type in Transformers {version}
 
-"Packed" is the share of the weights, leaving out embeddings, heads, routers and what a model keeps in
+"Packed" is the share of the weights, without embeddings, heads, routers and what a model keeps in
 float32. It is that of the small model, in which convolutions weigh far more than in a real one.
 
 "Fused" is what ran fused on the CPU, with `sdpa` attention where the type has it. "Blocks" means at
