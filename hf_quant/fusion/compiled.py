@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hf_quant_kernels.blocks import Positions, StaticSpan
 from hf_quant_kernels.ops.blocks import FusedLayers
 from hf_quant_kernels.ops.tracing import is_exporting
-from hf_quant_kernels.selfcheck import filled, outline, results
+from hf_quant_kernels.selfcheck import filled, outline, tensors_in
 
 from .. import host
 from . import static_cache
@@ -66,7 +66,10 @@ def recipe_for(
     known = _recipes.setdefault(fused, {})
     if step not in known:
         _rehearse(fused, step, x.device)
-        described, weights = (outline(tuple(fused.layers)), reader.backend), results(fused.layers)
+        described, weights = (
+            (outline(tuple(fused.layers)), reader.backend),
+            tensors_in(fused.layers),
+        )
         key = hashlib.sha256(repr(described).encode()).hexdigest()
         _outlines[key] = described
         _prepared[_whereabouts(key, x, weights)] = fused

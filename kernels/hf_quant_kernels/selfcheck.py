@@ -48,7 +48,7 @@ def outline(value: Any) -> Any:
 
 
 def filled(outlined: Any, tensors: Iterable[Tensor]) -> Any:
-    """The inverse of `outline`, given the tensors in the order of `results`."""
+    """The inverse of `outline`, given the tensors in the order of `tensors_in`."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), outlined, TensorKind)
 
@@ -57,10 +57,10 @@ def to_device(argument: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), argument)
 
 
-def results(returned: Any) -> list[Tensor]:
-    """Every tensor in what a kernel returned, or in its arguments, in order."""
+def tensors_in(value: Any) -> list[Tensor]:
+    """Every tensor in `value`, in the order in which `map_tensors` meets them."""
     tensors: list[Tensor] = []
-    map_tensors(tensors.append, returned)
+    map_tensors(tensors.append, value)
     return tensors
 
 
@@ -83,7 +83,7 @@ def disagreement(request: Request, kernel: Kernel, arguments: Arguments) -> Faul
             return Fault(f"its {op} kernel returns shapes {shapes} in place of {wanted}")
         pairs = list(zip(actual, expected, strict=True))
         for before, got, correct in zip(
-            results(arguments), actual_arguments, expected_arguments, strict=True
+            tensors_in(arguments), actual_arguments, expected_arguments, strict=True
         ):
             if not (torch.equal(got, before) and torch.equal(correct, before)):
                 # Only changed entries count: one wrong row would vanish in the norm of a cache.
@@ -106,7 +106,9 @@ def _run(
     """Call `kernel` on copies on `device`. Returns its results, and the copies, on the CPU."""
     copies = map_tensors(lambda tensor: tensor.to(device, copy=True), arguments)
     returned = kernel(*copies)
-    return [each.cpu() for each in results(returned)], [each.cpu() for each in results(copies)]
+    return [each.cpu() for each in tensors_in(returned)], [
+        each.cpu() for each in tensors_in(copies)
+    ]
 
 
 def _relative_error(got: Tensor, correct: Tensor) -> float:

@@ -11,7 +11,7 @@ from gpu.steps import Machine, Result, Step, require_close
 from hf_quant_integrations.accelerate import quantize_gradients
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.operations import OPERATIONS
-from hf_quant_kernels.selfcheck import results, to_device
+from hf_quant_kernels.selfcheck import tensors_in, to_device
 from hf_quant_kernels.triton.gradient_codec_variants import (
     READ_GROUP_SETTINGS,
     CodecSettings,
@@ -46,8 +46,8 @@ def group_steps(machine: Machine) -> Iterator[Step]:
 def compare(machine: Machine, op: str, dtype: torch.dtype, settings: CodecSettings) -> Result:
     arguments = small_group_arguments(op, dtype, settings)
     kernel = find_kernel(op, machine.device, dtype, 1, None, "triton")
-    actual = results(kernel(*(to_device(each, machine.device) for each in arguments)))
-    pairs = zip(actual, results(OPERATIONS[op].reference(*arguments)), strict=True)
+    actual = tensors_in(kernel(*(to_device(each, machine.device) for each in arguments)))
+    pairs = zip(actual, tensors_in(OPERATIONS[op].reference(*arguments)), strict=True)
     return {"error": max(require_close(*pair, 0) for pair in pairs)}
 
 

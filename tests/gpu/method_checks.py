@@ -11,7 +11,7 @@ from hf_quant.methods import quantize_weight, whole_stack
 from hf_quant.methods.search import Search
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.operations import OPERATIONS
-from hf_quant_kernels.selfcheck import results, sample_arguments, to_device
+from hf_quant_kernels.selfcheck import sample_arguments, tensors_in, to_device
 
 SEARCHES: list[dict[str, Any]] = [
     {"weights": "int4"},
@@ -51,6 +51,6 @@ def rounded_columns(machine: Machine, settings: dict[str, Any]) -> Result:
     )
     ours = to_device(ours, machine.device)
     kernel = find_kernel("round_columns", machine.device, torch.float32, 1, None, "triton")
-    actual = results([kernel(*ours), ours])
-    expected = results([OPERATIONS["round_columns"].reference(*theirs), theirs])
+    actual = tensors_in([kernel(*ours), ours])
+    expected = tensors_in([OPERATIONS["round_columns"].reference(*theirs), theirs])
     return {"error": max(require_close(*pair, 0) for pair in zip(actual, expected, strict=True))}

@@ -7,7 +7,7 @@ import torch
 
 from hf_quant_kernels import Format, Layout, PackedWeight, Request
 from hf_quant_kernels.operations import OPERATIONS, Operation
-from hf_quant_kernels.selfcheck import disagreement, results, sample_arguments
+from hf_quant_kernels.selfcheck import disagreement, sample_arguments, tensors_in
 
 CPU = torch.device("cpu")
 MATRIX = Layout(Format.of("int4", column_scale=True), 8, 64)
@@ -26,7 +26,7 @@ def test_a_sample_depends_on_no_global_state_and_changes_none(op):
                 actual = sample_arguments(op, layout, torch.float32, 4, **settings)
         finally:
             torch.set_default_dtype(torch.float32)
-        torch.testing.assert_close(results(actual), results(expected), rtol=0, atol=0)
+        torch.testing.assert_close(tensors_in(actual), tensors_in(expected), rtol=0, atol=0)
         assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -65,7 +65,7 @@ def check(monkeypatch):
     arguments = sample_arguments("append", None, torch.float32, 1)
     yield lambda kernel: disagreement(Request("append", CPU, torch.float32, 1), kernel, arguments)
     fresh = sample_arguments("append", None, torch.float32, 1)
-    torch.testing.assert_close(results(arguments), results(fresh), rtol=0, atol=0)
+    torch.testing.assert_close(tensors_in(arguments), tensors_in(fresh), rtol=0, atol=0)
 
 
 def test_a_kernel_may_write_what_the_reference_writes(check):

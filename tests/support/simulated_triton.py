@@ -4,11 +4,11 @@ import torch
 
 from hf_quant_kernels import triton as backend
 from hf_quant_kernels.operations import OPERATIONS
-from hf_quant_kernels.selfcheck import results
+from hf_quant_kernels.selfcheck import tensors_in
 
 
 def _require_place(devices, arguments, place):
-    places = {devices.place_of(each) for each in results(arguments)}
+    places = {devices.place_of(each) for each in tensors_in(arguments)}
     assert places == {place}, f"a kernel for {place} got tensors on {places}"
 
 

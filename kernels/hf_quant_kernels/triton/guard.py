@@ -8,7 +8,7 @@ import torch
 
 from ..implementation import BackendError, Fault, Kernel, Request
 from ..operations import OPERATIONS
-from ..selfcheck import disagreement, map_tensors, results
+from ..selfcheck import disagreement, map_tensors, tensors_in
 from .operations import build
 from .tiles import TilePlan
 from .variants import Settings, small_arguments, variant_key
@@ -40,7 +40,7 @@ def fault(request: Request, plan: TilePlan, settings: Settings) -> Fault | None:
             # The first call uses Triton's dispatch and the second goes around it. Where their
             # results differ, NaN makes the comparison fail. A kernel may write to its arguments.
             copies = map_tensors(torch.clone, arguments)
-            pairs = zip(results(kernel(*copies)), results(kernel(*arguments)), strict=True)
+            pairs = zip(tensors_in(kernel(*copies)), tensors_in(kernel(*arguments)), strict=True)
             return [torch.where(first == second, second, torch.nan) for first, second in pairs]
 
         arguments = small_arguments(request, plan, settings)

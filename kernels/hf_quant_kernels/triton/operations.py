@@ -20,7 +20,15 @@ from .fit import build_fit
 from .gradient_codec import build_groups
 from .gradient_codec_variants import CodecSettings
 from .launch import Launcher, ceil_div
-from .products import FewRows, PartAdder, Routed, Router, grouped_tiles, make_product, tile_launcher
+from .products import (
+    FewRows,
+    PartAdder,
+    Routed,
+    RowRouter,
+    grouped_tiles,
+    make_product,
+    tile_launcher,
+)
 from .rounding import build_rounding
 from .tiles import Card, TilePlan, card_of, plan_for
 from .variants import BlockSettings, FitSettings, GroupedSettings, MxSettings, Settings
@@ -184,7 +192,7 @@ def _dense_gradient(device: torch.device, layout: Layout) -> Kernel:
 
 
 def _input_gradient(device: torch.device, layout: Layout, plan: TilePlan) -> Kernel:
-    route = Router(device, plan, layout)
+    route = RowRouter(device, plan, layout)
     launch = tile_launcher(
         floats.input_gradient, device, plan, CODE=Code.of(layout), **route.constants
     )

@@ -34,7 +34,7 @@ def grouped_tiles(rows: int, experts: int, tile_rows: int) -> int:
     return min(rows, rows // tile_rows + experts + 1)
 
 
-class Router:
+class RowRouter:
     """Turns expert ids into what `routing.find_rows` reads, without waiting for the device."""
 
     def __init__(self, device: torch.device, plan: TilePlan, layout: Layout) -> None:
@@ -120,7 +120,7 @@ class OneRow:
         self, device: torch.device, layout: Layout, plan: TilePlan, gate: str, dtype: torch.dtype
     ) -> None:
         self.plan, self.halves = plan, 2 if gate else 1
-        self.route = Router(device, plan, layout)
+        self.route = RowRouter(device, plan, layout)
         constants = {"CODE": Code.of(layout), "GATE": gate, "MAY_ROUND": dtype != torch.float32}
         self.launch = tile_launcher(one_row.one_row, device, plan, **constants)
 
@@ -154,7 +154,7 @@ class ManyRows:
         feed = Feed.of(code, layout.format, dtype, plan.held, plan.columns)
         self.plan, self.halves = plan, 2 if gate else 1
         self.prepare = Preparer(device, plan, feed, plan.columns * plan.parts)
-        self.route, self.add = Router(device, plan, layout), PartAdder(device)
+        self.route, self.add = RowRouter(device, plan, layout), PartAdder(device)
         constants = {"CODE": code, "FEED": feed, "GATE": gate, **self.route.constants}
         self.launch = tile_launcher(many_rows.many_rows, device, plan, **constants)
 
@@ -191,7 +191,7 @@ class Integer:
     def __init__(self, device: torch.device, layout: Layout, plan: TilePlan) -> None:
         self.plan, self.scale_dtype = plan, SCALE_DTYPES[layout.format.scale_dtype]
         self.prepare = Preparer(device, plan, Feed(is_int8=True), 32)
-        self.route = Router(device, plan, layout)
+        self.route = RowRouter(device, plan, layout)
         self.launch = tile_launcher(
             integer.grouped_matmul, device, plan, fuse=False, GATE="", **self.route.constants
         )

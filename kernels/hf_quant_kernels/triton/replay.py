@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..implementation import Kernel
-from ..selfcheck import map_tensors, results
+from ..selfcheck import map_tensors, tensors_in
 from . import launch
 
 ALIGNMENT = 16  # recorded kernels are compiled for addresses that are multiples of this
@@ -28,7 +28,7 @@ class Script:
         calls = [launcher.direct_call(grid, arguments) for launcher, grid, arguments in launches]
         known = [each.untyped_storage() if isinstance(each, Tensor) else each for each in given]
         used = (
-            tensor.untyped_storage() for tensor in results([each.arguments for each in launches])
+            tensor.untyped_storage() for tensor in tensors_in([each.arguments for each in launches])
         )
         scratch = list(dict.fromkeys(storage for storage in used if storage not in known))
 
@@ -95,7 +95,7 @@ class Replay(Script):
         stand_ins = on_meta(example)
         with launch.recording() as launches:
             out = kernel(*stand_ins)
-        super().__init__(launches, results((stand_ins, out)))
+        super().__init__(launches, tensors_in((stand_ins, out)))
         self._shape, self._device, self._stream = shape, device, launch.stream_reader()
         self._has_neighbours = torch.cuda.device_count() > 1  # one GPU is always the current one
 

@@ -27,7 +27,7 @@ from hf_quant_kernels.ops.blocks import FusedLayers
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
 from hf_quant_kernels.samples import Sampler
-from hf_quant_kernels.selfcheck import results, sample_arguments
+from hf_quant_kernels.selfcheck import sample_arguments, tensors_in
 from hf_quant_kernels.triton import launch
 from support.stand_in_driver import activate
 
@@ -70,7 +70,7 @@ def launches_of(call, arguments):
         ) as checked,
     ):
         out = call(*arguments, "triton")
-    names = {tensor.data_ptr(): f"input {i}" for i, tensor in enumerate(results(arguments))}
+    names = {tensor.data_ptr(): f"input {i}" for i, tensor in enumerate(tensors_in(arguments))}
     names |= {0: "null", out.data_ptr(): "result"}
 
     def named(width, value):

@@ -6,7 +6,7 @@ import torch
 from hf_quant_kernels import BackendError
 from hf_quant_kernels.choose import find_kernel
 from hf_quant_kernels.operations import OPERATIONS
-from hf_quant_kernels.selfcheck import results
+from hf_quant_kernels.selfcheck import tensors_in
 from hf_quant_kernels.triton import guard
 from hf_quant_kernels.triton.gradient_codec_variants import (
     READ_GROUP_SETTINGS,
@@ -21,8 +21,10 @@ MODES = ["symmetric", "asymmetric", "balanced"]
 
 def compare(op, dtype, *arguments):
     kernel = find_kernel(op, DEVICE, dtype, 1, None, "triton")
-    actual = [each.cpu() for each in results(kernel(*(on("triton", each) for each in arguments)))]
-    expected = results(OPERATIONS[op].reference(*arguments))
+    actual = [
+        each.cpu() for each in tensors_in(kernel(*(on("triton", each) for each in arguments)))
+    ]
+    expected = tensors_in(OPERATIONS[op].reference(*arguments))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     return actual
 

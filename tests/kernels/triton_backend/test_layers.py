@@ -11,7 +11,7 @@ from hf_quant_kernels import BackendError, Format, Layout
 from hf_quant_kernels.blocks import CacheSpan, KeyValueBuffer, Positions, Projection
 from hf_quant_kernels.choose import find
 from hf_quant_kernels.implementation import FailedCheck, NotFusable
-from hf_quant_kernels.selfcheck import results, to_device
+from hf_quant_kernels.selfcheck import tensors_in, to_device
 from hf_quant_kernels.triton import guard, launch
 from hf_quant_kernels.triton.layers import CapturedLayers, stack
 from support.backends import compact
@@ -186,13 +186,13 @@ def test_a_wrong_kernel_is_refused_before_anything_is_written(broken, reason, ch
     def slightly_wrong(self, grid, arguments):
         real(self, grid, arguments)
         if self.function.__name__ == broken:
-            results(arguments)[-1].mul_(1.05)
+            tensors_in(arguments)[-1].mul_(1.05)
 
     monkeypatch.setattr(launch.Launcher, "launch", slightly_wrong)
     x, layers, positions, spans = to_device(maker(7, FP32).call(1, 1, "static", [False]), DEVICE)
     before, kernel = copy_to(DEVICE, spans), kernel_for("static_layers", x)
     with pytest.warns(UserWarning, match=reason), pytest.raises(FailedCheck):
         kernel(x, layers, positions, spans)
-    assert all(map(torch.equal, results(spans), results(before)))
+    assert all(map(torch.equal, tensors_in(spans), tensors_in(before)))
     with pytest.raises(NotFusable, match=reason):  # and now without another check or warning
         kernel(x, layers, positions, spans)

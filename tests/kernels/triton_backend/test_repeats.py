@@ -10,7 +10,7 @@ from hf_quant_kernels import Layout
 from hf_quant_kernels.formats.weight import PackedWeight
 from hf_quant_kernels.ops.experts_block import experts_block
 from hf_quant_kernels.ops.product import linear
-from hf_quant_kernels.selfcheck import map_tensors, results, sample_arguments
+from hf_quant_kernels.selfcheck import map_tensors, sample_arguments, tensors_in
 from hf_quant_kernels.triton import guard
 from support.triton_calls import INT4, W4A8, W8A8, assert_matches
 
@@ -94,7 +94,7 @@ def test_an_unchecked_kernel_is_not_replayed(call, op, layout, replayed, monkeyp
 
 def test_a_replay_keeps_no_tensor(replayed):
     arguments = bound(linear, "linear", DENSE, BF16, 2)
-    alive = [weakref.ref(each) for each in results([linear(*arguments, "triton"), arguments])]
+    alive = [weakref.ref(each) for each in tensors_in([linear(*arguments, "triton"), arguments])]
     del arguments
     gc.collect()
     assert replayed

@@ -298,7 +298,7 @@ def test_empty_and_unknown_experts(fmt, assignments, launches):
 
 def test_the_sort_is_stable_across_its_blocks():
     ids = torch.randint(-1, 7, (2500,))
-    route = products.Router(
+    route = products.RowRouter(
         DEVICE, tiles.TilePlan("many_rows", 16, route="counts"), Layout(INT4, 1, 1, 5)
     )
     counts, order, _ = route(ids.to(DEVICE), len(ids), 5)

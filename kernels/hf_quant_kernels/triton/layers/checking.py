@@ -17,7 +17,7 @@ from ...gates import GATES
 from ...implementation import FailedCheck, Kernel
 from ...reference import attention, blocks, matmul, norms
 from ...samples import Sampler
-from ...selfcheck import difference, results, to_device
+from ...selfcheck import difference, tensors_in, to_device
 from .. import launch
 from ..replay import Script
 from .attention import Cached, Place
@@ -39,7 +39,9 @@ def check(steps: Steps, stage: Stage, like: Inputs, script: Script | None) -> No
     scratch = torch.empty(script.scratch_bytes, dtype=torch.uint8, device=device)
     rest = script.rest(scratch.data_ptr(), launch.stream_reader()(device.index))
     script.run([*numbers(again), *as_numbers(actual), *rest])
-    pairs = zip(results((actual, again.cached)), results((expected, inputs.cached)), strict=True)
+    pairs = zip(
+        tensors_in((actual, again.cached)), tensors_in((expected, inputs.cached)), strict=True
+    )
     if not all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs):
         raise FailedCheck("a replayed layer differs from the launches that it was recorded from")
 
@@ -49,7 +51,7 @@ def _noise(like: Inputs) -> Inputs:
     block, hidden, x, cached, place = like
     make, (batch, tokens, _) = Sampler(x.dtype, 0), x.shape
     hidden = None if hidden is None else make.normal(*hidden.shape, dtype=torch.float32)
-    x, device = make.normal(*x.shape), results(block)[0].device
+    x, device = make.normal(*x.shape), tensors_in(block)[0].device
     if cached is not None and place is not None:
         _, heads, _, size = cached.keys.shape
         keys, values = make.normal(2, batch, heads, CAPACITY, size)
@@ -81,7 +83,7 @@ class _CheckedSteps:
 
     def _require_close(self, name: str, actual: Any, expected: Any) -> None:
         pairs = []
-        for got, correct in zip(results(actual), results(expected), strict=True):
+        for got, correct in zip(tensors_in(actual), tensors_in(expected), strict=True):
             # Float16 may lack the range for what these weights make of noise, which is no fault of
             # a kernel. So the reference underflows too, and what overflows does not count.
             stored = correct.to(got.dtype)

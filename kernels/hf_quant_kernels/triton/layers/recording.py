@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...selfcheck import results
+from ...selfcheck import tensors_in
 from .. import launch
 from ..replay import Script, on_meta
 from .attention import Cached, Place
@@ -45,7 +45,7 @@ def as_numbers(values: Any) -> list[int]:
 
 def _listed(inputs: Inputs) -> list[Any]:
     block, hidden, x, cached, place = inputs
-    listed = *results(block), hidden, x, *(cached or ()), *(place or ())
+    listed = *tensors_in(block), hidden, x, *(cached or ()), *(place or ())
     return [each for each in listed if each is not None]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...blocks import CacheSpan, DecoderLayer, Positions, StaticSpan
 from ...implementation import FailedCheck, Kernel, NotFusable, Request, require
-from ...selfcheck import outline, results
+from ...selfcheck import outline, tensors_in
 from .. import guard, launch
 from ..replay import ALIGNMENT, Script, aligned
 from ..tiles import card_of
@@ -42,7 +42,7 @@ class CapturedLayers:
             Block(layer, norm, index == len(layers) - 1)
             for index, (layer, norm) in enumerate(zip(layers, following, strict=True))
         ]
-        self._addresses = [as_numbers(results(block)) for block in self._blocks]
+        self._addresses = [as_numbers(tensors_in(block)) for block in self._blocks]
         is_aligned = not any(each % ALIGNMENT for listed in self._addresses for each in listed)
         require(is_aligned, f"a weight's address is not a multiple of {ALIGNMENT}")
 
