@@ -123,6 +123,11 @@ def rounds_safely(fmt: Format, dtype: torch.dtype) -> bool:
     return dtype != torch.float16 or fmt.scale_dtype == "float16" or fmt.is_compact
 
 
+def tile_for(size: int) -> int:
+    """A power of two with room for `size`. Matrix units take no less than 16."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
 def group_capacity(experts: int) -> int:
     """A power of two with room for each expert, and one more for rows that have none. It is at
     least 32, so that small models share a compiled kernel."""

@@ -1,7 +1,5 @@
 """Launches attention over a quantized cache. `reference/attention.py` gives the signature."""
 
-import struct
-
 import torch
 from torch import Tensor
 
@@ -9,8 +7,9 @@ from ..blocks import Scoring
 from ..formats.cache_codes import CODE_BLOCK, BlockLayout, CodedSpan
 from ..implementation import Kernel, Request
 from .attention_variants import QUERIES, AttentionSettings
+from .code import tile_for
 from .device import coded_attention
-from .launch import Launcher, ceil_div
+from .launch import Launcher, ceil_div, float_bits
 from .tiles import Card
 
 # One token's few queries would leave most of a GPU idle, so the cache is cut into enough parts to
@@ -22,7 +21,7 @@ JOINED_PARTS = 16  # in one step
 def build_attention(request: Request, settings: AttentionSettings, card: Card) -> Kernel:
     bits, key_size, value_size, mask_dtype = settings[:4]
     layout = BlockLayout(bits, key_size, value_size, request.dtype)
-    key_tile, value_tile = (max(1 << (size - 1).bit_length(), 16) for size in settings[1:3])
+    key_tile, value_tile = tile_for(key_size), tile_for(value_size)
     is_added = mask_dtype is not None and mask_dtype.is_floating_point
     constants = {
         "BITS": bits,
@@ -80,14 +79,13 @@ def build_attention(request: Request, settings: AttentionSettings, card: Card) -
         mask_strides = (0, 0, 0) if mask is None else _broadcast_strides(mask)
         if mask is not None and not is_added:
             mask = mask.view(torch.uint8)
-        numbers = struct.pack("ff", scoring.scale, scoring.soft_cap or 0)
         attend(
             (programs, parts),
             *(query.transpose(1, 2).contiguous(), blocks, blocks.view(request.dtype), keys, values),
             *(mask, sums, totals, key_heads * blocks.shape[2], blocks.shape[2]),
             *(*(_row_strides(keys) or ()), *mask_strides, key_heads, sharing, tokens),
             *(coded.first, coded.end, floats, int(is_causal)),
-            *(*struct.unpack("ii", numbers), coded_parts, steps),  # the launcher takes no floats
+            *(float_bits(scoring.scale), float_bits(scoring.soft_cap or 0), coded_parts, steps),
         )
         grid, joins = (batch * tokens * heads, 1), ceil_div(parts, JOINED_PARTS)
         join(grid, sums, totals, scoring.sinks, out, heads, parts, joins)

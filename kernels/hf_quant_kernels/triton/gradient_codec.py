@@ -1,7 +1,5 @@
 """Launching the gradient codec's kernels, whose signatures are the reference's."""
 
-import struct
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +8,7 @@ from ..formats.gradient_codec import param_count, reach
 from ..implementation import Kernel, Request
 from .device.gradient_codec import dequantize_groups, quantize_groups
 from .gradient_codec_variants import CodecSettings
-from .launch import Launcher, ceil_div
+from .launch import Launcher, ceil_div, float_bits
 from .tiles import Card
 
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
@@ -49,8 +47,7 @@ def build_groups(request: Request, settings: CodecSettings, card: Card) -> Kerne
         codes = x.new_empty((groups, width), dtype=torch.int8)
         params = x.new_empty((groups, param_count(mode)), dtype=torch.float32)
         next_error = None if error is None else torch.empty_like(error)
-        (beta_bits,) = struct.unpack("i", struct.pack("f", beta))  # the launcher takes no floats
-        x_groups = len(x) // pieces
+        beta_bits, x_groups = float_bits(beta), len(x) // pieces
         launch(
             (ceil_div(groups, rows), 1),
             *(*sources, error, codes, params, next_error, beta_bits, groups, size, width),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..selfcheck import sample_arguments
+from .code import tile_for
 
 TILE = 2048  # values in a program: at 4 bits, each of 128 threads stores 64 bits
 UNALIGNED_TILE = 512  # smaller, as each unaligned value needs registers for its own address
@@ -24,7 +25,7 @@ class CodecSettings(NamedTuple):
     @property
     def tile(self) -> tuple[int, int]:
         values = UNALIGNED_TILE if self.size % 32 else TILE
-        columns = min(max(1 << (self.size - 1).bit_length(), 16), values)
+        columns = min(tile_for(self.size), values)
         return values // columns, columns
 
 

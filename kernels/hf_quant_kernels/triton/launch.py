@@ -9,6 +9,7 @@ Triton's dispatch, which is slower and always right.
 import contextlib
 import copy
 import functools
+import struct
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -74,6 +75,11 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def float_bits(number: float) -> int:
+    """A float32's bits, for a kernel's `as_float`. A `Launcher` takes only tensors and integers."""
+    return struct.unpack("i", struct.pack("f", number))[0]
 
 
 class Launcher:

@@ -1,6 +1,5 @@
 """Launches a fused layer's attention, and names the arguments that change from token to token."""
 
-import struct
 from typing import NamedTuple
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tensor
 
 from ...blocks import CacheSpan, Heads, Positions, Scoring, StaticSpan
 from ...implementation import Request, require
+from ..code import tile_for
 from ..device import attention, coded_attention, rotary
-from ..launch import ceil_div, shared_launcher
+from ..launch import ceil_div, float_bits, shared_launcher
 from ..tiles import Card
-from .code import HeadsCode, tile_for, weight_of
+from .code import HeadsCode, weight_of
 
 LARGEST_HEAD = 256  # a larger one would not fit in registers
 # A few queries would leave most of a GPU idle, so the cache is cut into enough parts to give each
@@ -117,8 +117,7 @@ def attend(
         (programs, parts),
         *(qkv, weight_of(heads.query_norm), weight_of(heads.key_norm), sums, totals),
         *(*cached, *place, tokens),
-        # A launcher takes no floats.
-        *struct.unpack("ii", struct.pack("ff", scoring.scale, scoring.soft_cap or 0)),
+        *(float_bits(scoring.scale), float_bits(scoring.soft_cap or 0)),
     )
     out = qkv.new_empty((batch * tokens, heads.query_heads * heads.size), dtype=request.dtype)
     shared_launcher(

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...blocks import Heads, Norm
-
-
-def tile_for(size: int) -> int:
-    """A power of two with room for `size`. Matrix units take no less than 16."""
-    return max(1 << (size - 1).bit_length(), 16)
+from ..code import tile_for
 
 
 def weight_of(norm: Norm | None) -> Tensor | None:

@@ -12,11 +12,11 @@ from torch import Tensor
 from ...blocks import Projection
 from ...formats import Layout, PackedWeight
 from ...implementation import Request, require
+from ..code import tile_for
 from ..device import projections
 from ..launch import Launcher, ceil_div, shared_launcher
 from ..products import FewRows, OneRow, tile_launcher
 from ..tiles import INTERPRETER, Card, TilePlan, plan_for
-from .code import tile_for
 
 # A kernel without matrix units takes the rows of the input one at a time. With more rows than this,
 # an unfused Linear should cost less, unless the weight is as small as a router's.

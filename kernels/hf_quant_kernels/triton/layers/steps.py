@@ -10,13 +10,14 @@ from torch import Tensor
 from ...blocks import DecoderLayer, Mlp, Moe, Norm, Router
 from ...formats import Layout, PackedWeight
 from ...implementation import Kernel, NotFusable, Request, require
+from ..code import tile_for
 from ..device import residuals
 from ..launch import shared_launcher
 from ..operations import expert_parts
 from ..tiles import Card, plan_for
 from ..variants import BlockSettings
 from . import attention
-from .code import NormCode, tile_for, weight_of
+from .code import NormCode, weight_of
 from .products import Products
 
 # One program holds a whole row, of the hidden state or of a router's logits.
