@@ -1,9 +1,9 @@
 """Compile the kernels that the launchers pick for each GPU, and check their machine code.
 
-    python benchmarks/gpu/compile_checks.py [--targets sm_90 ...] [--only TEXT] [--json FILE]
+    python benchmarks/gpu/compile_checks.py [--targets sm_90 ...] [--only REGEX] [--json FILE]
 
 Needs no GPU. Exits with 1 if a kernel spills, needs more shared memory than the card has, loads
-narrowly, lacks matrix instructions or passes its instruction budget.
+narrowly, lacks matrix instructions, has 32-bit offsets or exceeds its instruction budget.
 """
 
 import argparse
@@ -35,15 +35,18 @@ from hf_quant_kernels.triton.gradient_codec_variants import CodecSettings
 DENSE = (8192, 8192, None)
 EXPERTS = (1536, 2048, 128)  # the gate and up projections of Qwen3-30B-A3B
 PRODUCTS = ("one_row", "few_rows", "many_rows", "grouped_matmul", "input_gradient")
-BUDGETS = {4: 4.5, 6: 7.0}  # instructions per weight, by bits: sm_90, bf16, groups of 128
-# The same for the default format, on sm_80 and sm_90. It exceeds these if the compiler sends
-# decoded weights through shared memory.
+# The instructions that a main loop may take for each weight, by its bits, with groups of 128 in
+# bfloat16 on sm_90.
+BUDGETS = {4: 4.5, 6: 7.0}
+# The same for the default format, by kernel, on sm_80 and sm_90. A kernel exceeds its budget if the
+# compiler sends decoded weights through shared memory.
 DEFAULT_BUDGETS = {"one_row": 5.5, "few_rows": 6.0, "many_rows": 5.0}
 
-# The default format's whole kernel, for Llama-3-8B's matrices of 4,096 columns, on sm_90.
+# The default format's whole kernel has a budget too, for these matrices of Llama-3-8B on sm_90.
 LLAMA_OUTPUTS, LLAMA_COLUMNS = (1024, 4096, 14336), 4096
 WHOLE_BUDGET = 4.7
-# Lower tiles keep every processor busy, and pay more for the input. By (outputs, rows):
+# These (outputs, rows) get more. Their tiles are low, to keep every processor busy, and so the cost
+# of preparing the input is shared among fewer weights.
 WHOLE_BUDGETS = {(1024, 8): 7.0, (1024, 16): 9.2, (4096, 16): 6.1}
 
 
@@ -199,7 +202,7 @@ def main() -> int:
                 whole = f"{row['whole']:6.2f} in all" if row["whole"] else ""
                 if row["per_weight"] or row["problems"]:
                     print(
-                        f"{target:7}{case!s:62}{row['kernel']:15}"
+                        f"{target:7}{case!s:70} {row['kernel']:15}"
                         f"{row['per_weight'] or 0:6.2f}/weight"
                         f"{whole:13}"
                         f"{row['registers']:4} registers{row['shared']:7} B",

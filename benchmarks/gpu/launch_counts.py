@@ -47,17 +47,16 @@ def main() -> None:
         for weights in ("int4", "fp6_e3m2", "mxfp4"):
             for shape in ((32, 256), (8, 32, 256)):
                 count_search(gpu, weights, shape)
-        for ops in (["fit_grids"], ["fit_grids", "round_columns"]):
-            use_references(patch, gpu, ops)
-            patch.setattr("hf_quant.methods.whole_stack.can_search", lambda *_: False)
-            forget_choices()
-            for stack, settings in (((), {}), ((), {"group_size": 64}), ((4,), {})):
-                narrow, wide = (
-                    calibration_launches(gpu, (*stack, 32, columns), **settings)
-                    for columns in (256, 512)
-                )
-                name = f"int4 {settings or 'default'}, {'experts' if stack else 'a matrix'}"
-                print(f"calibration with {ops}, {name}: {(wide - narrow) / 256:.1f} a column")
+        use_references(patch, gpu, ["fit_grids", "round_columns"])
+        patch.setattr("hf_quant.methods.whole_stack.can_search", lambda *_: False)
+        forget_choices()
+        for stack, settings in (((), {}), ((), {"group_size": 64}), ((4,), {})):
+            narrow, wide = (
+                calibration_launches(gpu, (*stack, 32, columns), **settings)
+                for columns in (256, 512)
+            )
+            name = f"int4 {settings or 'default'}, {'experts' if stack else 'a matrix'}"
+            print(f"calibration, {name}: {(wide - narrow) / 256:.1f} launches a column")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Compile what the launchers pick for a GPU that is not here, and read the machine code."""
 
-import collections
 import contextlib
 import re
 import subprocess
@@ -77,21 +76,13 @@ class Compiled:
         once = sum(not each.startswith("NOP") for each in self.instructions) - len(self.loop)
         return (once + steps * len(self.loop)) * self.threads / self.constants["OUTPUTS"] / columns
 
-    @property
-    def mix(self) -> list[tuple[str, int]]:
-        return collections.Counter(each.split(".")[0] for each in self.loop).most_common()
-
 
 def _load_width(instruction: str) -> int:
     if not LOAD.match(instruction):
         return 0
-    return (
-        128
-        if re.search(r"\.128|x4", instruction)
-        else 64
-        if re.search(r"\.64|x2", instruction)
-        else 32
-    )
+    if re.search(r"\.128|x4", instruction):
+        return 128
+    return 64 if re.search(r"\.64|x2", instruction) else 32
 
 
 class AbsentDriver:
