@@ -1,6 +1,7 @@
 """Small arguments for the fused operations, as samples.py has them for the others.
 
-No size fills a vector or a tile, and each sample mixes packed and float weights.
+No size fills a whole number of vectors or tiles, so that the code for edges runs too. Each sample
+mixes packed and float weights.
 """
 
 import torch
@@ -30,7 +31,7 @@ QUERY_HEADS, KEY_HEADS, HEAD_SIZE, ROTATED_SIZE = 4, 2, 38, 22
 QUERY_WIDTH, KEY_WIDTH = QUERY_HEADS * HEAD_SIZE, KEY_HEADS * HEAD_SIZE
 INT4 = Format.of("int4", 32, column_scale=True)
 # No rounding may change the experts that a sample's router picks, or a sound kernel would be
-# refused. In every rotation these logits rank far apart, with the bias and without.
+# refused. In every rotation, these logits rank far apart, with the bias and without.
 LOGITS = (1.0, -0.5, -1.25, 1.75, -2.0, 0.25)
 CHOICE_BIAS = (0.25, 0.125, 0.0, -0.25, -0.25, -0.25)
 
@@ -111,7 +112,7 @@ def coded_attention(
     key_size: int = 40,
     value_size: int = 72,
 ) -> Arguments:
-    """Five blocks are more than one task or tile takes. The span starts inside the first."""
+    """The cache has five blocks, more than one task or tile takes, and starts inside the first."""
     layout, blocks = BlockLayout(bits, key_size, value_size, make.dtype), 5
     end = blocks * CODE_BLOCK
     keys, values = (
@@ -146,7 +147,7 @@ def gated_mlp(make: Sampler, gate: str = "silu", fmt: Format = INT4) -> Argument
 def moe_block(
     make: Sampler, uses_sigmoid: bool = False, gate: str | ClampedGate = "silu", fmt: Format = INT4
 ) -> Arguments:
-    """The router reads each token's logits from its first columns, which hold LOGITS in turns."""
+    """Each token's first columns hold a rotation of LOGITS, which the router only copies."""
     x = make.normal(make.rows, WIDTH) / 4
     turns = torch.arange(make.rows, device="cpu").unsqueeze(1) + torch.arange(EXPERTS, device="cpu")
     x[:, :EXPERTS] = x.new_tensor(LOGITS)[turns % EXPERTS]

@@ -46,8 +46,9 @@ class Operation(NamedTuple):
 
 
 def _fused(name: str, reference: Kernel, *variants: Mapping[str, Any]) -> Operation:
-    """A user's first `generate` waits for these checks. Two small sizes reach both attention
-    kernels, and the products of many tokens are checked as "linear" and "experts"."""
+    """The row of a fused operation. A user's first `generate` waits for its check, so that has only
+    two small sizes. They reach both attention kernels, and the products of many tokens are checked
+    as "linear" and "experts"."""
     sample = getattr(block_samples, name)
     return Operation(name, reference, sample, variants, opt_in=True, checked_tokens=(7, 18))
 

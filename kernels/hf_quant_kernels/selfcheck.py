@@ -75,7 +75,7 @@ def disagreement(request: Request, kernel: Kernel, arguments: Arguments) -> Faul
         try:
             actual, actual_arguments = _run(kernel, arguments, request.device)
         except torch.OutOfMemoryError:
-            raise  # says nothing about the kernel
+            raise  # this says nothing about the kernel
         except Exception as error:
             return Fault(f"its {op} kernel failed ({type(error).__name__}: {error})")
         shapes, wanted = ([tuple(each.shape) for each in side] for side in (actual, expected))

@@ -110,8 +110,9 @@ def _encode(matrices: Tensor, bits: int, favours_first_key: bool) -> Tensor:
 
 
 def _first_after_padding(keys: Tensor) -> Tensor:
-    """One column of each matrix. A cache sees no mask, but left padding repeats one key exactly.
+    """Each block's first key that is not padding, as one column of its matrix.
 
+    A cache sees no mask, but left padding repeats one key exactly, so the repeats are skipped.
     A wrong guess is harmless, as it only picks the key that is rounded least.
     """
     repeats = (keys == keys[..., :1]).all(-2, keepdim=True).sum(-1, keepdim=True)

@@ -35,7 +35,7 @@ class NativeImplementation(Implementation):
         layout = request.layout and _small_layout(request.layout)
         if handed := _handover_for(library, request):
             if op == "experts_block":
-                return "its products hand so many tokens to PyTorch's on this processor"
+                return "PyTorch multiplies so many tokens faster on this processor"
             decoding = Request("dequantize", request.device, handed.dtype, 1, layout)
             if fault := _first_use_check(library, decoding):
                 return fault
@@ -73,7 +73,7 @@ def _handover_for(library: bindings.Library, request: Request) -> Handover | Non
     is_product = request.op == "experts_block" or hasattr(HandingKernels, request.op)
     if not is_product or layout is None or layout.format.activations == "int8":
         return None
-    # Small calls must not get further, since finding out about AMX also asks Linux for it.
+    # Small calls return here, as looking for AMX enlarges the process's signal frames for good.
     if rows <= handover.ALWAYS_KEPT_TOKENS:
         return None
     handed = handover.on_this_machine(library.isa, request.dtype)
@@ -89,7 +89,10 @@ def _warn_of_one_thread() -> None:
 
 
 def _small_layout(layout: Layout) -> Layout:
-    """The layout that stands for all of this format in the check. It fills no tile or vector."""
+    """The shape at which the first-use check tries this format, whatever the weight's own.
+
+    It leaves the last tile and the last vector partly empty, so that the code for edges runs too.
+    """
     fmt = layout.format
     # The kernels take whole stretches of 256 columns in one way, and the rest in another.
     columns = 328 if fmt.group_size > 256 else max(328, 3 * fmt.group_size)

@@ -10,7 +10,7 @@ from ..blocks import Scoring
 from ..formats.cache_codes import CodedSpan
 from ..selfcheck import sample_arguments
 
-QUERIES = 16  # in a tile, which is the least that matrix units take
+QUERIES = 16  # the queries in a tile; matrix units take no fewer
 
 
 class AttentionSettings(NamedTuple):

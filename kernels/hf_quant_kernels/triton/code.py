@@ -109,9 +109,12 @@ class Feed:
 
 
 def can_scale_first(fmt: Format, dtype: torch.dtype) -> bool:
-    """Whether codes are multiplied by their scales before a product, which then need not end at
-    each group. A scale's byte keeps them in range. With compact scales they are rounded to 16
-    bits, which is precise enough only beside bfloat16 input. NVFP4's have 6 bits, and are exact."""
+    """Whether codes are multiplied by their scales before a product, which can then span groups.
+
+    That needs scales of one byte, so that the scaled codes stay within a 16-bit float's range. With
+    compact scales they are rounded, which is precise enough only beside bfloat16 input. With
+    NVFP4's they have 6 significant bits, and so are exact.
+    """
     if fmt.is_nvfp4:
         return dtype != torch.float32
     return fmt.is_compact and dtype == torch.bfloat16 and fmt.activations != "int8"

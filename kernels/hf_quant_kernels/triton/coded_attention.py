@@ -15,7 +15,7 @@ from .tiles import Card
 # One token's few queries would leave most of a GPU idle, so the cache is cut into enough parts to
 # give each processor this many programs.
 PROGRAMS_PER_PROCESSOR = 4
-JOINED_PARTS = 16  # in one step
+JOINED_PARTS = 16  # the parts that `join_parts` takes in one step
 
 
 def build_attention(request: Request, settings: AttentionSettings, card: Card) -> Kernel:

@@ -29,6 +29,7 @@ class Card(NamedTuple):
         return "turing" if major < 8 else {9: "hopper", 10: "blackwell"}.get(major, "ampere")
 
 
+# The card whose plans Triton's interpreter runs.
 INTERPRETER = Card("sm_90", 2)
 
 
@@ -46,7 +47,8 @@ def card_of(device: torch.device) -> Card:
 class TilePlan:
     """One way to run a request. Requests with equal plans and formats share compiled code."""
 
-    # "one_row", "few_rows", "many_rows", "integer", "gradient", "dense" or "elementwise"
+    # "one_row", "few_rows", "many_rows", "integer", "gradient", "dense", "elementwise" or, for a
+    # fused layer's weight that is not packed, "float"
     kernel: str
     rows: int = 1  # the tile: rows of input, by rows of the weight, by its columns
     outputs: int = 0
@@ -176,14 +178,14 @@ def _many_rows(request: Request, layout: Layout, card: Card) -> TilePlan:
     family, rows, is_integer = card.family, request.rows, layout.format.activations == "int8"
     route, share = _routing(rows, layout.experts)
     code, is_float32 = Code.of(layout), request.dtype == torch.float32
-    # float32 has two planes of activations, and groups of 16 need a product each.
-    # With int8 activations, compact scales would make the tallest tile spill. So would NVFP4's
-    # with float32, in the next one too.
+    # The tile of 64 rows would spill with float32's two planes of activations, and with compact
+    # scales beside int8 activations. NVFP4 in float32 would spill with 32 rows too.
     if is_float32 or (is_integer and code.is_compact):
         share = min(share, 16 if is_float32 and layout.format.is_nvfp4 else 32)
     plan = _from_table("many_rows", MANY_ROWS[family], share)
     if code.low == 2 and plan.rows == 16:
         plan = replace(plan, columns=256)  # fewer would not fill a wide load for each thread
+    # Steps are short for float32, and for groups of 16, each of which needs a product of its own.
     plan = replace(plan, route=route, columns=128 if is_float32 or code.run < 32 else plan.columns)
     parts = _parts(plan, layout, rows, card)
     return replace(
@@ -226,7 +228,7 @@ def _one_row(layout: Layout, route: str, card: Card) -> TilePlan:
     # One load of 2-bit codes spans several compact groups, whose addresses would spill for 8 rows.
     outputs = 4 if code.is_compact and layout.format.element.bits == 2 else 8
     if card is INTERPRETER:
-        outputs = 64  # its time goes by the number of programs, whatever their size
+        outputs = 64  # the interpreter's time goes by the number of programs, whatever their size
     return TilePlan("one_row", 1, outputs, across * per_warp, warps=across, route=route)
 
 

@@ -115,7 +115,10 @@ def _shorten(size: int, least: int, period: int) -> int:
 
 
 def _step(plan: TilePlan) -> int:
-    """`few_rows` is compiled for whether its step divides the columns."""
+    """A number that divides a test's columns if and only if it divides the real ones.
+
+    `few_rows` is compiled separately for rows that are a whole number of its steps.
+    """
     return plan.columns if plan.kernel == "few_rows" else 1
 
 

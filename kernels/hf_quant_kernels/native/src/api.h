@@ -8,6 +8,7 @@ enum Status : int32_t { kOk, kOutOfMemory, kBadArgument };
 // kCompact and kE4m3 are types of scales alone: see compact.py and nvfp4.py in ../../formats.
 enum Type : int32_t { kFloat32, kFloat16, kBfloat16, kE8m0, kInt8, kCompact, kE4m3 };
 // Activation functions, numbered as in ../../gates.py. The number is also quant_gmm's act_type.
+// kGeluFast is that table's "quick_gelu", and not the function that Transformers calls gelu_fast.
 enum Gate : int32_t { kNoGate, kRelu, kGeluTanh, kGeluErf, kGeluFast, kSilu };
 
 struct Layout {
@@ -72,7 +73,8 @@ struct GridSearch {
 #define HFQ_EXPORT extern "C" __attribute__((visibility("default")))
 
 HFQ_EXPORT int32_t hfq_interface_version();
-// The size of one of the structs above, or -1 for another name. Python checks its mirrors by this.
+// The size of a struct of this file or of block_api.h, or -1 for another name. Python checks its
+// mirrors by this.
 HFQ_EXPORT int64_t hfq_size_of(const char* name);
 // Whether this build can use more than one thread.
 HFQ_EXPORT int32_t hfq_has_openmp();

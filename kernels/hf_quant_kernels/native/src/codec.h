@@ -74,7 +74,7 @@ struct Codec {
   static constexpr float kWholeUnit =
       kIsFloat && kHasPairs ? 1.f / (1 << ((1 << ExponentBits) / 2 - 3 + Bits - ExponentBits)) : 1;
 
-  // Two such multiples a lane, as 16-bit numbers: those of steps Pair and Pair + kPairs.
+  // Returns two such multiples a lane, as 16-bit numbers: those of steps Pair and Pair + kPairs.
   template <int Pair>
   HFQ_INLINE Words pairs() const {
     using Unsigned = uint16_t __attribute__((vector_size(sizeof(Words))));
@@ -178,7 +178,8 @@ struct Codec {
   HFQ_INLINE Words small_float_pairs() const {
     constexpr int part = Pair % kParts, byte = Pair / kParts;
 #if defined(HFQ_AVX2)
-    // AVX2 looks up bytes alone, in tables of 16, which the low plane indexes.
+    // AVX2 looks up bytes alone, in tables of 16, which the low plane indexes. This code knows only
+    // FP4, E2M3 and E3M2: another small float needs a case of its own.
     static constexpr auto lower = table_of<int8_t, 32>([](int i) { return whole(i % 16); });
     const Words nibbles = low >> kLow * part & every_byte(15);
     if constexpr (Bits == 4) {

@@ -34,8 +34,8 @@ struct DirectLoops {
   // That loop takes a *stretch* of blocks at a time. Chunks that are left over at the end of a row,
   // and all those of the other loops, are each a block.
   int block_chunks, stretch_chunks;
-  int excess;          // that the dot adds to each code
-  const float* units;  // of each part, by which its activations are multiplied
+  int excess;          // what the dot adds to each code
+  const float* units;  // for each part, the factor by which its activations are multiplied
   Loop for_one_token, for_two_tokens, for_four_tokens;  // the last two may be null
   Loop for_any_tokens;
 

@@ -74,7 +74,8 @@ class FewQueriesKernel {
   }
 
  private:
-  static constexpr int kQueries = kRegisters == 32 ? 6 : 3;  // by four keys, all the registers
+  // The sums of this many queries with four keys, and their operands, just fill the registers.
+  static constexpr int kQueries = kRegisters == 32 ? 6 : 3;
   using Scores = float[kBlockKeys + kLanes];
 
   void attend(const QueryGroup& group, int64_t query, int64_t queries, int64_t block,

@@ -32,7 +32,8 @@ class UnpackedKernel {
   }
 
  private:
-  static constexpr int kTokens = kRegisters == 32 ? 6 : 3;  // with kTileRows, all the registers
+  // The sums of this many tokens with kTileRows rows, and their operands, just fill the registers.
+  static constexpr int kTokens = kRegisters == 32 ? 6 : 3;
 
   template <int Tokens>
   void multiply_tile(int64_t token, int64_t first_row, int64_t rows_left, float* out) const {

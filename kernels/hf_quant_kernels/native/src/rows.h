@@ -119,9 +119,9 @@ class RowReader {
     }
   }
 
-  int64_t most_rows() const { return most_rows_; }  // that one `seek` may load
+  int64_t most_rows() const { return most_rows_; }  // the most that one `seek` may load
   int64_t stride() const { return rows_.stride(); }
-  const int64_t* span_of_chunk() const { return span_of_chunk_.data(); }  // each one's first
+  const int64_t* span_of_chunk() const { return span_of_chunk_.data(); }  // each chunk's first span
   int64_t stack_rows() const { return layout_.experts * layout_.rows; }
 
   bool has_zeros() const { return weight_.zeros || constant_zero_ != 0; }

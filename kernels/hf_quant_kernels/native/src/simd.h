@@ -208,7 +208,7 @@ HFQ_INLINE Floats permute(Floats x, Ints index) {
 #endif
 }
 
-// Lane l of v[j] becomes element l * N + j of the N vectors read in a row.
+// Afterwards, lane l of v[j] holds what was element l * N + j of the N vectors read in a row.
 template <int N>
 HFQ_INLINE void deinterleave(Floats (&v)[N]) {
   HFQ_UNROLLED(round, __builtin_ctz(N)) {

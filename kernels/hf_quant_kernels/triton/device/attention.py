@@ -22,7 +22,7 @@ def _times(x: tl.tensor, y: tl.tensor, sums: tl.tensor, IN_FLOAT32: tl.constexpr
     else:
         high = narrow(x, y.dtype)
         low = narrow(x - widen(high), y.dtype)
-        if INTERPRETED:  # it cannot compute in bfloat16
+        if INTERPRETED:  # the interpreter cannot compute in bfloat16
             high, low, y = widen(high), widen(low), widen(y)
         sums = tl.dot(low, y, tl.dot(high, y, sums))
     return sums

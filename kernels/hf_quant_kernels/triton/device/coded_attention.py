@@ -33,7 +33,7 @@ def _read_queries(
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """Some channels. They are read again for each block, as whole queries would spill registers."""
+    """CHANNELS of each query. Whole queries would spill, so they are read again for each block."""
     channel = first + tl.arange(0, CHANNELS)[None, :]
     return widen(tl.load(rows + channel, mask=is_query[:, None] & (channel < SIZE), other=0.0))
 

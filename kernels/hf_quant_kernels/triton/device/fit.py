@@ -99,8 +99,8 @@ def best_grid(
                 zero = round_to_integer(tl.where(scale > 0, -low * low_factor / scale, 0.0))
             else:
                 offset = low * low_factor
-        # The grid of the last rounding. If these began as `scale` and `offset`, Triton's compiler
-        # would take the loop to leave them unchanged.
+        # These hold the grid of the last rounding. If they began as `scale` and `offset`, Triton's
+        # compiler would wrongly conclude that the loop leaves them unchanged.
         rounded_scale, rounded_offset = nothing, nothing
         for _ in range(rounds):
             rounded_scale, rounded_offset = scale, offset

@@ -145,7 +145,7 @@ def store_codes(
     stack = (weight, expert_stride, row_stride, column_stride, rows, columns)
     row, exists = own_items(total, ROWS)
     element = element_of(CODE, RULES)
-    unit = or_one(tl.load(notes + row * NOTES + LARGEST_SCALE))  # or squares could overflow
+    unit = or_one(tl.load(notes + row * NOTES + LARGEST_SCALE))  # keeps squares from overflowing
     searched = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     stored = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     i = tl.arange(0, COLUMNS)[None, :]

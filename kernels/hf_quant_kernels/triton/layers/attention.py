@@ -75,7 +75,7 @@ class Place(NamedTuple):
 
 
 def _strides(tensor: Tensor | None, first: int, second: int) -> tuple[int, int]:
-    """An axis of size 1 is broadcast."""
+    """The strides of two axes. An axis of size 1 gets a stride of 0, which broadcasts it."""
     if tensor is None:
         return 0, 0
     shape, strides = tensor.shape, tensor.stride()

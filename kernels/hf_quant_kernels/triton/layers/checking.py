@@ -1,6 +1,6 @@
 """The first-use check of a fused layer, which runs on its own weights and on noise.
 
-So it runs the very kernels that the model will. Each step is compared with the reference on the
+The check thus runs the same kernels as the model. Each step is compared with the reference on the
 input that it really got: in a whole layer, a sharp softmax or a near tie among the experts would
 turn rounding into large differences, and the residual would hide small ones.
 """
@@ -25,7 +25,8 @@ from .recording import Inputs, as_numbers, numbers
 from .stages import Stage
 from .steps import Branch, Steps
 
-CAPACITY, FIRST, POSITION = 211, 3, 140  # several blocks of the cache, and no edge on a block's
+# The check's cache has several blocks, and none of these numbers falls on a block's edge.
+CAPACITY, FIRST, POSITION = 211, 3, 140
 
 
 def check(steps: Steps, stage: Stage, like: Inputs, script: Script | None) -> None:

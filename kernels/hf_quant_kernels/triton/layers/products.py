@@ -39,7 +39,7 @@ def _kind(matrix: Projection) -> Hashable:
 
 
 class Products:
-    """For inputs with the request's dtype, and at most its rows."""
+    """A layer's products, for inputs with the request's dtype and at most its rows."""
 
     def __init__(self, request: Request, card: Card) -> None:
         self._request, self._card = request, card

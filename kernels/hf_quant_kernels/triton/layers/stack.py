@@ -23,7 +23,7 @@ from .steps import Steps
 Span = CacheSpan | StaticSpan
 UNCHECKED = "a CUDA graph is being captured before the layers have run once at this size"
 
-# Neither holds a tensor, so both outlive the models that they were made for.
+# The verdicts of the first-use checks. They hold no tensor, so they keep no model's memory alive.
 _passed: set[Hashable] = set()
 _faults: dict[Hashable, str] = {}
 
@@ -179,9 +179,9 @@ class _Call:
     positions: Positions
     place: Place
     is_coded: bool
-    scripts: list[Any]  # of their stages
-    numbers: list[int] = field(default_factory=list)  # of the place
-    rests: list[list[Any]] = field(default_factory=list)  # of the scripts
+    scripts: list[Any]  # one for each stage of such a layer
+    numbers: list[int] = field(default_factory=list)  # `as_numbers(place)`
+    rests: list[list[Any]] = field(default_factory=list)  # each script's `Script.rest`
 
 
 def _cache_numbers(span: Span) -> tuple[int, ...]:

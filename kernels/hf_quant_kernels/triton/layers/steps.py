@@ -34,7 +34,10 @@ class Branch(NamedTuple):
 
 
 class Steps:
-    """For the request's device and dtype, and at most its rows. `checking.py` defines them."""
+    """The steps for the request's device and dtype, and at most its rows.
+
+    `_CheckedSteps` in `checking.py` states in plain PyTorch what each must compute.
+    """
 
     def __init__(self, request: Request, card: Card) -> None:
         self.request, self._card, self._products = request, card, Products(request, card)
