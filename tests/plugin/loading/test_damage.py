@@ -119,7 +119,7 @@ def test_a_damaged_shard(damage, checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda config: config.update(format_version=3, novelty=1), "format_version 3.*Upgrade"),
+        (lambda config: config.update(format_version=99, novelty=1), "version 99.*Upgrade"),
         (lambda config: config.update(format_version="one"), "Invalid format_version.*'one'"),
         (lambda config: config.pop("format_version"), "Invalid format_version"),
         (lambda config: config.pop("packed"), "'packed'.*must list"),
