@@ -109,9 +109,12 @@ class Feed:
 
 
 def can_scale_first(fmt: Format, dtype: torch.dtype) -> bool:
-    """Whether codes are multiplied by their scales before a product, which then need not end at
-    each group. A scale's byte keeps them in range. With compact scales they are rounded to 16
-    bits, which is precise enough only beside bfloat16 input. NVFP4's have 6 bits, and are exact."""
+    """Whether codes are multiplied by their scales before a product, which can then span groups.
+
+    That needs scales of one byte, so that the scaled codes stay within a 16-bit float's range. With
+    compact scales they are rounded, which is precise enough only beside bfloat16 input. With
+    NVFP4's they have 6 significant bits, and so are exact.
+    """
     if fmt.is_nvfp4:
         return dtype != torch.float32
     return fmt.is_compact and dtype == torch.bfloat16 and fmt.activations != "int8"
@@ -121,6 +124,11 @@ def rounds_safely(fmt: Format, dtype: torch.dtype) -> bool:
     """Whether decoded weights keep their precision in `dtype`. float16 may lack the range for
     weights whose scales are stored in another type. Compact rows are moved into its range."""
     return dtype != torch.float16 or fmt.scale_dtype == "float16" or fmt.is_compact
+
+
+def tile_for(size: int) -> int:
+    """A power of two with room for `size`. Matrix units take no less than 16."""
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 def group_capacity(experts: int) -> int:

@@ -1,6 +1,6 @@
 """The first-use check of a fused layer, which runs on its own weights and on noise.
 
-So it runs the very kernels that the model will. Each step is compared with the reference on the
+The check thus runs the same kernels as the model. Each step is compared with the reference on the
 input that it really got: in a whole layer, a sharp softmax or a near tie among the experts would
 turn rounding into large differences, and the residual would hide small ones.
 """
@@ -17,7 +17,7 @@ from ...gates import GATES
 from ...implementation import FailedCheck, Kernel
 from ...reference import attention, blocks, matmul, norms
 from ...samples import Sampler
-from ...selfcheck import difference, results, to_device
+from ...selfcheck import difference, tensors_in, to_device
 from .. import launch
 from ..replay import Script
 from .attention import Cached, Place
@@ -25,7 +25,8 @@ from .recording import Inputs, as_numbers, numbers
 from .stages import Stage
 from .steps import Branch, Steps
 
-CAPACITY, FIRST, POSITION = 211, 3, 140  # several blocks of the cache, and no edge on a block's
+# The check's cache has several blocks, and none of these numbers falls on a block's edge.
+CAPACITY, FIRST, POSITION = 211, 3, 140
 
 
 def check(steps: Steps, stage: Stage, like: Inputs, script: Script | None) -> None:
@@ -39,7 +40,9 @@ def check(steps: Steps, stage: Stage, like: Inputs, script: Script | None) -> No
     scratch = torch.empty(script.scratch_bytes, dtype=torch.uint8, device=device)
     rest = script.rest(scratch.data_ptr(), launch.stream_reader()(device.index))
     script.run([*numbers(again), *as_numbers(actual), *rest])
-    pairs = zip(results((actual, again.cached)), results((expected, inputs.cached)), strict=True)
+    pairs = zip(
+        tensors_in((actual, again.cached)), tensors_in((expected, inputs.cached)), strict=True
+    )
     if not all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs):
         raise FailedCheck("a replayed layer differs from the launches that it was recorded from")
 
@@ -49,7 +52,7 @@ def _noise(like: Inputs) -> Inputs:
     block, hidden, x, cached, place = like
     make, (batch, tokens, _) = Sampler(x.dtype, 0), x.shape
     hidden = None if hidden is None else make.normal(*hidden.shape, dtype=torch.float32)
-    x, device = make.normal(*x.shape), results(block)[0].device
+    x, device = make.normal(*x.shape), tensors_in(block)[0].device
     if cached is not None and place is not None:
         _, heads, _, size = cached.keys.shape
         keys, values = make.normal(2, batch, heads, CAPACITY, size)
@@ -81,7 +84,7 @@ class _CheckedSteps:
 
     def _require_close(self, name: str, actual: Any, expected: Any) -> None:
         pairs = []
-        for got, correct in zip(results(actual), results(expected), strict=True):
+        for got, correct in zip(tensors_in(actual), tensors_in(expected), strict=True):
             # Float16 may lack the range for what these weights make of noise, which is no fault of
             # a kernel. So the reference underflows too, and what overflows does not count.
             stored = correct.to(got.dtype)

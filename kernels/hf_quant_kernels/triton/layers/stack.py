@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...blocks import CacheSpan, DecoderLayer, Positions, StaticSpan
 from ...implementation import FailedCheck, Kernel, NotFusable, Request, require
-from ...selfcheck import outline, results
+from ...selfcheck import outline, tensors_in
 from .. import guard, launch
 from ..replay import ALIGNMENT, Script, aligned
 from ..tiles import card_of
@@ -23,7 +23,7 @@ from .steps import Steps
 Span = CacheSpan | StaticSpan
 UNCHECKED = "a CUDA graph is being captured before the layers have run once at this size"
 
-# Neither holds a tensor, so both outlive the models that they were made for.
+# The verdicts of the first-use checks. They hold no tensor, so they keep no model's memory alive.
 _passed: set[Hashable] = set()
 _faults: dict[Hashable, str] = {}
 
@@ -42,7 +42,7 @@ class CapturedLayers:
             Block(layer, norm, index == len(layers) - 1)
             for index, (layer, norm) in enumerate(zip(layers, following, strict=True))
         ]
-        self._addresses = [as_numbers(results(block)) for block in self._blocks]
+        self._addresses = [as_numbers(tensors_in(block)) for block in self._blocks]
         is_aligned = not any(each % ALIGNMENT for listed in self._addresses for each in listed)
         require(is_aligned, f"a weight's address is not a multiple of {ALIGNMENT}")
 
@@ -179,9 +179,9 @@ class _Call:
     positions: Positions
     place: Place
     is_coded: bool
-    scripts: list[Any]  # of their stages
-    numbers: list[int] = field(default_factory=list)  # of the place
-    rests: list[list[Any]] = field(default_factory=list)  # of the scripts
+    scripts: list[Any]  # one for each stage of such a layer
+    numbers: list[int] = field(default_factory=list)  # `as_numbers(place)`
+    rests: list[list[Any]] = field(default_factory=list)  # each script's `Script.rest`
 
 
 def _cache_numbers(span: Span) -> tuple[int, ...]:
