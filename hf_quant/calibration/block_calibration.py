@@ -17,8 +17,8 @@ from ..nn.sites import Site, install
 from ..plan import Plan
 from .batches import Batch
 from .blocks import find_blocks, visit_blocks
-from .data import model_inputs
 from .float_block import FloatBlock, ReadMatrices, work_device
+from .forward import model_inputs
 from .notes import some, warn
 
 ACTIVATION_BYTES = 1 << 30  # for the batches, which wait between blocks, and one's pass

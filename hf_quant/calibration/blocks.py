@@ -9,8 +9,8 @@ from torch import nn
 
 from ..nn.sites import Site
 from .batches import Batch
-from .data import first_examples, run
 from .float_block import FloatBlock
+from .forward import first_examples, run
 from .paused_passes import PausedPass, pausing_at
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -10,8 +10,8 @@ from ..plan import Plan
 from ..plan.budget import TOLERANCE, Budget, Option
 from . import sensitivity
 from .batches import Batch
-from .data import model_inputs
 from .float_block import ReadMatrices
+from .forward import model_inputs
 from .notes import some, warn
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from .. import host
-from . import data
+from . import forward
 from .batches import Batch
 
 
@@ -57,7 +57,7 @@ class PausedPass(threading.Thread):
         error = None
         try:
             with torch.no_grad():
-                data.run(self._model, self.batch)
+                forward.run(self._model, self.batch)
         except _Abandoned:
             pass
         except BaseException as raised:
@@ -78,7 +78,7 @@ class PausedPass(threading.Thread):
 def pausing_at(blocks: Iterable[nn.Module], passes: Iterable[PausedPass]) -> Iterator[None]:
     """Within this, passes pause at the blocks. Any other thread calls them as usual."""
 
-    def forward(block: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(block: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         thread = threading.current_thread()
         if isinstance(thread, PausedPass):
             return thread.pause(block, Batch(args, kwargs))
@@ -86,7 +86,7 @@ def pausing_at(blocks: Iterable[nn.Module], passes: Iterable[PausedPass]) -> Ite
 
     with contextlib.ExitStack() as stack:
         for block in blocks:
-            paused = functools.partial(forward, block, block.forward)
+            paused = functools.partial(call, block, block.forward)
             paused.__wrapped__ = block.forward  # type: ignore[attr-defined]
             stack.enter_context(host.replaced(block, "forward", paused))
         for each in passes:

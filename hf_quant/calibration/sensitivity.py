@@ -20,7 +20,7 @@ from ..methods.grid import layout_that_holds, store
 from ..nn.sites import Site
 from ..plan.budget import Option
 from .batches import Batch
-from .data import run, single_examples
+from .forward import run, single_examples
 from .probes import probing
 
 TOKENS, MOST_EXAMPLES = 3072, 64

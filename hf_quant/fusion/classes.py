@@ -17,7 +17,7 @@ class ForTracing:
     """What `torch.compile` reads of a list of fused layers; see `compiled.py`."""
 
     def __init__(self) -> None:
-        self.recipe: Any = None
+        self.rehearsal: Any = None
         self.is_gathering = False
 
 
@@ -29,7 +29,7 @@ class Memo(dict[Any, Any]):
 
     def clear(self) -> None:
         super().clear()
-        self.for_tracing.recipe = None
+        self.for_tracing.rehearsal = None
 
     def __reduce__(self) -> Any:
         return Memo, ()

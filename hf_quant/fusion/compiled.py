@@ -1,8 +1,8 @@
 """Fused layers under `torch.compile`: a decoding step on a static cache, as one custom op.
 
 Recognising layers and checking kernels cannot be traced. So an eager call with a static cache, such
-as the prompt's in `generate`, does both and leaves a `Recipe`, or takes away the one that no longer
-holds. Traced code uses the op only for a step that is just like the one rehearsed.
+as the prompt's in `generate`, does both and leaves a `Rehearsal`, or takes away the one that no
+longer holds. Traced code uses the op only for a step that is just like the one rehearsed.
 """
 
 import hashlib
@@ -21,20 +21,20 @@ from hf_quant_kernels.selfcheck import filled, outline, results
 from .. import host
 from . import static_cache
 from .families import ReadLayer
+from .guards import Guard, guarded_weights, make_guards
 from .masks import without_blind_rows
-from .reading import Reader
-from .recipe import Step, follow_steps, write_steps
+from .reading import ModuleReader
 from .stand_ins import Arguments
 
-# By a recipe's key: the layers without their tensors, and the backend. The key follows from these,
-# so a graph serves every model of one kind.
+# This gives the layers without their tensors, and the backend, for a rehearsal's key. The key is a
+# hash of those two, so one graph serves every model of a kind.
 _outlines: dict[str, tuple[Any, str]] = {}
-# By `_whereabouts`. A model's memo keeps these alive.
+# The keys here are those of `_whereabouts`. A model's memo keeps the values alive.
 _prepared: weakref.WeakValueDictionary[tuple[Any, ...], FusedLayers] = weakref.WeakValueDictionary()
-_recipes: weakref.WeakKeyDictionary[FusedLayers, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_rehearsals: weakref.WeakKeyDictionary[FusedLayers, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-class Rehearsed(NamedTuple):
+class StepKind(NamedTuple):
     """The kind of step whose kernels have passed their checks."""
 
     batch: int
@@ -45,36 +45,36 @@ class Rehearsed(NamedTuple):
     is_eager: bool  # eager attention has float masks, and "sdpa" boolean ones
 
 
-class Recipe(NamedTuple):
+class Rehearsal(NamedTuple):
+    """What an eager call leaves for the traced steps that follow it."""
+
     key: str
-    rehearsed: Rehearsed
-    steps: tuple[Step, ...]
-    weights: int
+    step: StepKind
+    guards: tuple[Guard, ...]
+    weight_count: int
     cache_indices: tuple[int, ...]
 
 
-def recipe_for(
+def rehearsal_for(
     layers: nn.Module,
-    reader: Reader,
+    reader: ModuleReader,
     fused: FusedLayers,
     read: Sequence[ReadLayer],
     x: Tensor,
     cos: Tensor,
-) -> Recipe | None:
-    """For steps whose input is like x [batch, 1, width]. Raises NotFusable if none can be fused."""
-    step = Rehearsed(len(x), x.shape[2], x.dtype, cos.shape[-1], cos.dtype, read[0].is_eager)
-    known = _recipes.setdefault(fused, {})
+) -> Rehearsal | None:
+    """Rehearse the steps whose input is like x [batch, 1, width], or raise NotFusable."""
+    step = StepKind(len(x), x.shape[2], x.dtype, cos.shape[-1], cos.dtype, read[0].is_eager)
+    known = _rehearsals.setdefault(fused, {})
     if step not in known:
         _rehearse(fused, step, x.device)
         described, weights = (outline(tuple(fused.layers)), reader.backend), results(fused.layers)
         key = hashlib.sha256(repr(described).encode()).hexdigest()
         _outlines[key] = described
         _prepared[_whereabouts(key, x, weights)] = fused
-        steps, indices = (
-            write_steps(layers, reader, weights),
-            tuple(each.cache_index for each in read),
-        )
-        known[step] = steps and Recipe(key, step, steps, len(weights), indices)
+        guards = make_guards(layers, reader, weights)
+        indices = tuple(each.cache_index for each in read)
+        known[step] = guards and Rehearsal(key, step, guards, len(weights), indices)
     return known[step]
 
 
@@ -82,7 +82,7 @@ def _whereabouts(key: str, x: Tensor, weights: list[Tensor]) -> tuple[Any, ...]:
     return key, len(x), x.dtype, *map(Tensor.data_ptr, weights)
 
 
-def _rehearse(fused: FusedLayers, step: Rehearsed, device: torch.device) -> None:
+def _rehearse(fused: FusedLayers, step: StepKind, device: torch.device) -> None:
     """Run a step on a cache of one position. The op could not step aside from a failed check."""
 
     def zeros(*shape: int, dtype: torch.dtype = step.dtype) -> Tensor:
@@ -111,32 +111,32 @@ def _positions(cos: Tensor, sin: Tensor, mask: Tensor) -> Positions:
 
 
 def run_traced(
-    layers: nn.Module, recipe: Recipe, x: Tensor, calls: list[Arguments], cache: Any
+    layers: nn.Module, rehearsal: Rehearsal, x: Tensor, calls: list[Arguments], cache: Any
 ) -> Tensor | None:
     """The layers' result, or None if the ordinary code must be traced."""
-    step = recipe.rehearsed
+    step = rehearsal.step
     if (
         is_exporting()
         or torch.is_autocast_enabled(x.device.type)
         or host.is_watched()
         or not static_cache.is_static(cache)
-        or len(calls) != len(recipe.cache_indices)
+        or len(calls) != len(rehearsal.cache_indices)
         or x.shape != (step.batch, 1, step.width)
         or x.dtype != step.dtype
     ):
         return None
-    cached = static_cache.writable_layers(cache, recipe.cache_indices, 1)
+    cached = static_cache.writable_layers(cache, rehearsal.cache_indices, 1)
     if cached is None or not all(
         _is_rehearsed(step, x, *pair) for pair in zip(calls, cached, strict=True)
     ):
         return None
-    weights = follow_steps(layers, recipe.steps, recipe.weights)
+    weights = guarded_weights(layers, rehearsal.guards, rehearsal.weight_count)
     if weights is None:
         return None
     distinct, places = _distinct_positions(calls)
     out = _static_layers(
         x,
-        recipe.key,
+        rehearsal.key,
         weights,
         [cos for cos, _, _ in distinct],
         [sin for _, sin, _ in distinct],
@@ -164,7 +164,7 @@ def _distinct_positions(calls: list[Arguments]) -> tuple[list[tuple[Tensor, ...]
     return distinct, places
 
 
-def _is_rehearsed(step: Rehearsed, x: Tensor, arguments: Arguments, layer: Any) -> bool:
+def _is_rehearsed(step: StepKind, x: Tensor, arguments: Arguments, layer: Any) -> bool:
     mask = arguments["attention_mask"]
     if type(mask) is not Tensor or mask.dtype != (step.dtype if step.is_eager else torch.bool):
         return False
@@ -198,7 +198,8 @@ def _static_layers(
     values: list[Tensor],
     lengths: list[Tensor],
 ) -> Tensor:
-    """The last four lists have an entry for each layer. `places` are among the three before."""
+    """`places`, `keys`, `values` and `lengths` have an entry for each layer. A layer's place is its
+    index in `cos`, `sin` and `masks`."""
     fused = _prepared.get(_whereabouts(key, x, weights))
     if fused is None:  # a weight has moved since the last eager call
         layers, backend = _outlines[key]

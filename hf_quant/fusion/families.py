@@ -17,7 +17,7 @@ from hf_quant_kernels.ops.block_checks import require
 
 from .. import host
 from .feed_forward import read_feed_forward
-from .reading import NormKind, Reader
+from .reading import ModuleReader, NormKind
 
 
 class Norms(NamedTuple):
@@ -111,7 +111,7 @@ class ReadLayer(NamedTuple):
     unused_cap: float | None
 
 
-def read_layer(reader: Reader, name: str, layer: Any) -> ReadLayer:
+def read_layer(reader: ModuleReader, name: str, layer: Any) -> ReadLayer:
     family, code = FAMILIES[name], sys.modules[host.modeling_module(name)]
 
     def own(module: nn.Module, ending: str) -> Any:
@@ -161,7 +161,7 @@ def read_layer(reader: Reader, name: str, layer: Any) -> ReadLayer:
     return ReadLayer(block, index, is_eager, bool(is_causal), None if is_eager else soft_cap)
 
 
-def _is_eager(reader: Reader, code: Any, config: Any) -> bool:
+def _is_eager(reader: ModuleReader, code: Any, config: Any) -> bool:
     name = reader.attribute(config, host.ATTENTION_SETTING)
     require(name in ("sdpa", "eager"), f"the attention implementation is {name!r}")
     is_own = reader.attribute(code, host.ATTENTION_FUNCTIONS) is host.attention_interface()

@@ -18,7 +18,7 @@ from ..nn.experts import PackedExperts
 from ..nn.module import PackedModule
 from .classes import ordinary_class
 from .mlp_kinds import MlpKind, kind_of_mlp
-from .reading import Reader
+from .reading import ModuleReader
 
 Row = TypeVar("Row")
 
@@ -47,33 +47,33 @@ MOE_KINDS = {
 }
 
 
-def _softmax_router(reader: Reader, module: nn.Module, has_bias: bool = False) -> Router:
+def _softmax_router(reader: ModuleReader, module: nn.Module, has_bias: bool = False) -> Router:
     bias = reader.tensor(module, "bias") if has_bias else None
     projection = Projection(reader.required_tensor(module, "weight"), bias)
     return Router(projection, reader.number(module, "top_k"), normalizes=True)
 
 
-def _flagged_router(reader: Reader, module: nn.Module) -> Router:
+def _flagged_router(reader: ModuleReader, module: nn.Module) -> Router:
     normalizes = bool(reader.setting(module, "norm_topk_prob"))
     return _softmax_router(reader, module)._replace(normalizes=normalizes)
 
 
-def _unnormalized_router(reader: Reader, module: nn.Module) -> Router:
+def _unnormalized_router(reader: ModuleReader, module: nn.Module) -> Router:
     return _softmax_router(reader, module)._replace(normalizes=False)
 
 
-def _scaled_router(reader: Reader, module: nn.Module) -> Router:
+def _scaled_router(reader: ModuleReader, module: nn.Module) -> Router:
     method = reader.setting(module, "topk_method")
     require(method == "greedy", f"no kernel picks experts by the method {method!r}")
     scale = reader.number(module, "routed_scaling_factor")
     return _unnormalized_router(reader, module)._replace(scale=scale)
 
 
-def _sigmoid_router(reader: Reader, module: nn.Module) -> Router:
+def _sigmoid_router(reader: ModuleReader, module: nn.Module) -> Router:
     return _flagged_router(reader, module)._replace(uses_sigmoid=True)
 
 
-def _grouped_router(reader: Reader, module: nn.Module) -> Router:
+def _grouped_router(reader: ModuleReader, module: nn.Module) -> Router:
     return _sigmoid_router(reader, module)._replace(
         scale=reader.number(module, "routed_scaling_factor"),
         choice_bias=reader.required_tensor(module, "e_score_correction_bias"),
@@ -83,7 +83,7 @@ def _grouped_router(reader: Reader, module: nn.Module) -> Router:
 
 
 # A softmax over the best logits equals a softmax over all, of which the best are normalised.
-ROUTER_KINDS: dict[str, Callable[[Reader, nn.Module], Router]] = {
+ROUTER_KINDS: dict[str, Callable[[ModuleReader, nn.Module], Router]] = {
     "mixtral:MixtralTopKRouter": _softmax_router,
     "granitemoe:GraniteMoeTopKRouter": _softmax_router,
     "gpt_oss:GptOssTopKRouter": functools.partial(_softmax_router, has_bias=True),
@@ -120,7 +120,7 @@ def moe_kind(module: nn.Module) -> MoeKind | None:
     return _row_for(ordinary_class(module), MOE_KINDS) if has_experts(module) else None
 
 
-def read_feed_forward(reader: Reader, module: nn.Module) -> Mlp | Moe:
+def read_feed_forward(reader: ModuleReader, module: nn.Module) -> Mlp | Moe:
     reader.require_no_adapter(module, "experts")
     if kind := moe_kind(module):
         return _read_moe(reader, module, kind)
@@ -129,7 +129,7 @@ def read_feed_forward(reader: Reader, module: nn.Module) -> Mlp | Moe:
     return _read_mlp(reader, module)
 
 
-def _read_mlp(reader: Reader, module: nn.Module) -> Mlp:
+def _read_mlp(reader: ModuleReader, module: nn.Module) -> Mlp:
     kind = mlp_kind(module)
     if kind is None:
         raise NotFusable(f"{type(module).__name__} is not a known kind of MLP or MoE block")
@@ -137,7 +137,7 @@ def _read_mlp(reader: Reader, module: nn.Module) -> Mlp:
     return Mlp(up, reader.linear(module, "down_proj"), reader.gate(module, kind.activation))
 
 
-def _read_moe(reader: Reader, module: nn.Module, kind: MoeKind) -> Moe:
+def _read_moe(reader: ModuleReader, module: nn.Module, kind: MoeKind) -> Moe:
     reader.require_no_adapter(module, kind.router)
     router = reader.child(module, kind.router)
     read_router = _row_for(type(router), ROUTER_KINDS)
@@ -151,7 +151,7 @@ def _read_moe(reader: Reader, module: nn.Module, kind: MoeKind) -> Moe:
     )
 
 
-def _read_experts(reader: Reader, experts: Any) -> Mlp:
+def _read_experts(reader: ModuleReader, experts: Any) -> Mlp:
     is_packed = isinstance(experts, PackedModule)
     if not is_packed:
         _require_own_implementation(reader, reader.setting(experts, "config"))
@@ -170,7 +170,7 @@ def _read_experts(reader: Reader, experts: Any) -> Mlp:
     return Mlp((stack("gate_up_proj"),), stack("down_proj"), _read_expert_gate(reader, experts))
 
 
-def _require_own_implementation(reader: Reader, config: Any) -> None:
+def _require_own_implementation(reader: ModuleReader, config: Any) -> None:
     """Float experts run the function that their config names, which anyone may register."""
     name = reader.attribute(config, host.EXPERTS_SETTING)
     for table in host.experts_tables():
@@ -178,7 +178,7 @@ def _require_own_implementation(reader: Reader, config: Any) -> None:
         require(is_own, f"another package's {name!r} implementation runs its float experts")
 
 
-def _read_expert_gate(reader: Reader, experts: nn.Module) -> str | ClampedGate:
+def _read_expert_gate(reader: ModuleReader, experts: nn.Module) -> str | ClampedGate:
     own = reader.setting(experts, host.GATE_METHOD)
     gate = reader.attribute(type(experts), host.GATE_METHOD)
     if host.has_default_gate(experts):

@@ -14,7 +14,7 @@ from .. import host
 from .classes import FusedModule
 from .feed_forward import moe_kind, read_feed_forward
 from .preparing import may_fuse, prepared, require_agreement
-from .reading import IN_TRAINING, Reader
+from .reading import IN_TRAINING, ModuleReader
 
 
 class FusedBlock(FusedModule):
@@ -51,7 +51,7 @@ class FusedBlock(FusedModule):
 
         return prepared(self, x, self._describe, build)
 
-    def _describe(self, reader: Reader) -> Mlp | Moe:
+    def _describe(self, reader: ModuleReader) -> Mlp | Moe:
         # Accelerate may bring the whole block's weights in for each call, which must not be kept.
         require(not host.is_offloaded_module(self), "it is offloaded")
         reader.attribute(self.ordinary_class, "forward")

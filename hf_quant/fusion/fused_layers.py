@@ -18,14 +18,14 @@ from hf_quant_kernels.ops.blocks import FusedLayers
 
 from .. import host
 from ..kv_cache import QuantizedCache
-from . import compiled, spread, static_cache
+from . import compiled, static_cache
 from .cache import growing_layers
 from .classes import ordinary_class
 from .families import ReadLayer, read_layer
 from .masks import with_even_blind_rows
 from .preparing import may_fuse, prepared, reader_of, require_agreement
-from .reading import Reader
-from .spread import Share
+from .reading import ModuleReader
+from .shares import Share, example_for, moved, shares_of
 from .stand_ins import Arguments, RunsAllLayers, StandIns, wrap_forward
 
 # A layer's arguments that the fused call reads, or that change nothing inside a layer.
@@ -71,12 +71,12 @@ class FusedLayerList(RunsAllLayers):
         shares = self.prepare(x, len(calls)) if is_allowed else ""
         if static_cache.is_static(cache := _cache_in(calls[-1])):
             is_allowed = is_allowed and static_cache.is_unpatched(cache)
-            recipe = self._recipe(x, calls, shares) if is_allowed else None
-            self.fusion_memo.for_tracing.recipe = recipe
+            rehearsal = self._rehearsal(x, calls, shares) if is_allowed else None
+            self.fusion_memo.for_tracing.rehearsal = rehearsal
         if isinstance(shares, str):
             return self._run_one_by_one(x, calls, 0)
         for share, (fused, read) in shares.items():
-            x, own_calls = spread.moved(share, x, calls)
+            x, own_calls = moved(share, x, calls)
             try:
                 x = _run_fused(fused, read, x, own_calls)
                 continue
@@ -92,14 +92,14 @@ class FusedLayerList(RunsAllLayers):
         return x
 
     def _run_traced(self, x: Tensor, calls: list[Arguments]) -> Tensor:
-        recipe, out = self.fusion_memo.for_tracing.recipe, None
-        if recipe is not None and _are_known(calls[-1]):
-            out = compiled.run_traced(self, recipe, x, calls, _cache_in(calls[-1]))
+        rehearsal, out = self.fusion_memo.for_tracing.rehearsal, None
+        if rehearsal is not None and _are_known(calls[-1]):
+            out = compiled.run_traced(self, rehearsal, x, calls, _cache_in(calls[-1]))
         return self._run_one_by_one(x, calls, 0) if out is None else out
 
-    def _recipe(
+    def _rehearsal(
         self, x: Tensor, calls: list[Arguments], shares: dict[Share, Prepared] | str
-    ) -> compiled.Recipe | None:
+    ) -> compiled.Rehearsal | None:
         """Get ready for the steps that follow a call with a static cache, which may be compiled."""
         token, whole = x[:, :1], Share(0, len(calls))
         shares = shares if x.shape[1] == 1 else self.prepare(token, len(calls))
@@ -113,7 +113,7 @@ class FusedLayerList(RunsAllLayers):
         if reader is None:  # another thread has just changed the model
             return None
         try:
-            return compiled.recipe_for(self, reader, *shares[whole], token, cos)
+            return compiled.rehearsal_for(self, reader, *shares[whole], token, cos)
         except NotFusable as refusal:
             self._note(refusal)
             return None
@@ -125,15 +125,15 @@ class FusedLayerList(RunsAllLayers):
     def prepare(self, x: Tensor, count: int) -> dict[Share, Prepared] | str:
         """The first `count` layers, fused for inputs like `x`; or why one of them cannot be."""
         shares = {}
-        for share in spread.shares_of(self, count):
-            fused = self._prepare_share(spread.example_for(share, x), share)
+        for share in shares_of(self, count):
+            fused = self._prepare_share(example_for(share, x), share)
             if isinstance(fused, str):
                 return fused
             shares[share] = fused
         return shares
 
     def _prepare_share(self, x: Tensor, share: Share) -> Prepared | str:
-        def describe(reader: Reader) -> list[ReadLayer]:
+        def describe(reader: ModuleReader) -> list[ReadLayer]:
             reader.skips_moving_hooks = share.device is not None
             layers = reader.children(self, share.first, share.end)
             return [read_layer(reader, self.family, each) for each in layers]

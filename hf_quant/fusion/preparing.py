@@ -15,7 +15,7 @@ from hf_quant_kernels.selfcheck import map_tensors
 
 from .. import host
 from .classes import FusedModule
-from .reading import Reader
+from .reading import ModuleReader
 
 Block = TypeVar("Block")
 Prepared = TypeVar("Prepared")
@@ -29,7 +29,7 @@ class _Known(NamedTuple):
     """An entry of a module's memo."""
 
     children: dict[str, Any]
-    reader: Reader
+    reader: ModuleReader
     block: Any  # or the reason why the module cannot be described
     by_input: dict[Hashable, Any]
 
@@ -52,7 +52,7 @@ def may_fuse(x: Tensor) -> bool:
 def prepared(
     module: FusedModule,
     x: Tensor,
-    describe: Callable[[Reader], Block],
+    describe: Callable[[ModuleReader], Block],
     prepare: Callable[[Block, str], Prepared],
     variant: Hashable = None,
 ) -> Prepared | str:
@@ -63,7 +63,7 @@ def prepared(
     known = module.fusion_memo.get(variant)
     if known is None or not known.holds_for(module):
         _forget_outdated(module)
-        reader = Reader()
+        reader = ModuleReader()
         known = _Known(host.submodule_table(module), reader, _or_reason(describe, reader), {})
         module.fusion_memo[variant] = known
     _, reader, block, by_input = known
@@ -78,7 +78,7 @@ def prepared(
     return by_input[key]
 
 
-def reader_of(module: FusedModule, variant: Hashable) -> Reader | None:
+def reader_of(module: FusedModule, variant: Hashable) -> ModuleReader | None:
     """What the module's last preparation was read through."""
     known = module.fusion_memo.get(variant)
     return known and known.reader
@@ -91,7 +91,7 @@ def _forget_outdated(outer: FusedModule) -> None:
             for variant, known in module.fusion_memo.copy().items():
                 if not known.holds_for(module):
                     module.fusion_memo.pop(variant, None)
-                    module.fusion_memo.for_tracing.recipe = None
+                    module.fusion_memo.for_tracing.rehearsal = None
 
 
 def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:

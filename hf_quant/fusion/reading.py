@@ -26,7 +26,7 @@ class NormKind(NamedTuple):
     offset: float = 0.0  # what is added to the weight
 
 
-class Reader(Watch):
+class ModuleReader(Watch):
     """Each method raises NotFusable for a module that is not what it should be."""
 
     def __init__(self) -> None:

@@ -62,7 +62,7 @@ def _forward(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
     if not torch.compiler.is_compiling():
         return original(_View(model, StandIns(layers)), *args, **kwargs)
     for_tracing = layers.fusion_memo.for_tracing
-    if not torch.compiler.is_dynamo_compiling() or for_tracing.recipe is None:
+    if not torch.compiler.is_dynamo_compiling() or for_tracing.rehearsal is None:
         return original(model, *args, **kwargs)
     # Dynamo cannot be relied on to follow a view, so the list itself gives the stand-ins, once. No
     # `finally` may clear the flag: at a graph break inside one, such as a dynamic rotary embedding

@@ -26,7 +26,7 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        # Whether the caller does the work of hooks that only move arguments; see `spread.py`.
+        # Whether the caller does the work of hooks that only move arguments; see `shares.py`.
         self.skips_moving_hooks = False
 
         self._tables: list[dict[str, Any]] = []

@@ -7,7 +7,7 @@ from transformers import LlavaConfig, LlavaForConditionalGeneration
 import hf_quant
 from hf_quant import HfQuantConfig
 from hf_quant.calibration.batches import Batch
-from hf_quant.calibration.data import first_examples, single_examples
+from hf_quant.calibration.forward import first_examples, single_examples
 from support.tiny import packed_entries
 
 IDS = torch.ones(3, 8, dtype=torch.int64)

@@ -15,7 +15,7 @@ import hf_quant
 from gpu.steps import fused_calls
 from hf_quant import host
 from hf_quant.fusion import fused_layers
-from hf_quant.fusion.recipe import follow_steps
+from hf_quant.fusion.guards import guarded_weights
 from support.backends import device_of, needs_triton, relative_error
 from support.fusion import (
     FLOAT32_ROUNDING,
@@ -140,17 +140,17 @@ def test_a_compiled_step_follows_changes_that_no_eager_call_has_seen(model, grap
 
 
 @torch.no_grad()
-def test_an_eager_call_takes_away_a_recipe_that_no_longer_holds(model):
+def test_an_eager_call_takes_away_a_rehearsal_that_no_longer_holds(model):
     layers, token = model.model.layers, PROMPT[:1, :1].to(DEVICE)
 
-    def recipe():
+    def rehearsal():
         model(token, **{host.cache_argument(model): StaticCache(model.config, 8)})
-        return layers.fusion_memo.for_tracing.recipe
+        return layers.fusion_memo.for_tracing.rehearsal
 
-    first = recipe()
-    assert first is not None and recipe() is first
+    first = rehearsal()
+    assert first is not None and rehearsal() is first
     layers[0].mlp.register_forward_hook(lambda *_: None)
-    assert recipe() is None
+    assert rehearsal() is None
 
 
 @torch.no_grad()
@@ -243,8 +243,8 @@ def test_the_kernels_that_transformers_takes_from_the_hub_by_default_stay_fused(
         {host.cache_argument(model): StaticCache(model.config, 8)},
     )
     model(token, **cache)
-    recipe, layers = model.model.layers.fusion_memo.for_tracing.recipe, model.model.layers
-    assert follow_steps(layers, recipe.steps, recipe.weights)
+    rehearsal, layers = model.model.layers.fusion_memo.for_tracing.rehearsal, model.model.layers
+    assert guarded_weights(layers, rehearsal.guards, rehearsal.weight_count)
 
     layer.input_layernorm.forward = MethodType(lambda self, x: x, layer.input_layernorm)
     assert layers_entry(model).reason == "input_layernorm has a replaced forward"

@@ -1,4 +1,4 @@
-"""Splitting a batch, and running a model on one."""
+"""A forward pass on a batch: splitting it, completing its arguments, and running the model."""
 
 import inspect
 import operator
