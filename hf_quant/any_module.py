@@ -15,7 +15,7 @@ from .checkpoint.save_pretrained import quantizer_of_part
 from .config import QUANT_METHOD
 from .config.manifest import CheckpointError
 from .in_memory import copy_configs
-from .nn.module import PackedModule, part_names
+from .nn.module import holds_packed, part_names
 from .nn.sites import find_sites
 from .nn.snapshot import Snapshot
 from .plan import Plan
@@ -49,7 +49,7 @@ def load(module: Module, folder: Location) -> Module:
     dtype that was saved. If this raises, the module is unchanged.
     """
     tensors = _tensors(module, "load")
-    if any(isinstance(each, PackedModule) for each in module.modules()):
+    if holds_packed(module):
         raise ValueError("The module is already quantized. Load into a new, float one.")
     if any(map(host.is_offloaded_module, module.modules())):
         raise ValueError("The module is offloaded. Load first, and offload it afterwards.")

@@ -92,7 +92,7 @@ def _checked(model: nn.Module, config: HfQuantConfig) -> HfQuantConfig:
     if config.dequantize:
         raise ValueError("dequantize=True is for loading a quantized checkpoint as a float model.")
     host.require_no_adapter_or_other_quantizer(model, QUANT_METHOD)
-    if host.is_offloaded(model) or any(hasattr(each, "device_mesh") for each in model.parameters()):
+    if host.is_offloaded(model) or any(map(host.is_sharded, model.parameters())):
         raise ValueError(
             "Some of the model's weights are offloaded, sharded or on the meta device. Pass "
             "quantization_config to from_pretrained instead."

@@ -23,7 +23,7 @@ from .loading.packing import PackingLoad
 from .loading.prequantized import PrequantizedLoad
 from .loading.quantizing import QuantizingLoad
 from .nn import counting, resizing  # noqa: F401 (they register their wrappers)
-from .nn.module import PackedModule
+from .nn.module import holds_packed
 from .nn.restore import dequantize_model
 from .nn.sites import find_sites
 from .nn.ties import link_tied_slots
@@ -114,7 +114,7 @@ class HfQuantQuantizer(HfQuantizer):
         marked: list[str] = []
         host.set_quantizer(model, self)
         for prefix, submodel in host.submodels(model):
-            if not any(isinstance(module, PackedModule) for module in submodel.modules()):
+            if not holds_packed(submodel):
                 if submodel is model:
                     dequantize_model(model)  # Nothing was quantized, so it is a plain float model.
                 continue

@@ -16,7 +16,7 @@ from ..config.manifest import Manifest
 from ..host.patches import MODEL_PATCHES
 from ..nn.markers import is_marker, make_marker
 from ..nn.module import part_names
-from ..nn.sites import find_sites
+from ..nn.sites import packed_sites
 from .checks import NOTICE, missing_weights
 
 SHARD_SIZE = "5GB"
@@ -34,7 +34,8 @@ def save_with_generation_config(model: PreTrainedModel, folder: Path) -> None:
 
 
 def describe(model: nn.Module) -> Manifest:
-    return {name: site.slot.layout for name, site in find_sites(model).items() if site.is_packed}
+    """The manifest of the weights that are packed now."""
+    return {site.name: site.slot.layout for site in packed_sites(model)}
 
 
 def write_record(model: PreTrainedModel, settings: HfQuantConfig) -> HfQuantConfig:

@@ -22,7 +22,7 @@ from .. import host
 from ..config import QUANT_METHOD, HfQuantConfig
 from ..config.manifest import CheckpointError
 from ..host.patches import MODEL_PATCHES, HostError
-from ..nn.module import PackedModule
+from ..nn.module import holds_packed
 from .card_metadata import complete_card
 from .files import CONFIG, read_json_object
 from .folder import staging_folder
@@ -66,7 +66,7 @@ def card_writer(quantizer: Any) -> Callable[[Any, str], None]:
 def _save_pretrained(
     original: Callable[..., Any], model: PreTrainedModel, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if any(isinstance(module, PackedModule) for module in model.modules()):
+    if holds_packed(model):
         return _save_quantized(original, model, host.save_arguments(original, *args, **kwargs))
     if has_record(model):  # It was built from a quantized model's config, or has been emptied.
         host.mark_float(model)

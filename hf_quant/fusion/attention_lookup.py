@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .. import host
-from ..kv_cache.cache import ATTENTION_IMPLEMENTATIONS
 from ..kv_cache.handles import CacheHandle
 from .attention import MARK, Function, attend_to_floats, kind_of
 from .coded_attention import attend_to_codes
@@ -22,7 +21,7 @@ def _get_interface(
     original: Function, self: Any, attn_implementation: str, *args: Any, **kwargs: Any
 ) -> Function:
     function = original(self, attn_implementation, *args, **kwargs)
-    if torch.compiler.is_compiling() or attn_implementation not in ATTENTION_IMPLEMENTATIONS:
+    if torch.compiler.is_compiling() or attn_implementation not in host.KNOWN_ATTENTION:
         return function
 
     def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -163,7 +163,7 @@ def read_layer(reader: ModuleReader, name: str, layer: Any) -> ReadLayer:
 
 def _is_eager(reader: ModuleReader, code: Any, config: Any) -> bool:
     name = reader.attribute(config, host.ATTENTION_SETTING)
-    require(name in ("sdpa", "eager"), f"the attention implementation is {name!r}")
+    require(name in host.KNOWN_ATTENTION, f"the attention implementation is {name!r}")
     is_own = reader.attribute(code, host.ATTENTION_FUNCTIONS) is host.attention_interface()
     for table in host.attention_tables():
         function = reader.entry(table, name)

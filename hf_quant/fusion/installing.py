@@ -13,7 +13,7 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 from .. import host
-from ..nn.module import PackedModule
+from ..nn.module import holds_packed
 from .attention import MARK
 from .cache import make_growing
 from .classes import FusedModule, fuse, unfuse
@@ -115,7 +115,3 @@ def _own_hooks(module: nn.Module) -> list[int]:
         for hook_id, hook in host.hook_tables(module)[0].items()
         if hook is before_forward or isinstance(hook, HeadHook)
     ]
-
-
-def holds_packed(module: nn.Module) -> bool:
-    return any(isinstance(each, PackedModule) for each in module.modules())

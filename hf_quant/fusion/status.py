@@ -12,13 +12,14 @@ from hf_quant_kernels.ops.block_checks import NotFusable, require
 from hf_quant_kernels.ops.blocks import find_fused
 
 from .. import host
+from ..nn.module import holds_packed
 from .attention import MARK, has_disagreed, kind_of, may_want_weights
 from .families import family_name
 from .feed_forward import mlp_kind, moe_kind
 from .fused_block import FusedBlock
 from .fused_layers import FusedLayerList
 from .head import HeadHook
-from .installing import float_head, holds_packed, is_installed, own_attentions
+from .installing import float_head, is_installed, own_attentions
 from .preparing import may_fuse
 from .reading import IN_TRAINING
 from .stand_ins import has_wrapped_forward
@@ -138,7 +139,7 @@ def _one_token(block: nn.Module) -> Tensor:
 def _attention_backend(module: Any) -> str:
     name = getattr(getattr(module, "config", None), host.ATTENTION_SETTING, None)
     require(MARK in vars(module), REPLACED)
-    require(name in ("sdpa", "eager"), f"the attention implementation is {name!r}")
+    require(name in host.KNOWN_ATTENTION, f"the attention implementation is {name!r}")
     registered = (table[name] for table in host.attention_tables() if name in table)
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     kind = kind_of(str(name), next(registered, eager))

@@ -3,6 +3,7 @@
 from .attention import (
     ATTENTION_FUNCTIONS,
     ATTENTION_SETTING,
+    KNOWN_ATTENTION,
     attention_interface,
     attention_tables,
     is_sdpa_attention,
@@ -132,6 +133,7 @@ __all__ = [
     "HOOK_SETTINGS",
     "HOOK_TABLES",
     "INPUTS_PATCH",
+    "KNOWN_ATTENTION",
     "NORM_METHOD",
     "HostError",
     "KeyMapping",

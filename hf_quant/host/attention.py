@@ -8,6 +8,7 @@ from .model_code import innermost_code, is_unpatched
 from .patches import require
 
 ATTENTION_SETTING = "_attn_implementation"  # on a config
+KNOWN_ATTENTION = ("sdpa", "eager")  # the values of that setting that our attention can reproduce
 ATTENTION_FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"  # in each model's file
 
 _FUNCTIONS = f"transformers.modeling_utils:{ATTENTION_FUNCTIONS}"

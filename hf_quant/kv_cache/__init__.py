@@ -3,7 +3,7 @@
 `fusion/` holds the attention that reads it.
 """
 
-from .cache import QuantizedCache, require_servable
+from .cache import QuantizedCache
 from .generating import require_generating_model
 from .status import CacheEntry, cache_entry
 
@@ -12,5 +12,4 @@ __all__ = [
     "QuantizedCache",
     "cache_entry",
     "require_generating_model",
-    "require_servable",
 ]

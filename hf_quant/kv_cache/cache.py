@@ -15,8 +15,6 @@ from ..config.recipe import tidy
 from .layers import QUANTIZED_CLASSES, QuantizedLayer, quantize_layer
 from .refusal import CacheRefusal
 
-ATTENTION_IMPLEMENTATIONS = ("sdpa", "eager")
-
 
 class QuantizedCache(DynamicCache):
     """A cache of keys and values in int8 or int4, for any model. Attention reads its codes.
@@ -89,6 +87,6 @@ def require_servable(config: PreTrainedConfig) -> None:
 
 def _require_known_attention(config: PreTrainedConfig) -> None:
     name = getattr(config.get_text_config(decoder=True), host.ATTENTION_SETTING, None)
-    if name is not None and name not in ATTENTION_IMPLEMENTATIONS:
+    if name is not None and name not in host.KNOWN_ATTENTION:
         reason = f"its attention implementation is {name!r}, and not 'sdpa' or 'eager'"
         raise CacheRefusal(model_name(config), reason)

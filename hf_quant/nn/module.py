@@ -227,6 +227,11 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         return _blank_module, (kind, self.float_class), self.__getstate__()
 
 
+def holds_packed(module: nn.Module) -> bool:
+    """Whether this module, or any within it, has a packed weight."""
+    return any(isinstance(each, PackedModule) for each in module.modules())
+
+
 def _read_weight(module: nn.Module, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A LazyWeight's values. Its module may have been cast, moved or dequantized since."""
     if isinstance(module, PackedModule) and name in module.slots:

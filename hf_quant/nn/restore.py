@@ -13,13 +13,13 @@ from hf_quant_kernels.ops.decode import dequantize
 from .. import host
 from ..config import QUANT_METHOD
 from .module import Slot, frozen
-from .sites import Site, find_sites, remove_slot
+from .sites import Site, packed_sites, remove_slot
 from .ties import drop_stale_ties, identity, is_part, tie_float_weights
 
 
 def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Replace each packed weight with its decoded values. With `dtype`, cast the whole model."""
-    sites = [site for site in find_sites(model).values() if site.is_packed]
+    sites = packed_sites(model)
     _require_whole(model, sites)
     if dtype is not None:
         model.to(dtype)
@@ -34,8 +34,7 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None
 def with_partners(model: nn.Module, sites: list[Site]) -> list[Site]:
     """These packed weights, and those that are tied to them."""
     keys = set(map(identity, sites))
-    every = find_sites(model).values() if sites else ()
-    return [site for site in every if site.is_packed and identity(site) in keys]
+    return [site for site in packed_sites(model) if identity(site) in keys] if sites else []
 
 
 def dequantize_with_partners(model: nn.Module, sites: list[Site], requires_grad: bool) -> None:
@@ -69,7 +68,7 @@ class TakenWeight(NamedTuple):
 
 def take_packed_weights(model: nn.Module) -> dict[str, TakenWeight]:
     """Give each packed weight's module a float weight on the meta device, as before a load."""
-    sites = [site for site in find_sites(model).values() if site.is_packed]
+    sites = packed_sites(model)
     by_identity: dict[tuple[int, ...], tuple[TakenWeight, nn.Parameter]] = {}
     taken = {}
     for site in sites:
@@ -166,7 +165,6 @@ def _require_whole(model: nn.Module, sites: list[Site]) -> None:
 def _shared(model: nn.Module, sites: list[Site]) -> list[Site]:
     """Those of `sites` whose packed tensors another module holds too."""
     holders: dict[tuple[int, ...], set[nn.Module]] = {}
-    for site in find_sites(model).values():
-        if site.is_packed:
-            holders.setdefault(identity(site), set()).add(site.module)
+    for site in packed_sites(model):
+        holders.setdefault(identity(site), set()).add(site.module)
     return [site for site in sites if len(holders[identity(site)]) > 1]

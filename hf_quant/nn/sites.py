@@ -85,6 +85,10 @@ def find_sites(model: nn.Module) -> dict[str, Site]:
     return sites
 
 
+def packed_sites(model: nn.Module) -> list[Site]:
+    return [site for site in find_sites(model).values() if site.is_packed]
+
+
 def _weights_of(module: nn.Module) -> list[tuple[type[PackedModule], str, Orientation]]:
     if isinstance(module, PackedModule):
         kind = next(kind for kind in KINDS if isinstance(module, kind))

@@ -9,7 +9,7 @@ from hf_quant_kernels.formats import PARTS, Layout
 
 from .. import host
 from .module import Slot, part_names
-from .sites import Site, find_sites
+from .sites import Site, packed_sites
 
 
 def tie_groups(model: nn.Module) -> dict[str, list[str]]:
@@ -75,9 +75,8 @@ def drop_stale_ties(model: nn.Module) -> None:
 def link_tied_slots(model: nn.Module) -> None:
     """Tell each slot which others share its tensors now."""
     groups: dict[tuple[int, ...], list[tuple[Slot, dict[str, Any]]]] = {}
-    for site in find_sites(model).values():
-        if site.is_packed:
-            groups.setdefault(identity(site), []).append((site.slot, site.module._parameters))
+    for site in packed_sites(model):
+        groups.setdefault(identity(site), []).append((site.slot, site.module._parameters))
     for group in groups.values():
         for slot, _ in group:
             slot.tied = tuple(each for each in group if each[0] is not slot)

@@ -1,7 +1,6 @@
 """How far the outputs of a quantized encoder or encoder-decoder drift from its original's."""
 
 import math
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,6 @@ from hf_quant import host
 
 from .evaluation import InputsWindow, Window, run_window, text_tokens
 
-TURNS = 3
 ANSWER_TOKENS = 32
 
 
@@ -40,7 +38,7 @@ def with_decoder_input(original: Any, tokens: Tensor) -> InputsWindow:
 def measure_drift(original: Any, model: Any, windows: Iterable[Window]) -> Drift:
     sums, tokens, vectors = torch.zeros(4, dtype=torch.float64), 0, 0
     for window in windows:
-        (name, expected), (_, actual) = (_first_output(each, window) for each in (original, model))
+        (name, expected), (_, actual) = (first_output(each, window) for each in (original, model))
         if actual.shape != expected.shape:
             raise ValueError(
                 f"The original's {name} has shape {tuple(expected.shape)} and the model's "
@@ -65,19 +63,7 @@ def measure_drift(original: Any, model: Any, windows: Iterable[Window]) -> Drift
     )
 
 
-def _first_output(model: Any, window: Window) -> tuple[str, Tensor]:
+def first_output(model: Any, window: Window) -> tuple[str, Tensor]:
     """Without labels, a model's first output is its main one. It is given as rows of vectors."""
     name, output = next(iter(run_window(model, window).items()))
     return name, output.reshape(-1, output.shape[-1]).float().cpu()
-
-
-def reading_speeds(models: list[Any], window: Window) -> list[dict[str, float]]:
-    """Each model's best speed in a few turns. They alternate, so that a busy spell slows both."""
-
-    def speed(model: Any) -> float:
-        start = time.perf_counter()
-        _first_output(model, window)
-        return len(text_tokens(window)) / (time.perf_counter() - start)
-
-    turns = [[speed(model) for model in models] for _ in range(TURNS)]
-    return [{"prefill_tokens_per_second": max(own)} for own in zip(*turns, strict=True)]

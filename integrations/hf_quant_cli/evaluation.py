@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_quant import host
-from hf_quant.nn.sites import find_sites
+from hf_quant.nn.sites import packed_sites
 
 ROWS_AT_ONCE = 64  # A window's log-probabilities are large, and the sums make several copies.
 
@@ -150,12 +150,9 @@ def unmeasured_parts(model: nn.Module, measured: Collection[str]) -> list[str]:
 
 
 def _quantized_modules(model: nn.Module) -> set[str]:
-    names = set()
-    for site in find_sites(model).values():
-        if site.is_packed:
-            # Where the parent runs the weights, as in DBRX, only its calls match the original's.
-            names.add(site.name.rsplit(".", 2 if site.kind.parent_class else 1)[0])
-    return names
+    # Where the parent runs the weights, as in DBRX, only its calls match the original's.
+    sites = packed_sites(model)
+    return {site.name.rsplit(".", 2 if site.kind.parent_class else 1)[0] for site in sites}
 
 
 def _first(output: Any) -> Tensor:

@@ -32,7 +32,7 @@ from support.words import word_tokenizer
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(eval_command, "NEW_TOKENS", 2)
+    monkeypatch.setattr("hf_quant_cli.speeds.NEW_TOKENS", 2)
 
 
 def test_flags_cover_the_config(cli):

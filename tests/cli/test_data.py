@@ -47,7 +47,7 @@ def windows(monkeypatch):
     seen = []
     speeds = {"prefill_tokens_per_second": 1, "decode_tokens_per_second": 1}
     compare = eval_command.compare
-    monkeypatch.setattr(eval_command, "_speeds", lambda *_: [speeds, speeds])
+    monkeypatch.setattr(eval_command, "generating_speeds", lambda *_: [speeds, speeds])
     monkeypatch.setattr(
         eval_command, "compare", lambda a, b, each: seen.extend(each) or compare(a, b, seen)
     )

@@ -9,7 +9,6 @@ from transformers import DynamicCache
 from hf_quant import QuantizedCache
 from hf_quant.kv_cache.layers import QuantizedLayer
 from hf_quant_cli.cache_evaluation import compare_caches, predictions, run_through
-from hf_quant_cli.commands import eval as eval_command
 from support.tiny import load
 
 
@@ -20,7 +19,7 @@ def test_it_is_saved_and_inspected(cli, llama):
 
 
 def test_eval(cli, llama, int4, text, monkeypatch):
-    monkeypatch.setattr(eval_command, "NEW_TOKENS", 2)
+    monkeypatch.setattr("hf_quant_cli.speeds.NEW_TOKENS", 2)
     flags = ["eval", int4, "--original", llama, "--text", text, "--tokens", 320, "--window", 320]
     assert "kv_cache" not in json.loads(cli(*flags, "--json").out)
     fine, coarse = (

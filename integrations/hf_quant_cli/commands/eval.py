@@ -2,15 +2,12 @@
 
 import json
 import math
-import time
 from argparse import Namespace
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from hf_quant import host
@@ -24,10 +21,11 @@ from hf_quant.reporting import report
 
 from .. import plot
 from ..cache_evaluation import compare_caches
-from ..encoder_evaluation import measure_drift, reading_speeds, with_decoder_input
+from ..encoder_evaluation import measure_drift, with_decoder_input
 from ..evaluation import InputsWindow, Window, compare, layer_errors, text_tokens, unmeasured_parts
 from ..named_model import NamedModel
 from ..settings import read_config
+from ..speeds import generating_speeds, reading_speeds
 from ..text_windows import read_windows
 from ..weights_check import check_weights
 
@@ -35,7 +33,6 @@ from ..weights_check import check_weights
 SEED = 1
 LAYER_WINDOWS = 2
 SPLITS = ("validation", "test", "train")  # Calibration reads "train", so that comes last.
-PROMPT_TOKENS, NEW_TOKENS, TURNS = 128, 32, 3
 
 # The figures that compare the two models, and then those of each one.
 Results = tuple[dict[str, Any], list[dict[str, float]]]
@@ -115,7 +112,7 @@ def _is_language_model(model: NamedModel, arguments: Namespace) -> bool:
 def _compare_texts(original: Any, model: Any, windows: list[Window]) -> Results:
     quality = asdict(compare(original, model, tqdm(windows, desc="Comparing")))
     perplexities = quality.pop("original_perplexity"), quality.pop("perplexity")
-    speeds = _speeds([original, model], text_tokens(windows[0]))
+    speeds = generating_speeds([original, model], text_tokens(windows[0]))
     pairs = zip(perplexities, speeds, strict=True)
     return quality, [{"perplexity": perplexity, **speed} for perplexity, speed in pairs]
 
@@ -174,30 +171,6 @@ def _write_windows(original: Any, arguments: Namespace) -> list[Window]:
         windows += split_into_windows(sequence[:left].tolist(), arguments.window)
         left = max(left - len(sequence), 0)
     return [torch.tensor(window) for window in windows if len(window) > 1]
-
-
-def _speeds(models: list[Any], window: Tensor) -> list[dict[str, float]]:
-    """Each model's best speeds in a few turns. They alternate, so that a busy spell slows both."""
-    prompt = window[:PROMPT_TOKENS]
-    turns = [[_time(model, prompt) for model in models] for _ in range(TURNS)]
-    return [
-        {name: max(turn[name] for turn in own) for name in own[0]}
-        for own in zip(*turns, strict=True)
-    ]
-
-
-def _time(model: Any, prompt: Tensor) -> dict[str, float]:
-    def seconds(tokens: Tensor, new: int) -> float:
-        tokens = tokens[None].to(host.execution_device(model))
-        generate = partial(model.generate, attention_mask=torch.ones_like(tokens), do_sample=False)
-        start = time.perf_counter()
-        generate(tokens, min_new_tokens=new, max_new_tokens=new, num_beams=1).cpu()
-        return time.perf_counter() - start
-
-    return {
-        "prefill_tokens_per_second": len(prompt) / seconds(prompt, 1),
-        "decode_tokens_per_second": NEW_TOKENS / seconds(prompt[:1], NEW_TOKENS),
-    }
 
 
 def _finite(value: Any) -> Any:

@@ -16,7 +16,7 @@ from transformers.modeling_utils import load_state_dict
 from hf_quant import host
 from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.restore import dequantize_with_partners, warn_of_growth, with_partners
-from hf_quant.nn.sites import Site, find_sites
+from hf_quant.nn.sites import Site, packed_sites
 
 SAVED_PREFIX = "base_model.model."
 # These values of `init_lora_weights` take the adapter's first values out of the weight.
@@ -42,7 +42,7 @@ def _load_through_transformers(original: Callable[..., Any]) -> Any:
         model: nn.Module, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
     ) -> Any:
         # The mark is set by `load_adapter`, and never while a model's own weights are read.
-        if host.saves_only_adapter(model) and _packed_sites(model):  # type: ignore[arg-type]
+        if host.saves_only_adapter(model) and packed_sites(model):  # type: ignore[arg-type]
             files = (load_state_dict(each, map_location="meta") for each in checkpoint_files or ())
             keys = [key for state in (state_dict or {}, *files) for key in state]
             _make_room(model, {key.removeprefix(SAVED_PREFIX) for key in keys})
@@ -52,7 +52,7 @@ def _load_through_transformers(original: Callable[..., Any]) -> Any:
 
 
 def _make_room(model: nn.Module, keys: Collection[str]) -> None:
-    sites = [site for site in _packed_sites(model) if host.state_key(site.name) in keys]
+    sites = [site for site in packed_sites(model) if host.state_key(site.name) in keys]
     _warn("an adapter that holds its own copy", _make_float(model, sites))
 
 
@@ -66,7 +66,7 @@ def _inject(
     **kwargs: Any,
 ) -> None:
     """Give one warning for all the layers that the method makes float."""
-    packed = _packed_sites(model)
+    packed = packed_sites(model)
     original(tuner, model, adapter_name, *args, **kwargs)
     method = type(tuner.peft_config[adapter_name]).__name__
     changed = [site for site in packed if not site.is_packed]
@@ -98,7 +98,7 @@ def _estimate_gradients(
     **kwargs: Any,
 ) -> None:
     targeted = {module for _, module in get_target_modules(model, lora_config)}
-    sites = [site for site in _packed_sites(model) if site.module in targeted]
+    sites = [site for site in packed_sites(model) if site.module in targeted]
     _warn("LoRA-GA, which needs float layers,", _make_float(model, sites))
     original(model, lora_config, *args, **kwargs)
 
@@ -111,11 +111,7 @@ def rewrites_weight(config: LoraConfig) -> bool:
 
 def make_layer_float(model: nn.Module, layer: nn.Module) -> None:
     targeted = set(layer.modules())
-    _make_float(model, [site for site in _packed_sites(model) if site.module in targeted])
-
-
-def _packed_sites(model: nn.Module) -> list[Site]:
-    return [site for site in find_sites(model).values() if site.is_packed]
+    _make_float(model, [site for site in packed_sites(model) if site.module in targeted])
 
 
 def _make_float(model: nn.Module, sites: list[Site]) -> list[Site]:

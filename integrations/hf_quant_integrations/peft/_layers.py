@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hf_quant import host
 from hf_quant.host.patches import PEFT_PATCHES
 from hf_quant.nn.counting import uncounted_weights, with_a_float_first
-from hf_quant.nn.module import PackedModule
+from hf_quant.nn.module import PackedModule, holds_packed
 from hf_quant.nn.restore import dequantize_model
 
 
@@ -34,7 +34,7 @@ def _update_module_to_save(
 ) -> None:
     """A module that is to be trained in full is copied, and the copy must be float."""
     is_new = adapter_name not in wrapper.modules_to_save and tied_module is None
-    if is_new and _has_packed_weights(wrapper.original_module):
+    if is_new and holds_packed(wrapper.original_module):
         trained = copy.deepcopy(wrapper.original_module)
         dequantize_model(trained)
         wrapper.modules_to_save[adapter_name] = trained
@@ -50,7 +50,7 @@ def _embedding_to_save(
     PEFT saves a targeted embedding in case it was resized, and resizing makes a packed one float.
     """
     base = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
-    if isinstance(base, nn.Module) and _has_packed_weights(base):
+    if isinstance(base, nn.Module) and holds_packed(base):
         return None
     return original(model, layer, *args, **kwargs)
 
@@ -63,7 +63,7 @@ def _prepare_for_training(
 
     It would otherwise ignore `use_gradient_checkpointing`, and cast the other layers to float32.
     """
-    if not _has_packed_weights(model):
+    if not holds_packed(model):
         return original(model, *args, **kwargs)
     with host.replaced(model, "hqq_quantized", True):
         return original(model, *args, **kwargs)
@@ -99,7 +99,3 @@ def _count_parameters(
 ) -> tuple[int, int]:
     trainable, total = original(model)
     return trainable, total + uncounted_weights(model)
-
-
-def _has_packed_weights(module: nn.Module) -> bool:
-    return any(isinstance(each, PackedModule) for each in module.modules())
