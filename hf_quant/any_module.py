@@ -78,7 +78,10 @@ def load(module: Module, folder: Location) -> Module:
 
 
 def _tensors(module: nn.Module, function: str) -> dict[str, Tensor]:
-    """Every parameter and buffer. A state dict leaves out buffers that a meta module needs."""
+    """Every parameter and buffer of a module that `function`, "save" or "load", can take.
+
+    A state dict would not do, as it leaves out buffers that a meta module needs.
+    """
     if not isinstance(module, nn.Module):
         raise TypeError(f"{function} takes a torch.nn.Module, not {type(module).__name__}.")
     host.require_no_adapter_or_other_quantizer(module, QUANT_METHOD)
@@ -138,7 +141,7 @@ def _check_floats(module: nn.Module, floats: dict[str, Tensor], file: ModuleFile
 
 
 def _fill_floats(module: nn.Module, floats: dict[str, Tensor], file: ModuleFile) -> None:
-    """The tensors are replaced and not written to, so that a failure can be undone."""
+    """Replace the float tensors by the file's. Writing into them could not be undone."""
     persistent = module.state_dict().keys()
     made: dict[str, Tensor] = {}
     for name, old in floats.items():

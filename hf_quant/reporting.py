@@ -21,7 +21,8 @@ from .nn.ties import identity
 from .plan import Plan, make_plan
 from .plan.roles import Role, is_router
 
-NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # a layer's or an expert's, within a name
+VECTOR = "norms, biases and other small tensors"  # the reason why those are float
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,6 @@ def _numbered(pattern: str, entries: list[Entry]) -> str:
     firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
     runs = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
     return pattern.replace("*", f"{{{','.join(runs)}}}", 1)
-
-
-VECTOR = "norms, biases and other small tensors"
 
 
 def report(model: nn.Module) -> Report:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 BATCH_TOKENS = 2048
-TOKEN_INPUTS = ("input_ids", "token_type_ids", "position_ids")  # These have a number a token.
+TOKEN_INPUTS = ("input_ids", "token_type_ids", "position_ids")  # one number for each token
 DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 # One sequence without padding: "input_ids", and any others of the inputs above, as 1-D tensors.

@@ -21,7 +21,8 @@ from .float_block import FloatBlock, ReadMatrices, work_device
 from .forward import model_inputs
 from .notes import some, warn
 
-ACTIVATION_BYTES = 1 << 30  # for the batches, which wait between blocks, and one's pass
+# This holds the batches that wait between blocks, and the forward pass of one of them.
+ACTIVATION_BYTES = 1 << 30
 
 
 def calibrate_blocks(

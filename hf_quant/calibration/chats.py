@@ -19,12 +19,14 @@ TIMEOUT = 30  # Seconds to wait for an image that a conversation gives by its ad
 
 
 class Chats:
+    """Turns conversations into one model's tokens or inputs."""
+
     def __init__(self, tokenizers: Tokenizers) -> None:
         self._tokenizers = tokenizers
         self._has_warned = False
 
     def needs_processor(self, conversation: Conversation) -> bool:
-        """If so, ask for its `inputs`, and otherwise for its `ids`."""
+        """Whether the model reads this conversation's media. If so use `inputs`, and else `ids`."""
         return conversation.has_media and reads_media(self._tokenizers.model)
 
     def inputs(self, conversation: Conversation) -> dict[str, Any]:
@@ -69,8 +71,10 @@ class Chats:
 
     @cached_property
     def _reads_strings(self) -> bool:
-        """Most templates read a message's content as a string. A VLM's may read only a list of
-        parts, and leave a string out without an error."""
+        """Whether the template reads a message's content as a string, as most do.
+
+        A VLM's may read only a list of parts, and leave a string out without an error.
+        """
         formatter = self._tokenizers.chat_formatter
         if not reads_media(self._tokenizers.model):
             return True

@@ -102,12 +102,15 @@ class Examples:
             yield from self._windows_of(row)
 
     def _can_run_whole(self, ids: Tensor | None) -> bool:
-        """A whole text may have been tokenized as one row, and stored ids are often 16 bits."""
+        """False for ids that are too long, such as a whole text in one row, or are 16 bits wide."""
         return ids is None or (ids.shape[-1] <= self._longest_row and ids.dtype in INDEX_DTYPES)
 
     def _takes(self, name: Any, value: Any, is_row: bool) -> bool:
-        """Most models take any keyword and ignore it. A row has the data set's other columns, but a
-        batch was made for the model, so its tensors and settings are passed on."""
+        """Whether a column is passed to the model.
+
+        Most models accept any keyword and ignore it. A row has the data set's other columns, which
+        are dropped. A batch was made for the model, so its tensors and settings are passed on.
+        """
         if name in self._parameters or name in ("input_ids", "attention_mask"):
             return True
         if self._is_transformer and (is_row or name == "labels"):

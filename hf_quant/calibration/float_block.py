@@ -18,6 +18,8 @@ ReadMatrices = Callable[[Site], Tensor]
 
 
 class FloatBlock:
+    """A block's float weights, and the statistics of their inputs so far."""
+
     def __init__(self, sites: list[Site], weights: dict[str, Tensor], wanted: set[str]) -> None:
         """`weights` has the float matrices of all `sites`. Those in `wanted` get statistics."""
         self.sites, self.weights = {site.name: site for site in sites}, weights

@@ -32,7 +32,7 @@ def choose_formats(
             losses = measured[name].losses(read(site), budget.worth_measuring(name))
         else:
             losses = {budget.even_share(name): 0.0}
-        first = plan.sites[budget.units[name][0]]  # A unit is chosen for as a whole.
+        first = plan.sites[budget.units[name][0]]  # A unit's layers are kept together.
         device = host.placement(device_map, first.name) or str(host.execution_device(first.module))
         losses_by_device.setdefault(device, {})[name] = losses
     for layers in losses_by_device.values():
@@ -40,7 +40,8 @@ def choose_formats(
 
     if unknown := [site.name for site in sites if not measured[site.name].is_known]:
         warn(f"the data did not reach {some(unknown)}, which get an even share of the bits.")
-    shared = {each: each for each in budget.alternatives.values()}  # which keeps pickles small
+    # Equal tuples become one object, which keeps the model's pickle small.
+    shared = {each: each for each in budget.alternatives.values()}
     for site in sites:
         site.slot.alternatives = shared[budget.alternatives[site.name]]
     return plan

@@ -38,10 +38,8 @@ def write(model: Any, tokens: int, progress: Any, seed: int = 0) -> list[Tensor]
         # `generate` would sample from the global random state. So this samples from our generator,
         # and returns scores in which the sampled token wins a greedy step.
         cumulative = scores.float().softmax(-1).cumsum_(-1)
-        draws = torch.rand(len(scores), 1, generator=generator, dtype=torch.float32).to(
-            scores.device
-        )
-        picks = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
+        draws = torch.rand(len(scores), 1, generator=generator, dtype=torch.float32)
+        picks = torch.searchsorted(cumulative, draws.to(scores.device) * cumulative[:, -1:])
         progress.update(len(scores))
         return torch.zeros_like(scores).scatter_(1, picks.clamp_(max=scores.shape[1] - 1), 1)
 

@@ -30,6 +30,8 @@ SAMPLED_EXPERTS, SAMPLED_ROWS = 4, 128
 
 
 class Sensitivity:
+    """One weight's factors for its rows and its columns, summed over the tokens so far."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         experts, rows, columns = (1, *shape)[-3:]
         self.rows = torch.zeros(experts, rows, dtype=torch.float32)
@@ -70,9 +72,8 @@ class Sensitivity:
                 grids = [method.fit(sample, layout, columns)]
                 layout = layout_that_holds(grids, layout, method.portable)
                 errors = store(sample[None], grids, layout, method).decode() - sample
-                losses[option] += float(errors.square().mean(0).cpu().double() @ costs) / len(
-                    experts
-                )
+                loss = float(errors.square().mean(0).cpu().double() @ costs)
+                losses[option] += loss / len(experts)
         typical = statistics.geometric_mean(max(each, 1e-300) for each in losses.values())
         factor = (typical / matrices.numel()) ** (TRUST - 1)
         return {option: loss * factor for option, loss in losses.items()}

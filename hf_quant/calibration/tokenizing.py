@@ -55,7 +55,7 @@ class Tokenizers:
 
     @cached_property
     def processor(self) -> Any:
-        """This is for conversations with images."""
+        """The processor, which only conversations with images need."""
         advice = "Conversations with images need the model's processor, given as its tokenizer."
         found = self._load(_load_processor, advice) if self._given is None else self._given
         if not hasattr(found, "tokenizer"):

@@ -27,7 +27,7 @@ def start_card(original: ModelRef, folder: Path) -> None:
 
 
 def _place(name: str, commit: str | None, subfolder: str) -> dict[str, Any]:
-    """Only a model on the Hub is named. A local path means nothing there, and may be private."""
+    """The fields that name a model on the Hub. A local path is never named: it may be private."""
     values = (name, "quantized", commit, subfolder)
     return {field: value for field, value in zip(ORIGINAL, values, strict=True) if value}
 
@@ -42,8 +42,12 @@ def complete_card(folder: Location, repo_id: str, origin: Origin | None = None) 
         own = (metadata_load(card) if card.exists() else None) or {}
         tags = _as_list(own.get("tags") or [])
         fields = _fields_from(origin) if origin else {}
-        if QUANT_METHOD in tags and own.get(ORIGINAL[1]) == "quantized" and "base_model" in fields:
-            # An earlier push wrote these, of other weights.
+        if (
+            QUANT_METHOD in tags
+            and own.get("base_model_relation") == "quantized"
+            and "base_model" in fields
+        ):
+            # An earlier push wrote these fields, and they describe the weights of that push.
             own = {name: value for name, value in own.items() if name not in ORIGINAL}
         for group in (LICENCE, ORIGINAL):
             if group[0] in own:
@@ -91,7 +95,8 @@ def _read_fields(model: ModelRef, names: tuple[str, ...]) -> dict[str, Any]:
     path = model.find(CARD)
     if path is None:
         return {}
-    import charset_normalizer  # a bare checkout, as the GPU command runs from, may lack it
+    # The import is late because the GPU checks run from a checkout, where it may be missing.
+    import charset_normalizer
 
     # The fields are nearly always ASCII, so they are right even if the prose's code page is not.
     found = charset_normalizer.from_path(path, preemptive_behaviour=False).best()

@@ -31,7 +31,7 @@ def write_module_file(
     record: HfQuantConfig,
     dtypes: Mapping[str, torch.dtype],
 ) -> None:
-    """`dtypes` are those of the float weights that the packed ones stand for."""
+    """Write the file in one rename. `dtypes` has the float dtype of each packed weight."""
     first_names: dict[int, str] = {}
     stored, shared, storages = {}, {}, set()
     for name, tensor in tensors.items():
@@ -57,7 +57,7 @@ def write_module_file(
 
 
 class ModuleFile(CheckpointFiles):
-    """Opening one reads only its header.
+    """A file that `write_module_file` wrote. Opening it reads only its header.
 
     Attributes:
         record: The settings, with the manifest of the packed weights.

@@ -61,7 +61,7 @@ def _undo(moves: list[tuple[Path, Path]], aside: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Some file systems report a full disk only here, while the old files can still be kept."""
+    """Write a file through to the disk. Some file systems report a full disk only then."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 

@@ -156,7 +156,7 @@ def _require_replaceable(model: PreTrainedModel, target: Path, variant: str) -> 
 
 
 def _require_other_variants_intact(staging: Path, target: Path, variant: str) -> None:
-    """All the variants in a folder share its config, which says how their weights are packed."""
+    """Raise if the new config would not fit the folder's other variants, which share it."""
     variants = host.weights_by_variant(target).items()
     others = [path.name for each, paths in variants if each != variant for path in paths]
     has_configs = (staging / CONFIG).is_file() and (target / CONFIG).is_file()
@@ -170,9 +170,10 @@ def _require_other_variants_intact(staging: Path, target: Path, variant: str) ->
 def _require_no_loss(
     model: PreTrainedModel, state_dict: dict[str, Tensor] | None, staging: Path, target: Path
 ) -> None:
-    """Let files that would not load go only where they cannot cost a checkpoint that does.
+    """Raise if files that would not load are about to replace a checkpoint.
 
-    A program may save a few tensors again and again, so such files may replace their like.
+    They may replace an earlier save of the same tensors, since a program may save a few of its
+    tensors again and again.
     """
     if not host.weights_by_variant(target) or not (fault := why_unloadable(model, state_dict)):
         return

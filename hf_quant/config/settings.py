@@ -60,7 +60,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         weights: The format: "int2" to "int6", "int8", "fp6_e3m2", "fp6_e2m3", "fp8_e4m3", "mxfp4",
             "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4", or the preset "wf6af16". If it is left out, a
             float model becomes "int4", and a quantized checkpoint keeps its own format.
-        group_size: Weights to a scale: 16, a multiple of 32, or -1 for a whole row.
+        group_size: How many weights share a scale: 16, a multiple of 32, or -1 for a whole row.
         symmetric: Whether integers go without a zero point.
         compact_scales: Whether a group's scale and zero take one byte each. By default they do, in
             groups of 32, for asymmetric integers under 8 bits, unless `group_size` is given, the
@@ -80,7 +80,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         target_bits: Choose each layer's format, to meet this average with the scales included.
         portable: Use whole zero points and no column scale, so that an export is lossless.
         export_to: "compressed-tensors", to quantize for vLLM and SGLang. It turns on `portable`,
-            fits open settings to them, and raises early if vLLM would refuse. Not saved.
+            picks what they load for each setting that is left out, and raises before quantizing if
+            vLLM would refuse the result. Not saved.
         kv_cache: "int8" or "int4", for `generate` to keep its keys and values in. A value that is
             passed on loading replaces the saved one, and "float" turns that off.
         backend: "auto", or "triton", "native" or "torch" to use that one or raise. Not saved.
@@ -217,8 +218,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         given = getattr(self, role)
         if given is None:
             return {}
-        # A role has its own group size, but one that is named at the top keeps its scales float. So
-        # does one that the other role names, as the two must agree if their weights are tied.
+        # A role does not inherit `group_size`. But giving one at the top or in either role makes
+        # the scales of both float, as the two must agree if their weights are tied.
         roles = (tidy_settings(each, getattr(self, each) or {}) for each in ROLES)
         sizes = (self.group_size, *(each.get("group_size") for each in roles))
         compact = self.compact_scales
@@ -242,7 +243,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         return self._recipe(inherit(self._top_settings() | defaults, self.override_for(name)))
 
     def _recipe(self, settings: Mapping[str, Any]) -> Recipe:
-        if self.export_to and settings["symmetric"] is None:  # More loaders take these.
+        if self.export_to and settings["symmetric"] is None:  # More servers load symmetric ones.
             settings = {**settings, "symmetric": True}
         return make_recipe(**settings, portable=self.portable, backend=self.backend)
 
@@ -310,8 +311,9 @@ class HfQuantConfig(QuantizationConfigMixin):
         changes = {name: kwargs.pop(name) for name in ARGUMENTS if name in kwargs}
         config = cls(**{**settings, **changes})
         config._manifest = manifest
-        is_float = manifest and not any(each.format.is_compact for each in manifest.values())
-        if is_float and "compact_scales" not in settings | changes:  # Release 1 wrote this record.
+        # Only release 1 wrote records that have neither compact scales nor the setting for them.
+        none_compact = manifest and not any(each.format.is_compact for each in manifest.values())
+        if none_compact and "compact_scales" not in settings | changes:
             config.keep_float_scales()
         return (config, kwargs) if return_unused_kwargs else config
 
@@ -407,13 +409,10 @@ def _tidy_optional(where: str, settings: Any) -> Any:
 
 
 def _patterns(where: str, patterns: Any) -> list[str]:
-    listed = (
-        list(patterns)
-        if isinstance(patterns, Iterable) and not isinstance(patterns, str)
-        else [patterns]
-    )
     if patterns is None:
         return []
+    is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    listed = list(patterns) if is_several else [patterns]
     for pattern in listed:
         if not isinstance(pattern, str) or not pattern.strip(". \t"):
             raise TypeError(f"{where} takes module names or globs, not {pattern!r}.")

@@ -1,4 +1,4 @@
-"""A table's cells as Python's own values, whether it has them as arrays or written out."""
+"""Turning a table's cells into Python's own values, from arrays or from lists in strings."""
 
 import ast
 import json
@@ -27,7 +27,7 @@ def plain_cell(name: Any, value: Any) -> Any:
 
 
 def without_object_arrays(value: Any) -> Any:
-    """pandas reads every list of a Parquet file as an array, however deep it lies."""
+    """Turn arrays of objects into lists. pandas reads a Parquet file's lists as such arrays."""
     if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U"):
         value = value.tolist()
     if isinstance(value, dict):

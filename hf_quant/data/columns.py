@@ -157,7 +157,7 @@ def _find(row: Row, wanted: str) -> Any:
 
 
 def _is_data(row: Row, name: Any) -> bool:
-    """A module's own arguments may be called "text" or "prompt" too, and those are tensors."""
+    """False for a column with a usual name, such as "text", that is a module's tensor argument."""
     value = as_tensor(row[name])
     if not isinstance(value, Tensor) or not value.numel():
         return True

@@ -45,7 +45,10 @@ def make_conversation(
 
 
 def _without_nulls(value: Any) -> Any:
-    """A copy. Arrow gives each message every other message's keys, and templates test for keys."""
+    """A copy without the keys whose value is None.
+
+    Arrow gives each message the keys of all the others, and templates test whether a key is there.
+    """
     if isinstance(value, Mapping):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     if isinstance(value, list | tuple):

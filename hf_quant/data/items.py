@@ -66,7 +66,7 @@ def count_characters(item: Any) -> int:
 
 
 def whole_characters(text: str) -> str:
-    """JSON can hold half of an emoji that was cut in two, which no tokenizer accepts."""
+    """Replace any half of a surrogate pair. JSON can hold one, but no tokenizer accepts it."""
     if not HALF_CHARACTER.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -14,7 +14,7 @@ from .sources import file_records, object_records, path_of
 
 
 class Reader:
-    """Reads no further than it is asked to, since data may be huge or endless.
+    """Iterates over the items of some data. It reads lazily, as data may be huge or endless.
 
     Attributes:
         path: The file or folder that is read. None for data in memory.
@@ -29,8 +29,10 @@ class Reader:
         encoding: str | None = None,
         splits: Sequence[str] = ("train",),
     ) -> None:
-        """`option` is how the user names `columns`. Of several splits, the first of `splits` that
-        the data has is read."""
+        """`option` is the argument or flag that gave `columns`, for messages.
+
+        Of several splits, the first of `splits` that the data has is read.
+        """
         self.path = path_of(data)
         self.name = str(self.path or "dataset")
         self._named, self._option = columns, option
@@ -81,7 +83,7 @@ class Reader:
         self._unused |= set(names)
 
     def warn_of_ignored_columns(self) -> None:
-        """Call this after the reading. A user who has named the columns knows which are read."""
+        """Name the columns that were not read, unless the user chose them. Call this last."""
         read = [name for name in self._columns.read if name not in self._unused]
         ignored = [name for name in self._columns.seen if name not in read]
         if ignored and not self._named:

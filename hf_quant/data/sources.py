@@ -109,7 +109,7 @@ def _is_one_record(data: Any) -> bool:
 
 
 def _is_instance(value: Any, library: str, *classes: str) -> bool:
-    """This imports nothing: a library that is not imported yet has not made `value`."""
+    """`isinstance` without an import: a library that is not imported has not made `value`."""
     module = sys.modules.get(library)
     return isinstance(value, tuple(filter(None, (getattr(module, each, None) for each in classes))))
 

@@ -28,7 +28,7 @@ def _library(name: str, source: Any) -> Any:
 
 @contextlib.contextmanager
 def _reading(path: Path, form: str) -> Iterator[None]:
-    """pyarrow's errors do not say which file they are about."""
+    """Add the file's name to pyarrow's errors."""
     pyarrow = _library("pyarrow", path)
     try:
         yield

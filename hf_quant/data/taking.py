@@ -83,7 +83,7 @@ def _first_items(records: Iterable[Iterable[Any]]) -> Items:
 
 
 def _joined(items: list[Any]) -> Iterator[Any]:
-    """A file's texts become one, as each of its lines alone would be too short a window."""
+    """Join a file's consecutive texts, as each line alone would make too short a window."""
     for is_plain, some in itertools.groupby(items, lambda item: isinstance(item, str)):
         if is_plain:
             yield "\n".join(some).replace("\r\n", "\n")

@@ -44,7 +44,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    import charset_normalizer  # a bare checkout, as the GPU command runs from, may lack it
+    # The import is late because the GPU checks run from a checkout, where it may be missing.
+    import charset_normalizer
 
     # The detector would believe a "charset=" that scraped text quotes. And it scores samples for
     # oddness, by which UTF-8 loses if a short sample happens to fall on a run of symbols.

@@ -58,7 +58,7 @@ KNOWN_ARGUMENTS = frozenset(
 
 
 def kind_of(name: str, function: Function | None) -> AttentionKind | None:
-    """None for a function whose result we cannot be sure of."""
+    """The kind of the function that is registered as `name`, or None if it is not a known one."""
     if not isinstance(function, FunctionType) or not (
         name == "eager" or host.is_torch_sdpa_unpatched()
     ):
@@ -89,7 +89,7 @@ def may_want_weights(module: nn.Module) -> bool:
 
 @functools.cache
 def _reads_weights(forward: Function) -> bool:
-    """A module that is told of `output_attentions` by name does not pass that on to us."""
+    """Whether this code is unknown or names `output_attentions`, which it would not pass on."""
     code = host.innermost_code(forward)
     return code is None or not host.is_unpatched(forward) or "output_attentions" in code.co_varnames
 

@@ -22,15 +22,16 @@ from .. import host
 from ..kv_cache import QuantizedCache
 from ..kv_cache.layers import QuantizedLayer, QuantizedSlidingLayer
 
-# A buffer has up to this many spare positions. Moving to a larger one copies the cache, so that
-# costs this fraction of what concatenating does.
+# A buffer has up to this many spare positions. So the cache is copied once for this many tokens,
+# where concatenating copies it for each.
 BLOCK_POSITIONS = 128
-# A larger batch of short sequences shares the room of this many, which would otherwise outweigh it.
+# A larger batch gets only the spare room of this many sequences. If its sequences are short, the
+# room would otherwise take more memory than they do.
 ROOMY_BATCH = 8
 
 
 class GrowingLayer(DynamicLayer):
-    """Its contents are either `span`, or the two tensors that someone else has assigned.
+    """A dynamic layer whose contents are `span`, or else two tensors that other code assigned.
 
     A tensor that `keys` or `values` has given out never changes, as none of Transformers' does.
     """
@@ -169,7 +170,7 @@ class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
 
 
 def _growing_class(ordinary: Any) -> type[GrowingLayer]:
-    """The class's own methods come first, and then reach ours in place of the plain layer's."""
+    """A growing subclass, in which `super()` in the ordinary class's methods reaches ours."""
     is_sliding = issubclass(ordinary, DynamicSlidingWindowLayer)
     bases = ordinary, GrowingSlidingLayer if is_sliding else GrowingLayer
     return type(f"Growing{ordinary.__name__}", bases, {"ordinary_class": ordinary})

@@ -60,7 +60,7 @@ def _require_known_arguments(function: Function, kwargs: dict[str, Any]) -> None
 
 @functools.cache
 def _names_in(function: Function) -> frozenset[Any]:
-    """A function of a known kind ignores each keyword that its code does not name."""
+    """The arguments and constants in a function's code. A known one ignores any other keyword."""
     code = host.innermost_code(function)
     assert code is not None
     return frozenset((*code.co_varnames[: code.co_argcount], *code.co_consts))

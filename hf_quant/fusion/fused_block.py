@@ -32,8 +32,8 @@ class FusedBlock(FusedModule):
 
     def prepare(self, x: Tensor) -> tuple[FusedFeedForward, str | None] | str:
         """The fused block and the name of any router whose scores are returned; or why not."""
-        # The watch must not read this: it would hold the attributes that hold it, and the weights
-        # would then outlive `del model`.
+        # `training` is not read through the watch. The watch would then hold this module's
+        # attributes, which hold the watch, and that cycle would make weights outlive `del model`.
         if self.training:
             return IN_TRAINING
 

@@ -207,7 +207,7 @@ def _run_on_static_cache(
 
 
 def _in_turn(layers: Sequence[Any], kinds: list[BufferKind], tokens: int) -> Iterator[CacheSpan]:
-    """Each layer encodes a long prompt's keys and values before the next has room for its own."""
+    """Yield each layer's span for a long prompt. Each is encoded before the next one is made."""
     for layer, kind in zip(layers, kinds, strict=True):
         span = layer.reserve(kind, tokens)
         yield span
@@ -217,7 +217,7 @@ def _in_turn(layers: Sequence[Any], kinds: list[BufferKind], tokens: int) -> Ite
 def _positions(
     read: Sequence[ReadLayer], calls: list[Arguments], lengths: list[int], tokens: int
 ) -> list[Positions]:
-    """One object serves all the layers that were given the same tensors, and is checked once."""
+    """Each layer's positions. Layers with the same tensors share one, which is checked once."""
     made: dict[tuple[int, int, bool], Positions] = {}
     positions, asks_causal = [], calls[-1].get("is_causal")
     for layer, arguments, length in zip(read, calls, lengths, strict=True):

@@ -85,7 +85,10 @@ def reader_of(module: FusedModule, variant: Hashable) -> ModuleReader | None:
 
 
 def _forget_outdated(outer: FusedModule) -> None:
-    """A block inside fused layers is not called, and so would keep replaced weights for good."""
+    """Drop each outdated memo entry within `outer`.
+
+    A block inside fused layers is never called, and so would keep replaced weights for good.
+    """
     for module in outer.modules():
         if isinstance(module, FusedModule):
             for variant, known in module.fusion_memo.copy().items():

@@ -27,7 +27,7 @@ class NormKind(NamedTuple):
 
 
 class ModuleReader(Watch):
-    """Each method raises NotFusable for a module that is not what it should be."""
+    """A watch that reads whole modules. It raises NotFusable for one that cannot be fused."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -39,7 +39,10 @@ class FusionEntry:
 
 
 def fusion_entries(model: nn.Module, is_wanted: bool) -> Iterator[FusionEntry]:
-    """`is_wanted` is the config's `fused`. Parts of fused layers get no entries of their own."""
+    """An entry for each part that could be fused, except those within fused layers.
+
+    `is_wanted` is the config's `fused`.
+    """
     if not is_wanted:
         yield FusionEntry("", "layers", 3, reason="fused=False")
     elif is_installed(model):

@@ -18,7 +18,9 @@ _MISSING = object()  # differs from None, which is the entry of a bias that a mo
 
 
 class Watch:
-    """Code that describes a module reads everything through a watch, and so cannot forget to check
+    """Notes all that is read through it, so that `is_unchanged` can check it again.
+
+    Code that describes a module reads everything through a watch, and so cannot forget to check
     something later. The check runs for every token, when the weights have pushed all else out of
     the CPU's caches. So it is a few loops that stay inside C, and touch as little as they can.
 

@@ -18,7 +18,7 @@ _ADJUST_KEYS = "_adjust_missing_and_unexpected_keys"
 
 
 def accept_loading_attributes(config_class: type) -> None:
-    """Let `backend` and `dequantize` reach the load of a quantized checkpoint.
+    """Let settings such as `backend` and `dequantize` reach the load of a quantized checkpoint.
 
     This takes effect when the quantizer applies `CONFIG_PATCHES`.
     """

@@ -33,8 +33,11 @@ def remove_hook(module: nn.Module, hook_id: int) -> None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Transformers' hooks for `output_hidden_states` and its kin do not count. They stay on the
-    modules for good, and do nothing unless `is_watched` says so."""
+    """Whether the module has a hook before or after `forward`.
+
+    Transformers' hooks for `output_hidden_states` and the like do not count. They stay on the
+    modules for good, and do nothing unless `is_watched` says so.
+    """
     before, after = hook_tables(module)
     return bool(before) or any(not _is_recorder(hook) for hook in after.values())
 

@@ -16,14 +16,17 @@ class Origin(NamedTuple):
     options: dict[str, Any]  # With these, any class's `from_pretrained` reads the same files.
 
     def and_its_top(self) -> list["Origin"]:
-        """A repository with a model in each subfolder often has one tokenizer, at its top."""
+        """This origin and then its repository's top, where models may share one tokenizer."""
         top = Origin(self.name, self.options | {"subfolder": ""})
         return [self, top] if self.options.get("subfolder") else [self]
 
 
 def origin_of(model: nn.Module) -> Origin | None:
-    """While `from_pretrained` loads the model, this is exact. Afterwards, only its name is left,
-    and in some releases its commit."""
+    """Where the model was loaded from, or None if it does not say.
+
+    The options are all known only while `from_pretrained` runs. Afterwards only the name is left,
+    and in some releases of Transformers the commit.
+    """
     name = getattr(model, "name_or_path", None)
     if not name or name == "None":  # That is the name of a model that came from a state dict.
         return None
@@ -49,7 +52,7 @@ def lasting_origin(model: nn.Module, files: Iterable[str] | None = None) -> Orig
 
 
 def _loading_options(model: nn.Module) -> dict[str, Any]:
-    """Transformers shows a quantizer none of these, so they are read from the loader's frame."""
+    """The download options, read from the loader's frame, as it passes a quantizer none."""
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
         if frame.f_code.co_name == "from_pretrained" and frame.f_locals.get("model") is model:

@@ -86,7 +86,7 @@ def _require_same_kind_of_cache(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """This runs after each forward pass, and before its token is picked."""
+    """Raise if a forward pass has swapped the cache. This runs before its token is picked."""
     name = _cache_name(model_kwargs)
     if name and isinstance(model_kwargs[name], QuantizedCache):
         used = getattr(outputs, name, None)
@@ -121,7 +121,7 @@ def _inputs_patch(cls: type) -> host.PatchSet:
 
 
 def _prepare_inputs(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Phi-3 drops its cache where its RoPE changes, and its forward would make a float one."""
+    """Replace a quantized cache that the model drops, as Phi-3 does where its RoPE changes."""
     inputs = original(model, *args, **kwargs)
     name = _cache_name(kwargs)
     if name and isinstance(old := kwargs[name], QuantizedCache) and _cache_name(inputs) is None:

@@ -1,7 +1,8 @@
-"""What crops have left of the blocks that they cut.
+"""Float copies of the positions that remain of a block when a crop cuts through it.
 
-Those positions are encoded again, beside new ones. A cache that is cropped back to one prefix for
-each request would add that rounding every time, so later crops take them from the first copy.
+Those positions are decoded, and later encoded again beside new ones. A cache that is cropped back
+to one prefix for each request would add that rounding every time, so later crops take the positions
+from the first copy.
 """
 
 from typing import NamedTuple

@@ -56,7 +56,7 @@ def cache_entry(model: nn.Module) -> CacheEntry | None:
 
 
 def _key_widths(decoder: nn.Module) -> dict[int, int]:
-    """By layer, where its projection tells. Some give their windows more heads than the config."""
+    """The width of each layer's `k_proj`. Sliding layers may have more heads than configs say."""
     attentions: list[Any] = [each for each in decoder.modules() if hasattr(each, "layer_idx")]
     return {
         each.layer_idx: each.k_proj.out_features

@@ -1,1 +1,1 @@
-"""One call of `from_pretrained`: quantizing a float checkpoint, or reading a quantized one."""
+"""One call of `from_pretrained`: quantizing floats, or reading weights that are packed already."""

@@ -1,4 +1,4 @@
-"""What both kinds of load share."""
+"""What all kinds of load share."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar

@@ -93,8 +93,8 @@ class QuantizingLoad(PackingLoad):
             if site.name in missing or not host.was_loaded(weight):
                 remove_slot(site, weight)  # A new layer stays float, for the user to train.
             else:
-                # Transformers asks only whether a fused tensor's first output is to be quantized.
-                # That one is not, so this one arrived as floats.
+                # Where one stored tensor is split into several weights, Transformers asks only
+                # whether the first is to be quantized. It was not, so this one arrived as floats.
                 install([site], self._quantize(site, weight))
         super().after_reading(loading_info)
 

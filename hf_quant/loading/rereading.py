@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from .. import host
 from ..checkpoint.reader import CheckpointReader
 
-SAMPLES = 61
+SAMPLES = 61  # how many of a weight's values are kept, to notice a file that changes
 PICKLE_OPENINGS = 8  # how often a pickle is opened, at most, to read all of it in order
 
 
@@ -29,7 +29,7 @@ class FloatWeights:
     def in_files(
         cls, model: PreTrainedModel, files: list[str] | None, conversions: list[Any]
     ) -> "FloatWeights":
-        """`model` is still float, and on the meta device."""
+        """The weights in a checkpoint's files. `model` is still float, and on the meta device."""
         # The converters look up float weights that the load will replace, so they get a copy.
         return cls(
             host.weight_readers(copy.deepcopy(model), conversions, _key_readers(files or []))

@@ -45,6 +45,8 @@ class Columns(NamedTuple):
 
 
 class Method(ABC):
+    """A way to pick a matrix's grid without data, and its codes on that grid."""
+
     def __init__(self, portable: bool = False, backend: str = "auto") -> None:
         self.portable, self.backend = portable, backend
 

@@ -1,4 +1,4 @@
-"""Checks that the search's guesses, and compact scales, suit a weight. Each has a way back."""
+"""Checks that the search's guesses, and compact scales, suit a weight. Each has a fallback."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from .precision import as_stored
 
 SAMPLED_ROWS = 8
 # The search gives up some plain squared error for the columns that it thinks important, and bytes
-# add a little. A weight for which either costs more than this factor takes the way back.
+# add a little. A weight for which either costs more than this factor takes the fallback.
 MOST_ERROR_GROWTH = 2
 # A scale of at least this many row scales is stored closely enough that it needs no check.
 LEAST_SAFE_BYTE = 4
@@ -30,7 +30,8 @@ def checked_grid(matrix: Tensor, grid: Grid, layout: Layout, portable: bool) -> 
 
     A few rows are compared first, so that an ordinary weight costs little more time.
     """
-    if layout.format.is_fixed:  # its search guesses no scale, and tries what plain rounding would
+    # A fixed format has no column scale, and its search already tries plain rounding's grid.
+    if layout.format.is_fixed:
         return grid
     for rows in (sampled_rows(len(matrix)), slice(None)):
         some = matrix[rows]

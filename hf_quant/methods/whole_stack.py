@@ -1,7 +1,7 @@
 """The search on a GPU, where a matrix or a whole stack of experts takes a few Triton kernels.
 
 The other modules here define the result, a tile and an expert at a time, in hundreds of launches
-for each. They still finish a weight that may need one of the safeguards' ways back.
+for each. They also finish any weight that may need a fallback of `safeguards.py`.
 """
 
 import functools
@@ -139,7 +139,7 @@ def _fault(device: torch.device, dtype: torch.dtype, fmt: Format, portable: bool
     try:
         actual = _run(sample.to(device), layout, portable)[1].map(Tensor.cpu)
     except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels
+        raise  # A lack of memory says nothing about the kernels.
     except Exception as error:
         return f"the search's kernels failed ({type(error).__name__}: {error})"
     growth = float((actual.decode() - sample).norm() / (expected.decode() - sample).norm())

@@ -1,4 +1,4 @@
-"""Answers for code that takes a model's parameters for float weights."""
+"""Counting and ordering parameters for code that assumes that they are all float weights."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

@@ -12,7 +12,10 @@ from .. import host
 
 
 class LazyWeight(Tensor):
-    """Its views are lazy too, since a write to a slice of a decoded copy would be silently lost."""
+    """A tensor without memory, which is decoded for each operation that reads it.
+
+    Its views are lazy too, since a write to a slice of a decoded copy would be silently lost.
+    """
 
     _decode: Callable[[], Tensor]
     _ignores_writes: bool

@@ -39,4 +39,5 @@ def marker_tag(marker: Tensor) -> int | None:
     if marker.dtype != torch.float32:
         return None
     bits = int(marker.clone().view(torch.int32))  # a copy, as bytes in a file need not be aligned
-    return bits & TAG_MASK or None if bits & ~TAG_MASK == QUIET_NAN else None
+    tag = bits & TAG_MASK
+    return tag if tag and bits == QUIET_NAN | tag else None

@@ -122,9 +122,8 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         if parts[0] is None:  # a replica of nn.DataParallel has them as plain attributes
             parts = map(vars(self).get, slot.names)
         if slot.shard is None:
-            return tuple.__new__(
-                PackedWeight, (slot.layout, *parts)
-            )  # twice as quick as PackedWeight()
+            # This runs for every product, and is twice as quick as calling the class.
+            return tuple.__new__(PackedWeight, (slot.layout, *parts))
         local: Any = (part.to_local() if hasattr(part, "to_local") else part for part in parts)
         return PackedWeight(slot.shard, *local)
 

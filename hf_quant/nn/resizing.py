@@ -44,7 +44,7 @@ def _resize_head(
 def _make_float_for(
     model: nn.Module, module: nn.Module, tokens: int | None, multiple: int | None = None
 ) -> None:
-    """Scripts often resize to the size that a model has already, and then it stays packed."""
+    """Make the weight float if its size will change. Scripts often resize to the same size."""
     if not isinstance(module, PackedModule):
         return
     rows = module.slots["weight"].layout.rows

@@ -152,7 +152,7 @@ def install(sites: Iterable[Site], weight: PackedWeight) -> None:
 
 
 def drop_float_parameter(site: Site) -> None:
-    """For a load, in which Transformers fills the placeholders itself."""
+    """Finish packing without `install`, as in a load, where Transformers fills the slot itself."""
     site.module._parameters.pop(site.attribute, None)
 
 

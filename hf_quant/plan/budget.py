@@ -20,7 +20,7 @@ from .roles import Role
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (64, 128, 256, PER_ROW)
-COMPACT_GROUP_SIZES = (16, 32, 64, PER_ROW)  # a whole row has a float scale, and is the smallest
+COMPACT_GROUP_SIZES = (16, 32, 64, PER_ROW)  # whole rows are the smallest, with float scales
 # Other data would give other estimates. So what a layer would lose by leaving the uniform format
 # counts this many times, and what it would gain is divided by this.
 CAUTION = 1.15

@@ -1,7 +1,8 @@
 """How far a quantized model is from its original.
 
 A window is a 1-D tensor of tokens. Each is run alone, and every token but its first is predicted.
-A conversation with images is a `InputsWindow`, of which only the text is predicted.
+A conversation with images, or an encoder-decoder's input, is an `InputsWindow`. Only its text is
+predicted.
 """
 
 import contextlib

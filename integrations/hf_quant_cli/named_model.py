@@ -28,7 +28,7 @@ from .settings import quantizing_flags
 
 
 class NamedModel:
-    """Making one reads only the model's config.
+    """A model as a command's arguments give it. Making one reads only the model's config.
 
     Attributes:
         quantization: The settings with which hf_quant saved the model, if it did.

@@ -52,7 +52,7 @@ def check_weights(model: NamedModel, download: bool) -> Plan:
 
 
 def _check_generation_config(model: NamedModel) -> None:
-    """A load reads this file last, when all the weights have been read and quantized."""
+    """Check this file early, since a load reads it only after quantizing all the weights."""
     path = model.ref.find(GENERATION_CONFIG_NAME)
     try:
         if path:

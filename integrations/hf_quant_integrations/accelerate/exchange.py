@@ -186,9 +186,10 @@ def _keep_error(groups: Quantized, bucket: Bucket, index: int) -> Quantized:
 
 
 def _drop_errors_if(condition: Tensor, bucket: Bucket) -> None:
-    """Beside an overflow lie huge finite values, whose errors would swamp the following steps.
+    """Zero a bucket's errors if `condition` says that the step overflowed.
 
-    The condition stays on its device, so that the host does not wait.
+    Such a step also has huge finite values, whose errors would swamp the following steps. The
+    condition stays on its device, so that the host does not wait.
     """
     for error in bucket.errors:
         error.masked_fill_(condition.to(error.device), 0)
