@@ -103,7 +103,7 @@ def _read_fields(model: ModelRef, names: tuple[str, ...]) -> dict[str, Any]:
     text = str(found or "")
     match = METADATA.match(text)
     if found is None or (not match and re.search(r"^license[ \t]*:", text, re.MULTILINE)):
-        warnings.warn(f"Cannot find the metadata in the card of {model}.", stacklevel=1)
+        warnings.warn(f"hf_quant: cannot find the metadata in the card of {model}.", stacklevel=1)
     block = match[1] if match else ""
     whole, fields = _parse(block), {}
     for name in names:
@@ -113,7 +113,7 @@ def _read_fields(model: ModelRef, names: tuple[str, ...]) -> dict[str, Any]:
         if value and all(isinstance(each, str) for each in _as_list(value)):
             fields[name] = value
         elif value or (own_lines and value is None):
-            warnings.warn(f"Cannot read the {name} in the card of {model}.", stacklevel=1)
+            warnings.warn(f"hf_quant: cannot read the {name} in the card of {model}.", stacklevel=1)
     return fields
 
 

@@ -37,9 +37,12 @@ def require_no_adapter_or_other_quantizer(model: nn.Module, own_method: str) -> 
     for module in model.modules():
         state = vars(module)
         if state.get("is_quantized") and state.get("quantization_method") != own_method:
-            raise ValueError("The model is already quantized. Call model.dequantize() first.")
+            raise ValueError(
+                "The model is already quantized, by another tool. Call model.dequantize() first, "
+                "or load its checkpoint with quantization_config=HfQuantConfig()."
+            )
         if hasattr(type(module), "adapter_layer_names") or hasattr(type(module), "peft_config"):
             raise ValueError(
-                "The model has PEFT adapters, which would be quantized too. Quantize before adding "
-                "them, or after merge_and_unload()."
+                "The model has PEFT adapters, which would be mistaken for layers of the model. "
+                "Make this call before adding them, or after merge_and_unload()."
             )

@@ -158,7 +158,9 @@ MODEL_PATCHES = PatchSet(
         "transformers:PreTrainedModel._get_resized_embeddings": (
             "`resize_token_embeddings` writes to the embedding, so a packed one must become float."
         ),
-        "transformers:PreTrainedModel._get_resized_lm_head": "The same holds for the output head.",
+        "transformers:PreTrainedModel._get_resized_lm_head": (
+            "`resize_token_embeddings` writes to the output head too."
+        ),
         "transformers:PreTrainedModel.num_parameters": "It would count packed words, not weights.",
     },
 )
@@ -230,13 +232,15 @@ PEFT_PATCHES = PatchSet(
         "peft.tuners.tuners_utils:BaseTuner.merge_adapter": (
             "A packed weight must become float before an adapter is added to it."
         ),
-        "peft.tuners.tuners_utils:BaseTuner.unmerge_adapter": "It must restore the packed weight.",
+        "peft.tuners.tuners_utils:BaseTuner.unmerge_adapter": (
+            "Unmerging must restore the packed weight."
+        ),
         "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge": (
             "It merges too, and the model's config must then list the weights that are still "
             "packed."
         ),
         "peft.tuners.mixed:MixedModel._unload_and_optionally_merge": (
-            "Mixed adapters have their own copy of that method."
+            "Mixed adapters have their own code for merging and unloading."
         ),
         "peft.utils.transformers_weight_conversion:convert_peft_config_for_transformers": (
             "It finds the experts that `all-linear` means in `named_parameters`, which does not "
@@ -250,7 +254,9 @@ PEFT_PATCHES = PatchSet(
             "step. And a start such as PiSSA writes to the weight."
         ),
         "peft:PeftModel.get_nb_trainable_parameters": "Its total would count packed words.",
-        "peft:PeftMixedModel.get_nb_trainable_parameters": "So would this copy of it.",
+        "peft:PeftMixedModel.get_nb_trainable_parameters": (
+            "Its total would count packed words too."
+        ),
         "peft:PeftModel._setup_prompt_encoder": (
             "Prompt learning finds the token embedding in `named_parameters` too."
         ),
@@ -259,7 +265,7 @@ PEFT_PATCHES = PatchSet(
             "trained rows, which would be dropped."
         ),
         "transformers:PreTrainedModel._load_pretrained_model": (
-            "Transformers' own `load_adapter` would drop that copy too."
+            "Transformers' own `load_adapter` would drop an adapter's float copy too."
         ),
         "peft.tuners.tuners_utils:BaseTuner.inject_adapter": (
             "One warning must name all the layers that a method has made float."
@@ -269,14 +275,16 @@ PEFT_PATCHES = PatchSet(
         ),
         "peft:GloraModel._create_and_replace": "GLoRA takes only plain float layers.",
         "peft:LNTuningModel._create_and_replace": (
-            "It trains a copy of each layer that it targets."
+            "LN tuning trains a copy of each layer that it targets, which must be float."
         ),
         "peft:PacaModel._create_and_replace": "PaCA writes to the weight at each step.",
         "peft:ShadowModel._init_shadow_backbone": (
             "It takes the first parameter's dtype for the model's, and a packed embedding's is an "
             "integer."
         ),
-        "peft.tuners.xlora.classifier:XLoraClassifier.__init__": "So does X-LoRA.",
+        "peft.tuners.xlora.classifier:XLoraClassifier.__init__": (
+            "X-LoRA takes the first parameter's dtype for the model's too."
+        ),
     },
 )
 

@@ -196,7 +196,7 @@ def warn_of_surprises(plan: Plan, config: HfQuantConfig) -> None:
     elif share > NOTABLE_SHARE:
         notes.append(
             f"{share:.0%} of the model's weights stay float because their modules are of a kind "
-            f"that it cannot quantize; the largest is {max(unknown, key=unknown.__getitem__)}."
+            f"that cannot be quantized; the largest is {max(unknown, key=unknown.__getitem__)}."
         )
     for note in notes + export_notes(plan, config):
         warnings.warn(f"hf_quant: {note}", stacklevel=3)

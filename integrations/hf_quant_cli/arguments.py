@@ -90,8 +90,8 @@ def _add_eval(parser: ArgumentParser) -> None:
     _add_place(parser, "--original-", "the original")
     add("--text", metavar="PATH", help=f"{DATA} (default: the original writes its own)")
     add("--text-column", metavar="NAME", action="append", help=f"the column of --text {COLUMN}")
-    add("--tokens", metavar="N", type=_at_least(2), default=4096, help="to use (default: 4096)")
-    add("--window", metavar="N", type=_at_least(2), default=512, help="to a pass (default: 512)")
+    _add_count(parser, "tokens", "how many tokens to compare", least=2, default=4096)
+    _add_count(parser, "window", "the most tokens in one forward pass", least=2, default=512)
     add("--json", action="store_true", help="print JSON, with each layer's error")
     add("--plot", metavar="FILE", help="draw each layer's error in a new .png, .svg or .pdf")
     _add_settings(parser, "quantization, if MODEL is float or with --requantize")
@@ -100,9 +100,9 @@ def _add_eval(parser: ArgumentParser) -> None:
 
 def _add_generate(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--max-new-tokens", metavar="N", type=_at_least(1), default=128, help="(default: 128)")
+    _add_count(parser, "max-new-tokens", "the most tokens to write", least=1, default=128)
     add("--no-chat-template", action="store_true", help="continue the prompt as it is")
-    _add_settings(parser, "quantization, if MODEL is float and any of these is given")
+    _add_settings(parser, "quantization, if MODEL is float or with --requantize (default: none)")
     _add_loading(parser, computes=True, dequantizes=True)
 
 
@@ -160,7 +160,12 @@ def _add_loading(parser: ArgumentParser, computes: bool = False, dequantizes: bo
         _add_choice(group, "dtype", "of the float weights (default: the model's)", default="auto")
         add("--device", metavar="NAME", type=_device, default="auto", help=DEVICE)
         _add_choice(group, "backend", "use this one or fail", default=SUPPRESS)
-        add("--fused", action=BooleanOptionalAction, default=SUPPRESS, help="run fused layers")
+        add(
+            "--fused",
+            action=BooleanOptionalAction,
+            default=SUPPRESS,
+            help="run recognised layers fused (default: yes)",
+        )
         _add_choice(group, "kv-cache", "the format of generation's cache", default=SUPPRESS)
     if dequantizes:
         add("--dequantize", action="store_true", default=SUPPRESS, help="decode to floats first")
@@ -176,6 +181,13 @@ def _add_choice(group: Any, name: str, meaning: str, **options: Any) -> None:
         choices=CHOICES[name],
         help=f"{meaning}: %(choices)s",
         **options,
+    )
+
+
+def _add_count(parser: ArgumentParser, name: str, meaning: str, least: int, default: int) -> None:
+    meaning = f"{meaning} (default: {default})"
+    parser.add_argument(
+        f"--{name}", metavar="N", type=_at_least(least), default=default, help=meaning
     )
 
 
