@@ -73,7 +73,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         dataset_column: The column to read, or several to join. By default "input_ids", "text",
             "messages", or "prompt" and "completion". Not saved.
         tokenizer: A tokenizer or a processor, or its name. By default the model's own. Not saved.
-        embeddings: A format, or a dict of the settings above, for the token embedding.
+        embeddings: A format, or a dict of `weights` to `method` above, for the token embedding.
         lm_head: The same for the output head. For a tied pair, either sets both.
         modules_to_not_convert: Names or globs of further modules to leave float.
         overrides: Patterns, each with the settings that it changes for the layers it matches.
