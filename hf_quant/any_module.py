@@ -15,7 +15,7 @@ from .checkpoint.save_pretrained import quantizer_of_part
 from .config import QUANT_METHOD
 from .config.manifest import CheckpointError
 from .in_memory import copy_configs
-from .nn.module import PackedModule, part_names
+from .nn.module import holds_packed, part_names
 from .nn.sites import find_sites
 from .nn.snapshot import Snapshot
 from .plan import Plan
@@ -49,7 +49,7 @@ def load(module: Module, folder: Location) -> Module:
     dtype that was saved. If this raises, the module is unchanged.
     """
     tensors = _tensors(module, "load")
-    if any(isinstance(each, PackedModule) for each in module.modules()):
+    if holds_packed(module):
         raise ValueError("The module is already quantized. Load into a new, float one.")
     if any(map(host.is_offloaded_module, module.modules())):
         raise ValueError("The module is offloaded. Load first, and offload it afterwards.")
@@ -78,7 +78,10 @@ def load(module: Module, folder: Location) -> Module:
 
 
 def _tensors(module: nn.Module, function: str) -> dict[str, Tensor]:
-    """Every parameter and buffer. A state dict leaves out buffers that a meta module needs."""
+    """Every parameter and buffer of a module that `function`, "save" or "load", can take.
+
+    A state dict would not do, as it leaves out buffers that a meta module needs.
+    """
     if not isinstance(module, nn.Module):
         raise TypeError(f"{function} takes a torch.nn.Module, not {type(module).__name__}.")
     host.require_no_adapter_or_other_quantizer(module, QUANT_METHOD)
@@ -138,7 +141,7 @@ def _check_floats(module: nn.Module, floats: dict[str, Tensor], file: ModuleFile
 
 
 def _fill_floats(module: nn.Module, floats: dict[str, Tensor], file: ModuleFile) -> None:
-    """The tensors are replaced and not written to, so that a failure can be undone."""
+    """Replace the float tensors by the file's. Writing into them could not be undone."""
     persistent = module.state_dict().keys()
     made: dict[str, Tensor] = {}
     for name, old in floats.items():

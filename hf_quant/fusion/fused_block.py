@@ -14,7 +14,7 @@ from .. import host
 from .classes import FusedModule
 from .feed_forward import moe_kind, read_feed_forward
 from .preparing import may_fuse, prepared, require_agreement
-from .reading import IN_TRAINING, Reader
+from .reading import IN_TRAINING, ModuleReader
 
 
 class FusedBlock(FusedModule):
@@ -32,8 +32,8 @@ class FusedBlock(FusedModule):
 
     def prepare(self, x: Tensor) -> tuple[FusedFeedForward, str | None] | str:
         """The fused block and the name of any router whose scores are returned; or why not."""
-        # The watch must not read this: it would hold the attributes that hold it, and the weights
-        # would then outlive `del model`.
+        # `training` is not read through the watch. The watch would then hold this module's
+        # attributes, which hold the watch, and that cycle would make weights outlive `del model`.
         if self.training:
             return IN_TRAINING
 
@@ -51,7 +51,7 @@ class FusedBlock(FusedModule):
 
         return prepared(self, x, self._describe, build)
 
-    def _describe(self, reader: Reader) -> Mlp | Moe:
+    def _describe(self, reader: ModuleReader) -> Mlp | Moe:
         # Accelerate may bring the whole block's weights in for each call, which must not be kept.
         require(not host.is_offloaded_module(self), "it is offloaded")
         reader.attribute(self.ordinary_class, "forward")

@@ -26,8 +26,8 @@ class NormKind(NamedTuple):
     offset: float = 0.0  # what is added to the weight
 
 
-class Reader(Watch):
-    """Each method raises NotFusable for a module that is not what it should be."""
+class ModuleReader(Watch):
+    """A watch that reads whole modules. It raises NotFusable for one that cannot be fused."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -18,7 +18,9 @@ _MISSING = object()  # differs from None, which is the entry of a bias that a mo
 
 
 class Watch:
-    """Code that describes a module reads everything through a watch, and so cannot forget to check
+    """Notes all that is read through it, so that `is_unchanged` can check it again.
+
+    Code that describes a module reads everything through a watch, and so cannot forget to check
     something later. The check runs for every token, when the weights have pushed all else out of
     the CPU's caches. So it is a few loops that stay inside C, and touch as little as they can.
 
@@ -26,7 +28,7 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        # Whether the caller does the work of hooks that only move arguments; see `spread.py`.
+        # Whether the caller does the work of hooks that only move arguments; see `shares.py`.
         self.skips_moving_hooks = False
 
         self._tables: list[dict[str, Any]] = []

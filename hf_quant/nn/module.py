@@ -122,9 +122,8 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         if parts[0] is None:  # a replica of nn.DataParallel has them as plain attributes
             parts = map(vars(self).get, slot.names)
         if slot.shard is None:
-            return tuple.__new__(
-                PackedWeight, (slot.layout, *parts)
-            )  # twice as quick as PackedWeight()
+            # This runs for every product, and is twice as quick as calling the class.
+            return tuple.__new__(PackedWeight, (slot.layout, *parts))
         local: Any = (part.to_local() if hasattr(part, "to_local") else part for part in parts)
         return PackedWeight(slot.shard, *local)
 
@@ -225,6 +224,11 @@ class PackedModule(host.LocalTensorsUnderParallelism, nn.Module):
         # The class is made at run time, so pickle cannot find it by name.
         kind = next(base for base in type(self).__bases__ if issubclass(base, PackedModule))
         return _blank_module, (kind, self.float_class), self.__getstate__()
+
+
+def holds_packed(module: nn.Module) -> bool:
+    """Whether this module, or any within it, has a packed weight."""
+    return any(isinstance(each, PackedModule) for each in module.modules())
 
 
 def _read_weight(module: nn.Module, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -85,6 +85,10 @@ def find_sites(model: nn.Module) -> dict[str, Site]:
     return sites
 
 
+def packed_sites(model: nn.Module) -> list[Site]:
+    return [site for site in find_sites(model).values() if site.is_packed]
+
+
 def _weights_of(module: nn.Module) -> list[tuple[type[PackedModule], str, Orientation]]:
     if isinstance(module, PackedModule):
         kind = next(kind for kind in KINDS if isinstance(module, kind))
@@ -148,7 +152,7 @@ def install(sites: Iterable[Site], weight: PackedWeight) -> None:
 
 
 def drop_float_parameter(site: Site) -> None:
-    """For a load, in which Transformers fills the placeholders itself."""
+    """Finish packing without `install`, as in a load, where Transformers fills the slot itself."""
     site.module._parameters.pop(site.attribute, None)
 
 

@@ -1,7 +1,8 @@
 """How far a quantized model is from its original.
 
 A window is a 1-D tensor of tokens. Each is run alone, and every token but its first is predicted.
-A conversation with images is a `InputsWindow`, of which only the text is predicted.
+A conversation with images, or an encoder-decoder's input, is an `InputsWindow`. Only its text is
+predicted.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_quant import host
-from hf_quant.nn.sites import find_sites
+from hf_quant.nn.sites import packed_sites
 
 ROWS_AT_ONCE = 64  # A window's log-probabilities are large, and the sums make several copies.
 
@@ -150,12 +151,9 @@ def unmeasured_parts(model: nn.Module, measured: Collection[str]) -> list[str]:
 
 
 def _quantized_modules(model: nn.Module) -> set[str]:
-    names = set()
-    for site in find_sites(model).values():
-        if site.is_packed:
-            # Where the parent runs the weights, as in DBRX, only its calls match the original's.
-            names.add(site.name.rsplit(".", 2 if site.kind.parent_class else 1)[0])
-    return names
+    # Where the parent runs the weights, as in DBRX, only its calls match the original's.
+    sites = packed_sites(model)
+    return {site.name.rsplit(".", 2 if site.kind.parent_class else 1)[0] for site in sites}
 
 
 def _first(output: Any) -> Tensor:
