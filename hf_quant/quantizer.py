@@ -53,6 +53,8 @@ class HfQuantQuantizer(HfQuantizer):
         load: Callable[..., Load] = PrequantizedLoad if self.pre_quantized else QuantizingLoad
         if not self.pre_quantized and (stored := stored or settings_beside(model, files)):
             load = functools.partial(start_import, stored)
+        elif not self.pre_quantized and self.quantization_config.dequantize:
+            raise ValueError("dequantize=True needs a quantized checkpoint, and this one is float.")
         self._start_load = functools.partial(
             load, model, self.quantization_config, kwargs.get("device_map"), files
         )

@@ -279,13 +279,17 @@ class HfQuantConfig(QuantizationConfigMixin):
         vars(duplicate).update(copy.deepcopy(rest, memo))
         return duplicate
 
-    def get_loading_attributes(self) -> dict[str, Any]:
-        """The settings that Transformers takes from a config passed with a quantized checkpoint."""
+    def require_cache_can_be_held(self) -> None:
+        """This is for a config that the user has passed. A checkpoint's own may have both."""
         if self.dequantize and self.cache_format:
             raise ValueError(
                 "dequantize=True gives a float model, which cannot hold kv_cache. Leave that out, "
                 "and pass an hf_quant.QuantizedCache to generate."
             )
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """The settings that Transformers takes from a config passed with a quantized checkpoint."""
+        self.require_cache_can_be_held()
         names = LOAD_ONLY if self.kv_cache is None else (*LOAD_ONLY, "kv_cache")
         return {name: getattr(self, name) for name in names}
 

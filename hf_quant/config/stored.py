@@ -21,8 +21,8 @@ FORMAT_SETTINGS = ("weights", "group_size", "symmetric", "activations")
 def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
     """What a model's config says of its quantization, by any tool. Empty for a float model."""
     configs = (config, config.get_text_config(decoder=True))
-    names = ("quantization_config", "compression_config")
-    found: Any = next(filter(None, (getattr(each, n, None) for each in configs for n in names)), {})
+    records = (getattr(each, "quantization_config", None) for each in configs)
+    found: Any = next(filter(None, records), {})
     return found.to_dict() if hasattr(found, "to_dict") else found
 
 

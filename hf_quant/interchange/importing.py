@@ -34,7 +34,7 @@ from .foreign_weights import ForeignWeights
 from .own_weights import decoded_weights
 from .readers import reader_for
 from .readers.base import NotExact
-from .stored_model import SETTINGS_FILES, settings_in_files, sign_of_quantizing
+from .stored_model import OLD_SETTINGS_KEY, SETTINGS_FILES, settings_in_files, sign_of_quantizing
 
 
 @dataclass
@@ -74,8 +74,6 @@ def settings_to_import(config: PreTrainedConfig, asked: HfQuantConfig) -> dict[s
     settings = stored_settings(config)
     if not isinstance(settings, dict):
         raise CheckpointError("The checkpoint's quantization_config is not an object.")
-    if not settings and asked.dequantize:
-        raise ValueError("dequantize=True needs a quantized checkpoint, and this one is float.")
     if not settings or is_ours(settings):
         return settings if settings and asked.requantize else None
     reader = reader_for(LoadingModel(config.name_or_path, config.to_dict(), settings))
@@ -88,9 +86,10 @@ def settings_to_import(config: PreTrainedConfig, asked: HfQuantConfig) -> dict[s
 def settings_beside(model: PreTrainedModel, paths: Any) -> dict[str, Any] | None:
     """The settings of a checkpoint whose config calls it float, though its tensors are not.
 
-    Transformers would take its codes for weights. Older tools keep their settings in another file.
+    Transformers would take its codes for weights. Older tools keep their settings elsewhere, and
+    the class of one tower is given only that tower's part of the config.
     """
-    sign, origin = sign_of_quantizing(CheckpointFiles(paths)), host.origin_of(model)
+    sign, origin = sign_of_quantizing(paths), host.origin_of(model)
     if sign is None or origin is None:
         return None
 
@@ -99,12 +98,14 @@ def settings_beside(model: PreTrainedModel, paths: Any) -> dict[str, Any] | None
         path = cached_file(origin.name, name, **options)
         return Path(path) if path else None
 
-    if settings := settings_in_files(find):
-        return settings
-    raise CheckpointError(
-        f"The checkpoint holds {sign}, so it is quantized, but it has no quantization_config and "
-        f"none of {', '.join(SETTINGS_FILES)}."
-    )
+    settings = settings_in_files(find)
+    # Ours are in each config that we save, so the user has passed a config without them.
+    if not settings or not isinstance(settings, dict) or is_ours(settings):
+        raise CheckpointError(
+            f"The checkpoint holds {sign}, so it is quantized, but it has no quantization_config "
+            f"and none of {', '.join(SETTINGS_FILES)}."
+        )
+    return settings
 
 
 def kept_settings(manifest: Manifest, asked: HfQuantConfig) -> HfQuantConfig:
@@ -129,6 +130,9 @@ def start_import(
         floats = decoded_weights(model, settings, paths, conversions)
         warn_of_second_rounding("hf_quant")
         return QuantizingLoad(model, asked, device_map, None, [], floats)
+    asked.require_cache_can_be_held()
+    for config in (model.config, *host.nested_configs(model.config)):
+        vars(config).pop(OLD_SETTINGS_KEY, None)  # A save would say it of the new weights.
     stored = LoadingModel(model.name_or_path, model.config.to_dict(), settings, paths)
     with advising_requantize():
         # The conversions look up float weights that the load will replace, so they get a copy.

@@ -1,6 +1,7 @@
 """A saved model, quantized by any tool, as `convert` and `export` read it."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..checkpoint.checks import CheckpointFiles
+from ..checkpoint.checks import CheckpointFiles, Files
 from ..checkpoint.files import CONFIG, INDEX, WEIGHTS, name_matches, read_json_object
 from ..checkpoint.meta_model import meta_model
 from ..checkpoint.model_class import parse_config, saving_class
@@ -18,7 +19,8 @@ from ..checkpoint.model_ref import ModelRef
 from ..checkpoint.reader import fetch_headers, weight_files
 from ..config.manifest import CheckpointError
 
-QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# Early releases of compressed-tensors wrote this key, also for floats. Transformers ignores it.
+OLD_SETTINGS_KEY = "compression_config"
 MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Each file has the settings that its name implies.
 SETTINGS_FILES: dict[str, dict[str, Any]] = {
@@ -26,6 +28,10 @@ SETTINGS_FILES: dict[str, dict[str, Any]] = {
     "quantize_config.json": {"quant_method": "gptq"},
     "quant_config.json": {"quant_method": "awq"},
 }
+TELLING_ENDINGS = (".qweight", ".SCB", ".weight.absmax", ".bitmask")
+# A float model may have scales too, so these count only beside a tensor of codes.
+SCALE_KEY = re.compile(r"(.+?)[._](weight_scale|qscale_weight|scales?)(_inv)?")
+CODE_ENDINGS = ("", ".weight", ".weight_packed", "_blocks")
 
 
 class Stored(Protocol):
@@ -53,18 +59,32 @@ class StoredModel:
         self.ref = ref
         self._tensors: CheckpointFiles | None = None
         self.config = read_json_object(ref.fetch([CONFIG])[0])
-        found = [each.pop(key, None) for each in _configs(self.config) for key in QUANTIZATION_KEYS]
-        self.quantization: dict[str, Any] = next(filter(None, found), {})
-        self.quantization = self.quantization or self._settings_beside()
+        # This names the source's weights file, so a config for other weights must not keep it.
+        self._named_weights = self.config.pop("transformers_weights", None)
+        settings, old = (
+            _take(self.config, key) for key in ("quantization_config", OLD_SETTINGS_KEY)
+        )
+        self.quantization: dict[str, Any] = settings or self._settings_beside(old)
         if not isinstance(self.quantization, dict):
             raise CheckpointError(f"The quantization_config of {ref} is not an object.")
 
-    def _settings_beside(self) -> dict[str, Any]:
-        """The settings in another file, unless that has only been left beside float weights."""
-        settings = settings_in_files(self.ref.find)
-        names = weight_files(self.ref) if settings else []
-        is_float = names and not sign_of_quantizing(CheckpointFiles(fetch_headers(self.ref, names)))
-        return {} if is_float else settings
+    def _settings_beside(self, old: dict[str, Any]) -> dict[str, Any]:
+        """Settings where Transformers does not look, unless they were left beside float weights."""
+        settings = old or _settings_in_own_file(self.ref.find)
+        names = self._files_of_a_load() if settings else []
+        if CheckpointFiles.can_read(names) and not sign_of_quantizing(
+            fetch_headers(self.ref, names)
+        ):
+            return {}
+        return settings
+
+    def _files_of_a_load(self) -> list[str]:
+        """The weights files that `from_pretrained` would find, unless they are the usual pickles."""
+        if not self._named_weights:
+            return weight_files(self.ref)
+        if names := weight_files(self.ref, [str(self._named_weights)]):
+            return names
+        raise self.ref.lacks(self._named_weights)
 
     @property
     def tensors(self) -> CheckpointFiles:
@@ -84,14 +104,14 @@ class StoredModel:
         return self._tensors
 
     def weight_names(self) -> list[str]:
-        names = weight_files(self.ref)
+        names = self._files_of_a_load()
         if not names:  # AutoGPTQ names its one file after its settings.
             files = self.ref.list_files()
             names = [name for name in files if name_matches(name, ["[!.]*.safetensors"])]
             if len(names) != 1:
                 raise self.ref.lacks(f"{WEIGHTS} or {INDEX}")
         if not CheckpointFiles.can_read(names):
-            raise CheckpointError(f"The index of {self.ref} lists files that are not safetensors.")
+            raise CheckpointError(f"The weights files of {self.ref} are not all safetensors.")
         return names
 
     def config_with(self, quantization: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:
@@ -122,12 +142,16 @@ class StoredModel:
 
     def point_at_weights(self, config: PreTrainedConfig) -> None:
         """Let `from_pretrained` find a weights file that has a name of its own."""
-        if not weight_files(self.ref):
+        if self._named_weights:
+            config.transformers_weights = self._named_weights
+        elif not weight_files(self.ref):
             (config.transformers_weights,) = self.weight_names()
 
     def meta_model(self) -> PreTrainedModel:
         config = parse_config(self.config)
         model_class = saving_class(config)
+        if not config.architectures:
+            raise ValueError(f"The config of {self.ref} has no architectures to name its class.")
         if model_class is None:
             raise ValueError(
                 f"{self.ref} has architectures={self.config.get('architectures')!r:.80}, which "
@@ -138,21 +162,43 @@ class StoredModel:
 
 
 def settings_in_files(find: Callable[[str], Path | None]) -> dict[str, Any]:
-    """The settings that an older tool has left beside the config. `find` gives a file's path."""
+    """The settings in any of the places where tools leave them. `find` gives a file's path."""
+    config = read_json_object(path) if (path := find(CONFIG)) else {}
+    found = _take(config, "quantization_config") or _take(config, OLD_SETTINGS_KEY)
+    return found or _settings_in_own_file(find)
+
+
+def _settings_in_own_file(find: Callable[[str], Path | None]) -> dict[str, Any]:
     for name, implied in SETTINGS_FILES.items():
         if path := find(name):
             return implied | read_json_object(path)
     return {}
 
 
-def sign_of_quantizing(files: CheckpointFiles) -> str | None:
+def sign_of_quantizing(files: Files) -> str | None:
     """A key that only a quantized checkpoint would have, or None."""
-    for key in files:
-        if key.endswith((".qweight", ".weight_scale", ".weight_scale_inv")):
-            weight = f"{key.rpartition('.')[0]}.weight"
-            if weight not in files or files.meta_tensor(weight).element_size() == 1:
-                return key
+    # Each file gets a reader of its own, since a float checkpoint may repeat a key in two shards.
+    readers = (CheckpointFiles([file]) for file in files or ())
+    reader_of = {key: reader for reader in readers for key in reader}
+
+    def holds_codes(key: str) -> bool:
+        if key not in reader_of:
+            return False
+        tensor = reader_of[key].meta_tensor(key)
+        return tensor.dim() > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point())
+
+    for key in reader_of:
+        scale = SCALE_KEY.fullmatch(key)
+        is_beside_codes = scale and any(holds_codes(scale[1] + each) for each in CODE_ENDINGS)
+        if is_beside_codes or key.endswith(TELLING_ENDINGS):
+            return key
     return None
+
+
+def _take(config: dict[str, Any], key: str) -> Any:
+    """Remove a key from a config and those within it, and return its first value."""
+    found = [each.pop(key, None) for each in _configs(config)]
+    return next(filter(None, found), {})
 
 
 def _configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -20,10 +20,12 @@ from .ties import drop_stale_ties, identity, is_part, tie_float_weights
 def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Replace each packed weight with its decoded values. With `dtype`, cast the whole model."""
     sites = [site for site in find_sites(model).values() if site.is_packed]
-    _require_whole(model, sites)
+    if sites:  # A model that has none may well be offloaded.
+        _require_whole(model, sites)
     if dtype is not None:
         model.to(dtype)
-    dequantize_with_partners(model, sites, requires_grad=True)
+    if sites:
+        dequantize_with_partners(model, sites, requires_grad=True)
     host.remove_quantizer(model)
     for _, submodel in host.submodels(model):
         host.mark_float(submodel)

@@ -97,6 +97,14 @@ def test_dequantize_gives_a_float_model(tmp_path):
     assert same_tensors(load(tmp_path).state_dict(), model.state_dict())
 
 
+def test_dequantize_goes_with_offloading_but_not_with_a_cache_setting(tmp_path):
+    config = HfQuantConfig(dequantize=True)
+    model = load(AWQ, config, device_map={"": "disk"}, offload_folder=tmp_path)
+    assert torch.equal(logits(model, SMALL_TOKENS), logits(load(AWQ, config), SMALL_TOKENS))
+    with pytest.raises(ValueError, match="cannot hold kv_cache"):
+        load(AWQ, HfQuantConfig(dequantize=True, kv_cache="int8"))
+
+
 def test_other_classes_take_what_they_have_a_place_for():
     whole = load(AWQ, HfQuantConfig())
     base, info = load(AWQ, HfQuantConfig(), AutoModel, output_loading_info=True)
