@@ -14,10 +14,10 @@ from ..checkpoint.model_ref import ModelRef
 from ..checkpoint.save import save_with_generation_config, with_markers
 from ..checkpoint.shards import write_tensors
 from ..config import HfQuantConfig
-from ..config.stored import REQUANTIZE
+from ..config.stored import REQUANTIZE, kept_settings
 from ..nn.module import part_names
 from .foreign_weights import ForeignWeights
-from .importing import advising_requantize, is_ours, kept_settings
+from .importing import advising_requantize, is_ours
 from .readers import reader_for
 from .readers.base import refuse
 from .stored_model import StoredModel
@@ -70,7 +70,7 @@ def _keep_numbers(stored: StoredModel, asked: HfQuantConfig, folder: Path) -> No
     weights = ForeignWeights(reader, model, decode=False)
     if not weights.manifest:
         refuse(str(stored.ref), "none of its quantized weights is of a kind that can stay packed")
-    settings = kept_settings(weights.manifest, asked)
+    settings = kept_settings(weights.manifest, asked, model.dtype)
     weights.warn_of_omissions()
     write_tensors(folder, _tensors(weights))
     write_json(folder / CONFIG, stored.config_with(settings.to_dict(), model))

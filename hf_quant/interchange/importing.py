@@ -18,15 +18,8 @@ from transformers.utils import cached_file
 from .. import host
 from ..checkpoint.checks import CheckpointFiles
 from ..config import QUANT_METHOD, HfQuantConfig
-from ..config.manifest import CheckpointError, Manifest
-from ..config.stored import (
-    REQUANTIZE,
-    describe_manifest,
-    requantize_advice,
-    stored_settings,
-    unmet_request,
-    warn_of_second_rounding,
-)
+from ..config.manifest import CheckpointError
+from ..config.stored import REQUANTIZE, kept_settings, stored_settings, warn_of_second_rounding
 from ..loading.base import Load
 from ..loading.given import GivenLoad
 from ..loading.quantizing import QuantizingLoad
@@ -108,14 +101,6 @@ def settings_beside(model: PreTrainedModel, paths: Any) -> dict[str, Any] | None
     return settings
 
 
-def kept_settings(manifest: Manifest, asked: HfQuantConfig) -> HfQuantConfig:
-    """The settings of a model that keeps a checkpoint's numbers, unless `asked` wants others."""
-    settings = describe_manifest(manifest, asked)
-    if unmet := unmet_request(asked, settings):
-        raise ValueError(requantize_advice(unmet))
-    return settings
-
-
 def start_import(
     settings: dict[str, Any],
     model: PreTrainedModel,
@@ -148,7 +133,7 @@ def start_import(
         weights.warn_of_omissions()
         warn_of_second_rounding(weights.reader.label)
         return QuantizingLoad(model, asked, device_map, None, [], floats)
-    config = kept_settings(weights.manifest, asked) if weights.manifest else asked
+    config = kept_settings(weights.manifest, asked, model.dtype) if weights.manifest else asked
     weights.warn_of_omissions()
     read_packed = advising_requantize()(weights.packed)
     return GivenLoad(model, config, device_map, weights.manifest, read_packed, floats)

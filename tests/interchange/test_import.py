@@ -71,6 +71,7 @@ def test_settings_that_the_checkpoint_meets_are_accepted(settings):
         {"embeddings": "int8"},
         {"overrides": {"up_proj": "int8"}},
         {"modules_to_not_convert": "up_proj"},
+        {"export_to": "compressed-tensors"},
     ],
 )
 def test_another_format_than_the_stored_one_needs_requantize(tmp_path, settings):
@@ -80,6 +81,14 @@ def test_another_format_than_the_stored_one_needs_requantize(tmp_path, settings)
     with pytest.raises(ValueError, match=message):
         hf_quant.convert(AWQ, tmp_path / "out", HfQuantConfig(**settings))
     assert os.listdir(tmp_path) == []
+
+
+def test_scales_that_an_export_would_round_are_not_portable(tmp_path):
+    with pytest.raises(ValueError, match=r"stored as int4 g32 asym, and not with portable=True"):
+        load(AWQ, HfQuantConfig(portable=True), dtype=torch.bfloat16)
+    with pytest.warns(UserWarning):
+        model = load(AWQ, HfQuantConfig(portable=True, requantize=True), dtype=torch.bfloat16)
+        hf_quant.export(model, tmp_path)
 
 
 def test_numbers_that_cannot_be_kept_need_requantize(tmp_path):

@@ -110,6 +110,13 @@ def test_without_it_our_own_checkpoint_warns_and_keeps_its_format(tmp_path):
         hf_quant.quantize(model)
 
 
+@pytest.mark.parametrize("settings", [{"portable": True}, {"export_to": "compressed-tensors"}])
+def test_our_own_checkpoint_is_not_made_fit_for_an_export_without_it(tmp_path, settings):
+    folder = saved(quantized(tiny_model(), method="nearest"), tmp_path)
+    with pytest.warns(UserWarning, match=f"{next(iter(settings))}.*requantize=True"):
+        load(folder, HfQuantConfig(**settings))
+
+
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     model = quantized(tiny_model("gpt2"), "int8", embeddings="int8")
     before = copy.deepcopy(model)

@@ -15,7 +15,7 @@ from hf_quant.checkpoint.files import CARD
 from hf_quant.checkpoint.folder import new_folder
 from hf_quant.checkpoint.save import save_with_generation_config
 from hf_quant.config import HfQuantConfig
-from hf_quant.interchange.importing import kept_settings
+from hf_quant.config.stored import kept_settings
 from hf_quant.plan import Plan, make_plan, warn_of_surprises
 from hf_quant.reporting import report
 
@@ -84,7 +84,7 @@ def _plan(original: NamedModel, config: HfQuantConfig) -> tuple[Plan, HfQuantCon
     if original.reader and not config.requantize:
         plan = check_weights(original, download=False)
         if plan.layouts:
-            return plan, kept_settings(plan.layouts, config)
+            return plan, kept_settings(plan.layouts, config, plan.model.dtype)
     else:
         plan = make_plan(original.meta_model(), config)
     if not plan.layouts:
