@@ -37,7 +37,11 @@ def require_no_adapter_or_other_quantizer(model: nn.Module, own_method: str) -> 
     for module in model.modules():
         state = vars(module)
         if state.get("is_quantized") and state.get("quantization_method") != own_method:
-            raise ValueError("The model is already quantized. Call model.dequantize() first.")
+            raise ValueError(
+                "The model is already quantized, by another tool. Pass an HfQuantConfig to "
+                "from_pretrained instead, with requantize=True to change its format. Or call "
+                "model.dequantize() first, if that tool offers it."
+            )
         if hasattr(type(module), "adapter_layer_names") or hasattr(type(module), "peft_config"):
             raise ValueError(
                 "The model has PEFT adapters, which would be quantized too. Quantize before adding "

@@ -20,9 +20,12 @@ from ..checkpoint.model_ref import ModelRef
 from ..checkpoint.save import describe
 from ..config import QUANT_METHOD
 from ..config.manifest import Manifest, read_manifest
+from ..config.stored import REQUANTIZE
 from ..nn.module import part_names
 from ..nn.sites import find_sites
 from ..nn.ties import identity
+from .readers import reader_for
+from .readers.base import NotExact
 from .stored_model import StoredModel
 
 
@@ -85,8 +88,8 @@ class SavedContents(Contents):
         is_ours = stored.quantization.get("quant_method") == QUANT_METHOD
         manifest = read_manifest(stored.quantization) if is_ours else None
         if not manifest:
-            advice = "Convert" if stored.quantization and not is_ours else "Quantize"
-            raise ValueError(f"{ref} is not an hf_quant checkpoint. {advice} it first.")
+            advice = _way_in(stored) if stored.quantization and not is_ours else "Quantize it first"
+            raise ValueError(f"{ref} is not an hf_quant checkpoint. {advice}.")
         model, self.files = stored.meta_model(), stored.tensors
         held = {name: each for name, each in manifest.items() if self.files.is_packed(name)}
         super().__init__(model, held, self.files.float_names(manifest))
@@ -105,6 +108,15 @@ class SavedContents(Contents):
     def write_rest(self, folder: Path, changes: dict[str, Any]) -> None:
         write_json(folder / CONFIG, self.stored.config | changes)
         copy_companions(self.stored.ref, folder)
+
+
+def _way_in(stored: StoredModel) -> str:
+    """The advice for another tool's checkpoint. If `convert` would refuse it, this raises why."""
+    try:
+        reader_for(stored).require_exact()
+    except NotExact:
+        return f"Convert it first, with {REQUANTIZE}"
+    return "Convert it first"
 
 
 class LoadedContents(Contents):

@@ -45,11 +45,11 @@ class LoadingModel:
 
 
 @contextlib.contextmanager
-def advising_requantize() -> Iterator[None]:
+def advising_requantize(how: str = REQUANTIZE) -> Iterator[None]:
     try:
         yield
     except NotExact as error:
-        advice = f"Pass {REQUANTIZE} to decode the checkpoint, and round it a second time."
+        advice = f"Pass {how} to decode the checkpoint, and round it a second time."
         raise ValueError(f"{error} {advice}") from None
 
 

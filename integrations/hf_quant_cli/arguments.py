@@ -63,6 +63,7 @@ def add_commands(parser: ArgumentParser) -> None:
     convert = command("convert", "rewrite another tool's quantized model", source=MODEL, out=OUT)
     convert.add_argument("--dry-run", action="store_true", help=DRY_RUN)
     _add_settings(convert, "quantization, with --requantize")
+    _add_loading(convert)
     command("doctor", "say which backends work here, and why the others do not")
 
 

@@ -107,7 +107,9 @@ class NamedModel:
 
     def require_float(self) -> None:
         if self.is_quantized:
-            raise ValueError(f"{self.name} is quantized already. Give its float original.")
+            raise ValueError(
+                f"{self.name} is quantized already. Give its float original with --original."
+            )
 
     def refuse_quantizing_twice(self) -> None:
         flags = quantizing_flags(self.arguments)

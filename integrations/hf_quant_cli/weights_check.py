@@ -13,6 +13,7 @@ from hf_quant.checkpoint.checks import CheckpointFiles, check_float_shapes, miss
 from hf_quant.checkpoint.files import INDEX, WEIGHTS, read_json_object
 from hf_quant.checkpoint.reader import CheckpointReader, HubFile, fetch_headers, weight_files
 from hf_quant.config.manifest import CheckpointError
+from hf_quant.config.stored import REQUANTIZE
 from hf_quant.interchange.expected import expected_manifest
 from hf_quant.interchange.foreign_weights import ForeignWeights
 from hf_quant.interchange.importing import advising_requantize
@@ -101,7 +102,8 @@ def _check_foreign(model: NamedModel, reader: Reader, meta_model: Any, download:
     """Without `download`, a model that has no weights files is judged by its settings alone."""
     decode = any(name in model.arguments for name in ("requantize", "dequantize"))
     plan = Plan.empty(meta_model)
-    with advising_requantize():
+    has_flag = model.arguments.command != "inspect"
+    with advising_requantize(REQUANTIZE if has_flag else "--requantize to `hf-quant quantize`"):
         if not decode:
             reader.require_exact()
         if download or model.stored.has_weights:

@@ -8,6 +8,7 @@ import pytest
 import hf_quant
 from hf_quant import HfQuantConfig
 from support.converted import read_checkpoint, write_checkpoint
+from support.reading import CHECKPOINTS, changed
 from support.tiny import load, packed_entries, same_tensors, saved
 from support.words import word_tokenizer
 
@@ -77,3 +78,25 @@ def test_a_settings_file_beside_float_weights_is_passed_over(cli, llama, tmp_pat
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
     cli("quantize", folder, "out", "--weights", "int8")
     assert "not quantized" in cli("convert", folder, "no", "--dry-run", status=1).err
+
+
+def test_advice_names_a_command_that_takes_the_checkpoint(cli, tmp_path):
+    nf4 = CHECKPOINTS / "bnb_nf4"
+    assert "--requantize to `hf-quant quantize`" in cli("inspect", nf4, status=1).err
+    assert (
+        "Convert it first, with requantize" in cli("export", nf4, "no", "--to=float", status=1).err
+    )
+    cli("convert", nf4, "out", "--requantize")
+    unknown = changed(nf4, tmp_path / "unknown", {"quant_method": "hqq"})
+    assert (
+        "Cannot read quant_method 'hqq'" in cli("export", unknown, "no", "--to=float", status=1).err
+    )
+
+
+def test_convert_has_the_flags_that_its_errors_name(cli, foreign, tmp_path):
+    config, tensors = read_checkpoint(foreign)
+    write_checkpoint(tmp_path / "nameless", config | {"architectures": None}, tensors)
+    assert "no architectures" in cli("convert", "nameless", "out", status=1).err
+    assert "--model-class" in cli("convert", "nameless", "out", "--dry-run", status=1).err
+    cli("convert", "nameless", "out", "--model-class", "AutoModelForCausalLM")
+    assert same_tensors(load("out").state_dict(), load(foreign, HfQuantConfig()).state_dict())

@@ -9,7 +9,8 @@ from . import quantize
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.dry_run or "requantize" in arguments:
+    chooses_class = arguments.model_class or arguments.trust_remote_code
+    if arguments.dry_run or "requantize" in arguments or chooses_class:
         # That command loads the model, and keeps it on disk while it does so.
         quantize.run(Namespace(**vars(arguments), **_as_for_quantize(arguments)))
         return
@@ -19,5 +20,4 @@ def run(arguments: Namespace) -> None:
 
 
 def _as_for_quantize(arguments: Namespace) -> dict[str, object]:
-    unset = dict.fromkeys(("push_to_hub", "private", "model_class", "trust_remote_code"), False)
-    return {"model": arguments.source, "device": "auto", **unset}
+    return {"model": arguments.source, "device": "auto", "push_to_hub": None, "private": False}
