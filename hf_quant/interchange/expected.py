@@ -13,14 +13,14 @@ from ..plan.roles import Role
 from .foreign_weights import describe_layer
 from .readers.base import Reader
 
-NEVER_QUANTIZED = (Role.TOKEN_EMBEDDING, Role.OTHER_EMBEDDING, Role.ROUTER)
+LEFT_FLOAT = (Role.TOKEN_EMBEDDING, Role.OTHER_EMBEDDING, Role.ROUTER, Role.RESCALED)
 
 
 def expected_manifest(reader: Reader, model: PreTrainedModel) -> Manifest:
     """The layout that each weight of a meta model should have. Only the files can confirm it."""
     plan, mapping, manifest = Plan.empty(model), host.KeyMapping(model), {}
     for name, site in plan.sites.items():
-        if plan.roles[name] in NEVER_QUANTIZED or len(plan.ties[name]) > 1:
+        if plan.roles[name] in LEFT_FLOAT or len(plan.ties[name]) > 1:
             continue
         *stack, rows, columns = site.matrix_shape
         key = _likely_key(mapping, name)

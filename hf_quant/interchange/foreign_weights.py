@@ -17,6 +17,7 @@ from ..checkpoint.checks import check_part, missing_weights, require_complete, r
 from ..checkpoint.model_class import saving_class
 from ..config.manifest import CheckpointError, Manifest
 from ..nn.sites import Site
+from ..plan.roles import Role, find_roles
 from .placement import Placement
 from .readers.base import FLOATS, Layer, Reader, not_exact, refuse
 from .stand_ins import row_numbers, stand_in, take_rows
@@ -49,10 +50,11 @@ class ForeignWeights:
         self.manifest: Manifest = {}
         self.floats: dict[str, host.LazyTensor] = {}
         self._group_of: dict[str, str] = {}
+        roles = find_roles(model, self.sites)
         for name, keys in self.placement.groups.items():
             if self.quantized.keys().isdisjoint(keys) or decode:
                 self._add_floats(name)
-            elif name in self.sites:
+            elif name in self.sites and roles[name] is not Role.RESCALED:
                 self._add_packed(name)
             else:
                 self._require_exact_as_floats(name)

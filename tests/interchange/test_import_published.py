@@ -108,3 +108,12 @@ def test_a_module_that_stays_float_is_exact_or_refused(tmp_path):
     assert same_tensors(twin(load(source, HfQuantConfig())).state_dict(), floats.state_dict())
     with pytest.raises(ValueError, match=r"mlp\.gate.*bfloat16 would round.*requantize"):
         load(source, HfQuantConfig(), dtype=torch.bfloat16)
+
+
+def test_a_weight_that_the_model_rescales_in_place_stays_float(tmp_path):
+    def every_layer(*arguments):
+        return small_blocks(*arguments, layers=r"\.(key|value|output)\.weight$")
+
+    source, floats, _ = publish(tmp_path, "rwkv", every_layer)
+    model = load(source, HfQuantConfig())
+    assert packed_entries(model) and relative_error(logits(model), logits(floats)) < 1e-4
