@@ -1,6 +1,7 @@
 """Another tool's checkpoint as a model's own tensors, which are read one at a time."""
 
 import functools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -74,10 +75,11 @@ class ForeignWeights:
         strays = [key for key in self.placement.strays if not self._is_filler(key)]
         placed = (key for keys in groups.values() for key in keys if key in self.quantized)
         layers = {key.rpartition(".")[0] for key in placed}
+        # A further tensor within a layer or its block, such as a rotation or the scales of AWQ's
+        # activation function, is part of what the weights mean.
+        homes = tuple({f"{_block_of(layer)}." for layer in layers})
         for key in strays:
-            # A further tensor within a layer, such as a rotation, is part of what its weight means.
-            is_in_layer = any(key.rsplit(".", depth)[0] in layers for depth in (1, 2))
-            if self._is_own_class or is_in_layer:
+            if self._is_own_class or key.startswith(homes):
                 refuse(key, f"{model} has no place for it")
         if not layers:
             what = f"it has no {self.reader.label} weight that {model} has a place for"
@@ -244,6 +246,11 @@ def describe_layer(model: PreTrainedModel, name: str, key: str, shape: Sequence[
     classes = type(model.get_submodule(name.rpartition(".")[0])).mro()
     own_name = name.removesuffix(".weight")
     return Layer(stored_name, own_name, tuple(each.__name__ for each in classes), shape[-1])
+
+
+def _block_of(layer: str) -> str:
+    """The numbered block that holds a layer, or else the layer itself."""
+    return match[1] if (match := re.match(r"(.*?\.\d+)\.", layer)) else layer
 
 
 def _is_transposed(site: Site | None) -> bool:

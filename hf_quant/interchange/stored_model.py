@@ -79,7 +79,7 @@ class StoredModel:
         return settings
 
     def _files_of_a_load(self) -> list[str]:
-        """The weights files that `from_pretrained` would find, unless they are the usual pickles."""
+        """The weights files that `from_pretrained` would find. Its usual pickles are left out."""
         if not self._named_weights:
             return weight_files(self.ref)
         if names := weight_files(self.ref, [str(self._named_weights)]):

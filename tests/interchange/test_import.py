@@ -135,6 +135,9 @@ def test_no_layer_is_left_random_or_half_read(tmp_path, requantize):
     rotated = changed(AWQ, tmp_path / "rotated", {f"{UP}.rotation.weight": torch.eye(64)})
     with pytest.raises(ValueError, match=r"rotation\.weight.*no place"):
         load(rotated, config, AutoModel)
+    scaled = changed(AWQ, tmp_path / "scaled", {"model.layers.0.mlp.act.scales": torch.ones(64)})
+    with pytest.raises(ValueError, match=r"act\.scales.*no place"):
+        load(scaled, config, AutoModel)
     settings, tensors = read_checkpoint(AWQ)
     moved = {key.replace(UP, f"old.{UP}"): each for key, each in tensors.items()}
     folder = write_checkpoint(tmp_path / "moved", settings, moved)
