@@ -7,9 +7,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import hf_quant
 from hf_quant import HfQuantConfig
+from hf_quant.checkpoint.meta_model import meta_model
+from hf_quant.interchange.expected import expected_manifest
 from support.backends import relative_error
 from support.converted import converted, read_checkpoint, write_checkpoint
 from support.published import STACKS, write_fp8, write_mxfp4, write_nvfp4
+from support.reading import reader_of_settings
 from support.tiny import (
     load,
     logits,
@@ -20,6 +23,7 @@ from support.tiny import (
     tiny_model,
     twin,
 )
+from support.tiny_configs import tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_quant", "ignore:You passed")
 
@@ -117,3 +121,11 @@ def test_a_weight_that_the_model_rescales_in_place_stays_float(tmp_path):
     source, floats, _ = publish(tmp_path, "rwkv", every_layer)
     model = load(source, HfQuantConfig())
     assert packed_entries(model) and relative_error(logits(model), logits(floats)) < 1e-4
+
+
+def test_kimis_ignore_list_is_matched_by_its_published_names():
+    model = meta_model(AutoModelForImageTextToText, tiny_config("kimi_k25"))
+    ignored = ["language_model.model.layers.*.self_attn*", "language_model.lm_head"]
+    reader = reader_of_settings({"quant_algo": "NVFP4", "ignore": ignored})
+    names = [name for name in expected_manifest(reader, model) if "language_model" in name]
+    assert names and all(".mlp." in name for name in names)

@@ -9,7 +9,6 @@ from .base import Layer, refuse
 
 HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|score|classifier)$")
 TOWER = re.compile(r"vis(ion|ual)|audio|(^|[._])(vit|projector|merger)([._]|$)")
-MODEL = re.compile(r"(?<![^.])model\.(?!\*)")
 BLOCK = re.compile(r"\.\d+\.")
 EXPERT = re.compile(r"(^|\.)experts\.|\.moe\.(gate|up|down)_proj$")
 
@@ -35,15 +34,13 @@ def is_expert(layer: Layer) -> bool:
 class Modules:
     """A list of modules, each with all that is in it.
 
-    An entry may have wildcards, or else may leave out the start of a path. Releases of Transformers
-    differ in where a path has "model", so a whole path matches with or without those.
+    An entry may have wildcards, or else may leave out the start of a path.
     """
 
     def __init__(self, where: str, entries: Any) -> None:
         names = require_names(where, entries)
         self._plain = {name for name in names if "*" not in name}
-        self._whole = {_without_model(name): name for name in self._plain}
-        self._wild = {_without_model(name): name for name in names if "*" in name}
+        self._wild = [name for name in names if "*" in name]
         self._any_wild = re.compile("|".join(map(fnmatch.translate, self._wild)))
         self._found: dict[str, str | None] = {"": None}  # Thousands of experts share a parent.
 
@@ -62,17 +59,13 @@ class Modules:
         return self._found[path]
 
     def _naming(self, path: str) -> str | None:
-        words, whole = path.split("."), _without_model(path)
+        words = path.split(".")
         for start in range(len(words)):
             if (ending := ".".join(words[start:])) in self._plain:
                 return ending
-        if self._wild and self._any_wild.match(whole):
-            return next(v for k, v in self._wild.items() if fnmatch.fnmatchcase(whole, k))
-        return self._whole.get(whole)
-
-
-def _without_model(path: str) -> str:
-    return MODEL.sub("", path)
+        if self._wild and self._any_wild.match(path):
+            return next(each for each in self._wild if fnmatch.fnmatchcase(path, each))
+        return None
 
 
 def require_names(where: str, entries: Any) -> list[str]:
