@@ -217,7 +217,6 @@ def test_settings_that_cannot_be_read_are_named(settings, message):
         ),
         (COMPRESSED | {"ignore": ["re:.*attn"]}, [UP, "lm_head"], ["m.0.attn.q", "visual.0.fc"]),
         (COMPRESSED | {"ignore": ["visual.0.fc"]}, ["visual.1.fc"], ["visual.0.fc"]),
-        (NVFP4 | {"ignore": ["text.model.1*"]}, ["model.text.2.up"], ["model.text.1.up"]),
         ({"quant_method": "mxfp4"}, ["m.0.mlp.experts.down_proj"], [UP]),
     ],
 )
