@@ -61,9 +61,8 @@ class StoredModel:
         self.config = read_json_object(ref.fetch([CONFIG])[0])
         # This names the source's weights file, so a config for other weights must not keep it.
         self._named_weights = self.config.pop("transformers_weights", None)
-        settings, old = (
-            _take(self.config, key) for key in ("quantization_config", OLD_SETTINGS_KEY)
-        )
+        settings = _take(self.config, "quantization_config")
+        old = _take(self.config, OLD_SETTINGS_KEY)
         self.quantization: dict[str, Any] = settings or self._settings_beside(old)
         if not isinstance(self.quantization, dict):
             raise CheckpointError(f"The quantization_config of {ref} is not an object.")
@@ -72,11 +71,9 @@ class StoredModel:
         """Settings where Transformers does not look, unless they were left beside float weights."""
         settings = old or _settings_in_own_file(self.ref.find)
         names = self._files_of_a_load() if settings else []
-        if CheckpointFiles.can_read(names) and not sign_of_quantizing(
-            fetch_headers(self.ref, names)
-        ):
-            return {}
-        return settings
+        if not CheckpointFiles.can_read(names):
+            return settings
+        return settings if sign_of_quantizing(fetch_headers(self.ref, names)) else {}
 
     def _files_of_a_load(self) -> list[str]:
         """The weights files that `from_pretrained` would find. Its usual pickles are left out."""
