@@ -116,8 +116,8 @@ def start_import(
         warn_of_second_rounding("hf_quant")
         return QuantizingLoad(model, asked, device_map, None, [], floats)
     asked.require_cache_can_be_held()
-    for config in (model.config, *host.nested_configs(model.config)):
-        vars(config).pop(OLD_SETTINGS_KEY, None)  # A save would say it of the new weights.
+    for each in (model.config, *host.nested_configs(model.config)):
+        vars(each).pop(OLD_SETTINGS_KEY, None)  # A save would say it of the new weights.
     stored = LoadingModel(model.name_or_path, model.config.to_dict(), settings, paths)
     with advising_requantize():
         # The conversions look up float weights that the load will replace, so they get a copy.

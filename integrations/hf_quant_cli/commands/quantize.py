@@ -7,6 +7,9 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
+
+import torch
 
 from hf_quant.checkpoint.card import add_to_card
 from hf_quant.checkpoint.card_metadata import start_card
@@ -84,7 +87,8 @@ def _plan(original: NamedModel, config: HfQuantConfig) -> tuple[Plan, HfQuantCon
     if original.reader and not config.requantize:
         plan = check_weights(original, download=False)
         if plan.layouts:
-            return plan, kept_settings(plan.layouts, config, plan.model.dtype)
+            dtype = cast(torch.dtype, plan.model.dtype)
+            return plan, kept_settings(plan.layouts, config, dtype)
     else:
         plan = make_plan(original.meta_model(), config)
     if not plan.layouts:
