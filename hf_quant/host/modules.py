@@ -65,8 +65,10 @@ def replaced(module: nn.Module, name: str, replacement: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del state[name]
-        if previous is not None:
+        # It takes one step, so that an interruption cannot leave an outer use nothing to remove.
+        if previous is None:
+            del state[name]
+        else:
             state[name] = previous
 
 
