@@ -18,15 +18,8 @@ from transformers.utils import cached_file
 from .. import host
 from ..checkpoint.checks import CheckpointFiles
 from ..config import QUANT_METHOD, HfQuantConfig
-from ..config.manifest import CheckpointError, Manifest
-from ..config.stored import (
-    REQUANTIZE,
-    describe_manifest,
-    requantize_advice,
-    stored_settings,
-    unmet_request,
-    warn_of_second_rounding,
-)
+from ..config.manifest import CheckpointError
+from ..config.stored import REQUANTIZE, kept_settings, stored_settings, warn_of_second_rounding
 from ..loading.base import Load
 from ..loading.given import GivenLoad
 from ..loading.quantizing import QuantizingLoad
@@ -34,7 +27,7 @@ from .foreign_weights import ForeignWeights
 from .own_weights import decoded_weights
 from .readers import reader_for
 from .readers.base import NotExact
-from .stored_model import SETTINGS_FILES, settings_in_files, sign_of_quantizing
+from .stored_model import OLD_SETTINGS_KEY, SETTINGS_FILES, settings_in_files, sign_of_quantizing
 
 
 @dataclass
@@ -52,11 +45,11 @@ class LoadingModel:
 
 
 @contextlib.contextmanager
-def advising_requantize() -> Iterator[None]:
+def advising_requantize(how: str = REQUANTIZE) -> Iterator[None]:
     try:
         yield
     except NotExact as error:
-        advice = f"Pass {REQUANTIZE} to decode the checkpoint, and round it a second time."
+        advice = f"Pass {how} to decode the checkpoint, and round it a second time."
         raise ValueError(f"{error} {advice}") from None
 
 
@@ -74,8 +67,6 @@ def settings_to_import(config: PreTrainedConfig, asked: HfQuantConfig) -> dict[s
     settings = stored_settings(config)
     if not isinstance(settings, dict):
         raise CheckpointError("The checkpoint's quantization_config is not an object.")
-    if not settings and asked.dequantize:
-        raise ValueError("dequantize=True needs a quantized checkpoint, and this one is float.")
     if not settings or is_ours(settings):
         return settings if settings and asked.requantize else None
     reader = reader_for(LoadingModel(config.name_or_path, config.to_dict(), settings))
@@ -88,9 +79,10 @@ def settings_to_import(config: PreTrainedConfig, asked: HfQuantConfig) -> dict[s
 def settings_beside(model: PreTrainedModel, paths: Any) -> dict[str, Any] | None:
     """The settings of a checkpoint whose config calls it float, though its tensors are not.
 
-    Transformers would take its codes for weights. Older tools keep their settings in another file.
+    Transformers would take its codes for weights. Older tools keep their settings elsewhere, and
+    the class of one tower is given only that tower's part of the config.
     """
-    sign, origin = sign_of_quantizing(CheckpointFiles(paths)), host.origin_of(model)
+    sign, origin = sign_of_quantizing(paths), host.origin_of(model)
     if sign is None or origin is None:
         return None
 
@@ -99,19 +91,13 @@ def settings_beside(model: PreTrainedModel, paths: Any) -> dict[str, Any] | None
         path = cached_file(origin.name, name, **options)
         return Path(path) if path else None
 
-    if settings := settings_in_files(find):
-        return settings
-    raise CheckpointError(
-        f"The checkpoint holds {sign}, so it is quantized, but it has no quantization_config and "
-        f"none of {', '.join(SETTINGS_FILES)}."
-    )
-
-
-def kept_settings(manifest: Manifest, asked: HfQuantConfig) -> HfQuantConfig:
-    """The settings of a model that keeps a checkpoint's numbers, unless `asked` wants others."""
-    settings = describe_manifest(manifest, asked)
-    if unmet := unmet_request(asked, settings):
-        raise ValueError(requantize_advice(unmet))
+    settings = settings_in_files(find)
+    # Ours are in each config that we save, so the user has passed a config without them.
+    if not settings or not isinstance(settings, dict) or is_ours(settings):
+        raise CheckpointError(
+            f"The checkpoint holds {sign}, so it is quantized, but it has no quantization_config "
+            f"and none of {', '.join(SETTINGS_FILES)}."
+        )
     return settings
 
 
@@ -129,6 +115,9 @@ def start_import(
         floats = decoded_weights(model, settings, paths, conversions)
         warn_of_second_rounding("hf_quant")
         return QuantizingLoad(model, asked, device_map, None, [], floats)
+    asked.require_cache_can_be_held()
+    for each in (model.config, *host.nested_configs(model.config)):
+        vars(each).pop(OLD_SETTINGS_KEY, None)  # A save would say it of the new weights.
     stored = LoadingModel(model.name_or_path, model.config.to_dict(), settings, paths)
     with advising_requantize():
         # The conversions look up float weights that the load will replace, so they get a copy.
@@ -144,7 +133,7 @@ def start_import(
         weights.warn_of_omissions()
         warn_of_second_rounding(weights.reader.label)
         return QuantizingLoad(model, asked, device_map, None, [], floats)
-    config = kept_settings(weights.manifest, asked) if weights.manifest else asked
+    config = kept_settings(weights.manifest, asked, model.dtype) if weights.manifest else asked
     weights.warn_of_omissions()
     read_packed = advising_requantize()(weights.packed)
     return GivenLoad(model, config, device_map, weights.manifest, read_packed, floats)

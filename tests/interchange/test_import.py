@@ -71,6 +71,7 @@ def test_settings_that_the_checkpoint_meets_are_accepted(settings):
         {"embeddings": "int8"},
         {"overrides": {"up_proj": "int8"}},
         {"modules_to_not_convert": "up_proj"},
+        {"export_to": "compressed-tensors"},
     ],
 )
 def test_another_format_than_the_stored_one_needs_requantize(tmp_path, settings):
@@ -80,6 +81,14 @@ def test_another_format_than_the_stored_one_needs_requantize(tmp_path, settings)
     with pytest.raises(ValueError, match=message):
         hf_quant.convert(AWQ, tmp_path / "out", HfQuantConfig(**settings))
     assert os.listdir(tmp_path) == []
+
+
+def test_scales_that_an_export_would_round_are_not_portable(tmp_path):
+    with pytest.raises(ValueError, match=r"stored as int4 g32 asym, and not with portable=True"):
+        load(AWQ, HfQuantConfig(portable=True), dtype=torch.bfloat16)
+    with pytest.warns(UserWarning):
+        model = load(AWQ, HfQuantConfig(portable=True, requantize=True), dtype=torch.bfloat16)
+        hf_quant.export(model, tmp_path)
 
 
 def test_numbers_that_cannot_be_kept_need_requantize(tmp_path):
@@ -95,6 +104,14 @@ def test_dequantize_gives_a_float_model(tmp_path):
     assert same_tensors(model.state_dict(), twin(load(MOE, HfQuantConfig())).state_dict())
     assert "quantization_config" not in (saved(model, tmp_path) / "config.json").read_text()
     assert same_tensors(load(tmp_path).state_dict(), model.state_dict())
+
+
+def test_dequantize_goes_with_offloading_but_not_with_a_cache_setting(tmp_path):
+    config = HfQuantConfig(dequantize=True)
+    model = load(AWQ, config, device_map={"": "disk"}, offload_folder=tmp_path)
+    assert torch.equal(logits(model, SMALL_TOKENS), logits(load(AWQ, config), SMALL_TOKENS))
+    with pytest.raises(ValueError, match="cannot hold kv_cache"):
+        load(AWQ, HfQuantConfig(dequantize=True, kv_cache="int8"))
 
 
 def test_other_classes_take_what_they_have_a_place_for():
@@ -118,6 +135,9 @@ def test_no_layer_is_left_random_or_half_read(tmp_path, requantize):
     rotated = changed(AWQ, tmp_path / "rotated", {f"{UP}.rotation.weight": torch.eye(64)})
     with pytest.raises(ValueError, match=r"rotation\.weight.*no place"):
         load(rotated, config, AutoModel)
+    scaled = changed(AWQ, tmp_path / "scaled", {"model.layers.0.mlp.act.scales": torch.ones(64)})
+    with pytest.raises(ValueError, match=r"act\.scales.*no place"):
+        load(scaled, config, AutoModel)
     settings, tensors = read_checkpoint(AWQ)
     moved = {key.replace(UP, f"old.{UP}"): each for key, each in tensors.items()}
     folder = write_checkpoint(tmp_path / "moved", settings, moved)
