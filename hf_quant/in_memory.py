@@ -18,6 +18,7 @@ from .nn.restore import put_back_as_floats, take_packed_weights
 from .nn.snapshot import Snapshot
 from .plan import Plan, make_plan, warn_of_surprises
 from .plan.roles import is_sentence_stage
+from .plan.shared_scales import share_scales
 from .quantizer import HfQuantQuantizer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,12 +64,14 @@ def _quantize(model: nn.Module, config: HfQuantConfig) -> None:
     for name, weight in floats.items():
         require_finite(name, weight)
     put_back_as_floats(model, {name: earlier[name] for name in earlier.keys() - plan.layouts})
-    refinement = plan_refinement(plan, config)
-    if refinement:
-        plan = refinement.draft
 
     def read_float(name: str) -> Tensor:
         return earlier[name].decode() if name in earlier else floats[name]
+
+    share_scales(plan, config, plan.layouts, read_float)
+    refinement = plan_refinement(plan, config)
+    if refinement:
+        plan = refinement.draft
 
     def quantized(name: str) -> PackedWeight:
         matrices = plan.sites[name].orientation.to_matrices(read_float(name).detach())

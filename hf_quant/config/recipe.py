@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     backend: str = "auto"  # the one that runs the search
     is_vocabulary: bool = False  # whether the weight is a head or an embedding
     is_head: bool = False  # whether it makes logits, as an embedding that is tied to the head does
+    peak: float | None = None  # the largest magnitude in the matrices that share its NVFP4 scale
 
     def layout(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Layout:
         """The layout for a matrix [rows, columns] or a stack [experts, rows, columns]."""

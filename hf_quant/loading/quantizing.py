@@ -15,6 +15,7 @@ from ..host.heap import release_freed_memory
 from ..methods import DEVICE_WORKSPACE_BYTES, quantize_weight, require_finite
 from ..nn.sites import Site, install, remove_slot
 from ..plan import make_plan, warn_of_surprises
+from ..plan.shared_scales import sets_with_one_scale, share_scales
 from .packing import PackingLoad
 from .rereading import FloatWeights
 
@@ -32,16 +33,22 @@ class QuantizingLoad(PackingLoad):
         """`decoded` are the floats of a quantized checkpoint, to be read in place of its files."""
         plan = make_plan(model, config)
         warn_of_surprises(plan, config)
+
+        def open_floats() -> FloatWeights:
+            if decoded is None:
+                return FloatWeights.in_files(model, files, conversions)
+            return FloatWeights({name: each.read for name, each in decoded.items()})
+
+        if sets_with_one_scale(plan, config):  # The first to arrive needs the others' extremes.
+            ahead = open_floats()
+            share_scales(plan, config, ahead, ahead.read)
         self.refinement = plan_refinement(plan, config)
         super().__init__(
             model, config, device_map, self.refinement.draft if self.refinement else plan
         )
         self.conversions, self.supplied = conversions, decoded
-        self.float_weights: FloatWeights | None = None  # Calibration reads them a second time.
-        if self.refinement and decoded is not None:
-            self.float_weights = FloatWeights({name: each.read for name, each in decoded.items()})
-        elif self.refinement:
-            self.float_weights = FloatWeights.in_files(model, files, conversions)
+        # Calibration reads the float weights a second time.
+        self.float_weights = open_floats() if self.refinement else None
 
     def rooms(self) -> tuple[int, ...]:
         # Experts that are stored one by one are in memory twice while Transformers stacks them.

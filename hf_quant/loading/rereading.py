@@ -35,6 +35,9 @@ class FloatWeights:
             host.weight_readers(copy.deepcopy(model), conversions, _key_readers(files or []))
         )
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
     def remember(self, name: str, weight: Tensor) -> None:
         """Keep a sample of the loaded weight, so that `read` can tell if the file has changed."""
         self._samples[name] = _sample(weight)

@@ -33,7 +33,7 @@ def method_for(recipe: Recipe) -> Method:
     method = METHODS[recipe.method]
     if method is Search and recipe.is_vocabulary:
         method = VocabularySearch
-    return method(recipe.portable, recipe.backend)
+    return method(recipe.portable, recipe.backend, peak=recipe.peak)
 
 
 def require_finite(name: str, weight: Tensor) -> None:

@@ -19,23 +19,23 @@ from .precision import SMALLEST_ROW_SCALE
 BYTE_OFFSETS = (-1, -2, 1, 2, 3, 4, 5, 6)
 
 
-def matrix_scale(matrices: Tensor) -> Tensor:
-    """The float32 scale [..., 1, 1] that makes each matrix's largest weight the largest code times
-    the largest byte."""
-    low, high = (reduce(matrices, (-2, -1), keepdim=True) for reduce in (torch.amin, torch.amax))
-    absmax = torch.maximum(-low, high).float()
+def matrix_scale(matrices: Tensor, peak: float | None = None) -> Tensor:
+    """The float32 scale [..., 1, 1] that makes each matrix's largest magnitude, or else `peak`, the
+    largest code times the largest byte."""
+    if peak is None:
+        low, high = (each(matrices, (-2, -1), keepdim=True) for each in (torch.amin, torch.amax))
+        absmax = torch.maximum(-low, high).float()
+    else:
+        absmax = matrices.new_full((*matrices.shape[:-2], 1, 1), peak, dtype=torch.float32)
     top = torch.full_like(absmax, FP4.largest * SCALE_ELEMENT.largest)
     return (absmax / top).clamp_(min=SMALLEST_ROW_SCALE)  # GPUs divide by a scalar inexactly
 
 
-def fit(
-    matrix: Tensor, layout: Layout, importance: Tensor | None = None, scale: Tensor | None = None
-) -> Grid:
+def fit(matrix: Tensor, layout: Layout, scale: Tensor, importance: Tensor | None = None) -> Grid:
     """The nearest scales or, given each column's `importance`, those that lose least.
 
-    `scale` is the whole matrix's, if these are only some of its rows.
+    `scale` is the `matrix_scale` of the whole matrix, of which these may be only some rows.
     """
-    scale = matrix_scale(matrix) if scale is None else scale
     padding = (0, layout.padded_columns - layout.columns)  # zeros, which no scale rounds badly
     scales = matrix.new_empty(layout.rows, layout.groups, dtype=torch.float32)
     for rows, tile in float_tiles(matrix):

@@ -45,8 +45,10 @@ class Columns(NamedTuple):
 
 
 class Method(ABC):
-    def __init__(self, portable: bool = False, backend: str = "auto") -> None:
-        self.portable, self.backend = portable, backend
+    def __init__(
+        self, portable: bool = False, backend: str = "auto", *, peak: float | None = None
+    ) -> None:
+        self.portable, self.backend, self.peak = portable, backend, peak
 
     @abstractmethod
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:

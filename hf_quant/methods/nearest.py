@@ -31,7 +31,7 @@ def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
 class Nearest(Method):
     def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
         if layout.format.is_nvfp4:
-            return e4m3_scales.fit(matrix, layout)
+            return e4m3_scales.fit(matrix, layout, e4m3_scales.matrix_scale(matrix, self.peak))
         return super().fit(matrix, layout, columns)
 
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:

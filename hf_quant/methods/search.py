@@ -33,9 +33,14 @@ class Search(Method):
     hints = staticmethod(column_hints)
 
     def __init__(
-        self, portable: bool = False, backend: str = "auto", thorough: bool = False
+        self,
+        portable: bool = False,
+        backend: str = "auto",
+        thorough: bool = False,
+        *,
+        peak: float | None = None,
     ) -> None:
-        super().__init__(portable, backend)
+        super().__init__(portable, backend, peak=peak)
         self.thorough = thorough or portable
 
     def fit_columns(self, matrix: Tensor, fmt: Format) -> Columns:
@@ -47,7 +52,8 @@ class Search(Method):
     def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
         if layout.format.is_nvfp4:
             columns = columns or self.fit_columns(matrix, layout.format)
-            return e4m3_scales.fit(matrix, layout, columns.importance)
+            scale = e4m3_scales.matrix_scale(matrix, self.peak)
+            return e4m3_scales.fit(matrix, layout, scale, columns.importance)
         return super().fit(matrix, layout, columns)
 
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:

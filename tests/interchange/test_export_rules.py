@@ -17,7 +17,7 @@ from hf_quant.plan.budget import Budget
 from hf_quant.plan.export.fused import fused_sets
 from hf_quant_cli import main
 from support.converted import read_checkpoint
-from support.tiny import load, packed_entries, quantized, saved, tiny_model
+from support.tiny import load, packed_entries, quantized, same_tensors, saved, tiny_model
 from support.tiny_configs import tiny_config
 
 FOR_SERVERS = {"export_to": "compressed-tensors"}
@@ -73,13 +73,13 @@ def test_modules_that_vllm_keeps_float_stay_float():
     ("model_type", "settings", "message"),
     [
         ("llama", {"weights": "fp6_e3m2"}, "q_proj.*no fp6_e3m2"),
-        ("llama", {"weights": "nvfp4"}, "q_proj.*one NVFP4 scale"),
         ("llama", {"group_size": 64, "sizes": {"intermediate_size": 100}}, "100 inputs"),
         ("llama", {"overrides": {"v_proj": "int8"}}, "vLLM will not.*q_proj, k_proj, v_proj"),
         ("llama", {"modules_to_not_convert": "up_proj"}, "vLLM will not.*gate_proj, up_proj"),
         ("gemma", {"embeddings": "int8"}, "tied"),
         ("mistral", {"embeddings": "int8"}, "vLLM will not.*leave out embeddings"),
         ("mixtral", {"activations": "int8"}, "vLLM will not.*experts take int8 activations only"),
+        ("granitemoehybrid", {"target_bits": 6}, "vLLM will not.*mamba.*otherwise float"),
         ("gpt_oss", {}, "only as floats"),
         ("gpt2", {}, "Conv1D"),
     ],
@@ -116,6 +116,18 @@ def test_portable_warns_of_a_split_and_keeps_it():
     assert [format_of(plan, f"{each}_proj.weight").weights for each in "qv"] == ["int4", "int8"]
     assert not planned(overrides={"v_proj": "int8"})[1]
     assert not planned(portable=True, overrides={"v_proj": {"group_size": 32}})[1]
+
+
+def test_export_to_checks_the_weights_that_are_packed_already():
+    """A merged adapter leaves such a model."""
+    settings = {"method": "nearest", "symmetric": True, "portable": True}
+    model = tiny_model(num_hidden_layers=1, tie_word_embeddings=True)
+    partly = quantized(model, **settings, modules_to_not_convert="mlp")
+    again, whole = (quantized(each, **settings, **FOR_SERVERS) for each in (partly, model))
+    assert same_tensors(again.state_dict(), whole.state_dict())
+    tied = quantized(model, **settings, modules_to_not_convert="mlp", embeddings="int8")
+    with pytest.raises(ValueError, match="it is tied"):
+        quantized(tied, **FOR_SERVERS)
 
 
 def test_a_layer_that_is_fused_with_a_float_one_stays_float():

@@ -38,6 +38,8 @@ def portable(name, sizes=None, **settings):
         {"group_size": 16},
         {"group_size": 128},  # which divides no MLP's width here
         {"weights": "mxfp4"},
+        {"weights": "nvfp4"},
+        {"weights": "nvfp4", "method": "calibrated", "dataset": DATA},
         W8A8,
         {"overrides": {"self_attn": W8A8}},
         {"overrides": {"layers.1": "int8", "o_proj": "int6"}},
@@ -65,6 +67,7 @@ def test_formats(name, settings):
         {"lm_head": {"weights": "int4", "symmetric": True}, "symmetric": True},
         {"lm_head": W8A8},
         {"lm_head": "mxfp4"},
+        {"weights": "nvfp4", "lm_head": "nvfp4"},
         {"embeddings": {"weights": "int4", "symmetric": True}, "lm_head": "int8"},
         {"embeddings": {"weights": "int2", "symmetric": True}},
         {"sizes": {"tie_word_embeddings": True}},
@@ -83,6 +86,8 @@ def test_dense_settings(name, settings):
     ("name", "settings"),
     [
         ("qwen3_moe", {"overrides": {"experts": "nvfp4"}}),
+        ("deepseek_v3", {"weights": "nvfp4"}),
+        ("qwen3_5_text", {"weights": "nvfp4"}),
         ("qwen3_moe", {"modules_to_not_convert": "experts"}),
         ("qwen3_vl_moe", {"modules_to_not_convert": "experts"}),
         ("qwen2_moe", {"overrides": {"experts": "int8"}}),

@@ -40,16 +40,19 @@ class CompressedWriter(Writer):
 
     def _packed(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """The tensors of weights that servers fuse."""
-        global_scales = set()
+        global_scales: dict[tuple[str, str] | None, float] = {}
         for name in names:
             whole, scheme = self.contents.packed(name), self.outline.schemes[name]
             for key, rows in self._pieces(self.contents.sites[name]).items():
                 weight = whole if rows is None else take_rows([whole], rows)
                 parts = stored_parts(name, weight, scheme, self.contents.dtype(name))
-                if GLOBAL_SCALE in parts and rows is None:
-                    global_scales.add(parts[GLOBAL_SCALE].item())
-                if len(global_scales) > 1:  # A server would use the largest for all.
-                    refuse_unshared_scales(name)
+                if GLOBAL_SCALE in parts:
+                    # A server uses one of these for a whole fused layer, as it does for the gate
+                    # and the up projection of each expert.
+                    expert = None if rows is None else (name, key.rsplit(".", 2)[0])
+                    scale = parts[GLOBAL_SCALE].item()
+                    if global_scales.setdefault(expert, scale) != scale:
+                        refuse_unshared_scales(name)
                 yield from ((f"{key}{suffix}", part) for suffix, part in parts.items())
 
     def _pieces(self, site: Site) -> dict[str, Tensor | None]:

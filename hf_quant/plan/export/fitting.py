@@ -11,10 +11,11 @@ from hf_quant_kernels.formats import PER_ROW, Layout
 from ...checkpoint.meta_model import meta_model
 from ...config import HfQuantConfig, matches
 from ...config.recipe import Recipe
+from ...nn.module import part_names
 from ..roles import Role
 from . import families, limits
 from .fused import fused_sets, is_stack
-from .outline import Outline, refuse_unshared_scales
+from .outline import Outline
 from .schemes import SERVED_GROUP_SIZES, is_whole, schemes_for
 
 if TYPE_CHECKING:
@@ -34,8 +35,7 @@ def fit_to_servers(plan: "Plan", config: HfQuantConfig) -> None:
         if config.export_to:
             _fit_groups(plan, [name for name in fused if name in plan.layouts], config)
     if config.export_to:
-        _require_shared_scales(plan)
-        _require_vllm(_outline(plan))
+        _require_vllm(_outline(plan, config))
 
 
 def export_notes(plan: "Plan", config: HfQuantConfig) -> list[str]:
@@ -43,7 +43,7 @@ def export_notes(plan: "Plan", config: HfQuantConfig) -> list[str]:
     if not config.portable or not plan.layouts:
         return []
     if config.export_to:
-        return limits.caveats(_outline(plan))
+        return limits.caveats(_outline(plan, config))
     layouts = _all_layouts(plan)
     split = (
         fused
@@ -159,18 +159,13 @@ def _all_layouts(plan: "Plan") -> dict[str, Layout]:
     return plan.layouts | packed
 
 
-def _outline(plan: "Plan") -> Outline:
+def _outline(plan: "Plan", config: HfQuantConfig) -> Outline:
     model, layouts = _transformers_model(plan), _all_layouts(plan)
-    tied = {name for name in layouts if len(plan.ties[name]) > 1}
-    return Outline(meta_model(type(model), model.config), layouts, tied)
-
-
-def _require_shared_scales(plan: "Plan") -> None:
-    """The writer finds this from the numbers, since another tool's NVFP4 may well share them."""
-    sets = fused_sets(plan.sites)
-    for name, layout in plan.layouts.items():
-        if layout.format.is_nvfp4 and len(sets[name]) > 1 and not is_stack(plan.sites[name]):
-            refuse_unshared_scales(name)
+    # A weight that is packed already is tied through its parts.
+    held = {name: name if name in plan.layouts else part_names(name)[0] for name in layouts}
+    tied = {name for name in layouts if len(plan.ties[held[name]]) > 1}
+    will_mix = config.target_bits is not None
+    return Outline(meta_model(type(model), model.config), layouts, tied, will_mix)
 
 
 def _require_vllm(outline: Outline) -> None:

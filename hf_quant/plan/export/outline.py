@@ -31,10 +31,17 @@ class Outline:
     """
 
     def __init__(
-        self, model: PreTrainedModel, layouts: Mapping[str, Layout], tied: Collection[str]
+        self,
+        model: PreTrainedModel,
+        layouts: Mapping[str, Layout],
+        tied: Collection[str],
+        will_mix: bool = False,
     ) -> None:
-        """`model` is a meta model, and `tied` names the weights that serve several modules."""
-        self.model, self.layouts = model, layouts
+        """`model` is a meta model, and `tied` names the weights that serve several modules.
+
+        With `will_mix`, the layouts stand in for those that `target_bits` is yet to choose.
+        """
+        self.model, self.layouts, self._will_mix = model, layouts, will_mix
         self.sites, self.mapping = find_sites(model), host.KeyMapping(model, for_servers=True)
         self.stacks = [name for name, site in self.sites.items() if is_stack(site)]
         sets = fused_sets(self.sites)
@@ -57,7 +64,7 @@ class Outline:
     @property
     def is_uniform(self) -> bool:
         """Whether the layers have one scheme, so that the config need not name them."""
-        return len({self.schemes[name] for name in self.layers}) == 1
+        return not self._will_mix and len({self.schemes[name] for name in self.layers}) == 1
 
     def is_merged_by_transformers(self, stack: str) -> bool:
         """Whether the family's checkpoints hold single experts, which Transformers stacks."""
@@ -130,10 +137,8 @@ def _check_groups(name: str, layout: Layout, scheme: Scheme) -> None:
 
 
 def refuse_unshared_scales(name: str) -> NoReturn:
-    why = (
-        "servers need one NVFP4 scale for all the rows that they fuse, and each matrix has its own"
-    )
-    refuse(name, why, "Use 'mxfp4', or NVFP4 for experts alone with overrides={'experts': 'nvfp4'}")
+    why = "servers need one NVFP4 scale for all the rows that they fuse, and these have several"
+    refuse(name, why, f"{PORTABLE} (and requantize=True, if you have no float model)")
 
 
 def leave_float(name: str) -> str:
