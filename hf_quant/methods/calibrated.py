@@ -172,7 +172,9 @@ def _search_grid(problem: Problem, rows: slice, layout: Layout, recipe: Recipe) 
     search, fmt = Search(recipe.portable, recipe.backend, thorough=True), layout.format
     costs = gptq.take(problem.factor.diagonal(dim1=1, dim2=2) ** 2, problem.order.argsort())
     single, grids = replace(layout, experts=None), []
-    shared = e4m3_scales.matrix_scale(problem.target, recipe.peak) if fmt.is_nvfp4 else None
+    shared = None
+    if fmt.is_nvfp4:
+        shared = e4m3_scales.matrix_scale(problem.target, recipe.portable, recipe.peak)
     for expert, (matrix, cost) in enumerate(zip(problem.target[..., rows].mT, costs, strict=True)):
         if shared is None:
             grids.append(search.fit(matrix, single, Columns(None, cost / cost.mean())))

@@ -19,7 +19,7 @@ from .precision import SMALLEST_ROW_SCALE
 BYTE_OFFSETS = (-1, -2, 1, 2, 3, 4, 5, 6)
 
 
-def matrix_scale(matrices: Tensor, peak: float | None = None) -> Tensor:
+def matrix_scale(matrices: Tensor, portable: bool, peak: float | None) -> Tensor:
     """The float32 scale [..., 1, 1] that makes each matrix's largest magnitude, or else `peak`, the
     largest code times the largest byte."""
     if peak is None:
@@ -28,7 +28,9 @@ def matrix_scale(matrices: Tensor, peak: float | None = None) -> Tensor:
     else:
         absmax = matrices.new_full((*matrices.shape[:-2], 1, 1), peak, dtype=torch.float32)
     top = torch.full_like(absmax, FP4.largest * SCALE_ELEMENT.largest)
-    return (absmax / top).clamp_(min=SMALLEST_ROW_SCALE)  # GPUs divide by a scalar inexactly
+    scale = (absmax / top).clamp_(min=SMALLEST_ROW_SCALE)  # GPUs divide by a scalar inexactly
+    # An export stores the reciprocal. Only a number that is a reciprocal is sure to come back.
+    return scale.reciprocal_().reciprocal_() if portable else scale
 
 
 def fit(matrix: Tensor, layout: Layout, scale: Tensor, importance: Tensor | None = None) -> Grid:

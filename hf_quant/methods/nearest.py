@@ -31,7 +31,8 @@ def min_max_grid(groups: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
 class Nearest(Method):
     def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
         if layout.format.is_nvfp4:
-            return e4m3_scales.fit(matrix, layout, e4m3_scales.matrix_scale(matrix, self.peak))
+            scale = e4m3_scales.matrix_scale(matrix, self.portable, self.peak)
+            return e4m3_scales.fit(matrix, layout, scale)
         return super().fit(matrix, layout, columns)
 
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:

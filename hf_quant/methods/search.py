@@ -52,7 +52,7 @@ class Search(Method):
     def fit(self, matrix: Tensor, layout: Layout, columns: Columns | None = None) -> Grid:
         if layout.format.is_nvfp4:
             columns = columns or self.fit_columns(matrix, layout.format)
-            scale = e4m3_scales.matrix_scale(matrix, self.peak)
+            scale = e4m3_scales.matrix_scale(matrix, self.portable, self.peak)
             return e4m3_scales.fit(matrix, layout, scale, columns.importance)
         return super().fit(matrix, layout, columns)
 

@@ -40,7 +40,8 @@ def test_fused_layers_share_the_scale_of_their_largest_weight(model, method, tmp
     scales, decoded = exported_scales(loaded, tmp_path / "out"), twin(loaded)
     for names in (QKV, GATE_UP):
         peak = model.get_submodule(names[-1]).weight.abs().max()
-        assert {scales[name] for name in names} == {(peak / (6 * 448)).reciprocal().item()}
+        (shared,) = {scales[name] for name in names}
+        assert shared == pytest.approx(6 * 448 / peak.item(), rel=2**-22)
         for name in names:
             found, original = (each.get_submodule(name).weight for each in (decoded, model))
             assert relative_error(found, original) < 0.12

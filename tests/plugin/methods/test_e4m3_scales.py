@@ -45,9 +45,19 @@ def test_each_matrix_has_one_scale_at_any_width(columns, portable, method):
     assert str(packed.layout.format) == "nvfp4 g16"
     scale_bytes, row_scale = nvfp4.split_scales(packed.scales)
     expected = weight.abs().amax((1, 2), keepdim=True) / (6 * 448)
+    expected = 1 / (1 / expected) if portable else expected
     assert torch.equal(row_scale, expected.expand_as(row_scale))
     assert scale_bytes.max() <= nvfp4.LARGEST_BYTE
     assert max(map(relative_error, packed.decode(), weight)) < 0.11
+
+
+def test_a_portable_scale_comes_back_from_its_reciprocal():
+    weight = torch.randn(64, 2, 16, generator=torch.Generator().manual_seed(0))
+    plain, portable = (
+        nvfp4.split_scales(pack(weight, "nearest", portable=each).scales)[1]
+        for each in (False, True)
+    )
+    assert torch.equal(1 / (1 / portable), portable) and not torch.equal(1 / (1 / plain), plain)
 
 
 def test_the_search_finds_a_weight_that_is_nvfp4_already():
