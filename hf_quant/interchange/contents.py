@@ -1,6 +1,7 @@
 """What there is to export, from a model in memory or from its checkpoint, a weight at a time."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,7 +22,7 @@ from ..checkpoint.save import describe
 from ..config import QUANT_METHOD
 from ..config.manifest import Manifest, read_manifest
 from ..nn.module import part_names
-from ..nn.sites import find_sites
+from ..nn.sites import Site, find_sites
 from ..nn.ties import identity
 from .stored_model import StoredModel
 
@@ -134,7 +135,7 @@ class LoadedContents(Contents):
         identities: dict[str, Any] = {name: id(each) for name, each in self.tensors.items()}
         identities = {name: each for name, each in identities.items() if name not in parts}
         identities |= {site.name: identity(site) for site in sites}
-        float_model = meta_model(type(model), model.config, model.dtype)
+        float_model = meta_model(type(model), model.config, _dtype_of(model, sites))
         for name, tied_to in host.declared_ties(float_model).items():
             if name in identities and identities[name] == identities.get(tied_to):
                 del identities[name]
@@ -168,3 +169,10 @@ class LoadedContents(Contents):
         if self.model.can_generate():
             # Older releases load settings that `save_pretrained` refuses to write.
             self.model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _dtype_of(model: PreTrainedModel, packed: Iterable[Site]) -> torch.dtype:
+    """`model.dtype` raises if every parameter is packed, as OLMo's can be."""
+    if any(each.is_floating_point() for each in model.parameters()):
+        return model.dtype
+    return next(iter(packed)).slot.dtype

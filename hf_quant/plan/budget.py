@@ -56,7 +56,7 @@ class Budget:
         self.nbytes = config.target_bits * self.weights / 8
         self.units = _units(plan, config)
         fixed = sum(each.nbytes for name, each in layouts.items() if name not in self.units)
-        # Every server takes Marlin's widths, so the others serve only a target below their reach.
+        # Every server takes Marlin's widths, so the others serve only a target beyond their reach.
         for widths in (MARLIN_WIDTHS, WIDTHS) if config.portable else (WIDTHS,):
             self._choices = {
                 unit: _choices(plan, unit, config, widths)
@@ -66,9 +66,9 @@ class Budget:
                 fixed + sum(_nbytes(each[end]) for each in self._choices.values())
                 for end in (0, -1)
             )
-            if least <= self.nbytes:
+            if least <= self.nbytes <= most + TOLERANCE * self.weights / 8:
                 break
-        if not least <= self.nbytes <= most + TOLERANCE * self.weights / 8:
+        else:
             raise ValueError(
                 f"target_bits={config.target_bits:g} is out of reach: with these settings the "
                 f"model can have {math.ceil(800 * least / self.weights) / 100} to "

@@ -166,6 +166,14 @@ def test_a_quantized_embedding_is_named_and_comes_back(tmp_path):
     assert same_tensors(load(tmp_path / "back").state_dict(), model.state_dict())
 
 
+def test_a_model_with_no_float_parameter_is_exported_in_its_dtype(tmp_path):
+    sizes = {"tie_word_embeddings": False}
+    export(
+        portable("olmo", "int8", torch.bfloat16, sizes, embeddings="int8", lm_head="int8"), tmp_path
+    )
+    assert read_checkpoint(tmp_path)[0]["dtype"] == "bfloat16"
+
+
 def test_a_head_in_the_layers_format_is_named(tmp_path):
     export(portable("llama", "int8", lm_head="int8"), tmp_path)
     (group,) = read_checkpoint(tmp_path)[0]["quantization_config"]["config_groups"].values()

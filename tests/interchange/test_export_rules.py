@@ -69,6 +69,17 @@ def test_modules_that_vllm_keeps_float_stay_float():
     assert "vLLM" not in notes
 
 
+def test_the_language_model_within_a_family_has_its_say():
+    def notes(inner):
+        sizes = {"text_config": tiny_config(inner), "tie_word_embeddings": False}
+        return planned("llava", AutoModelForImageTextToText, sizes, **FOR_SERVERS, **skipped)[1]
+
+    skipped = {"modules_to_not_convert": "language_model.layers.1"}
+    assert "vLLM" not in notes("qwen2") and "vLLM is not known" in notes("olmo2")
+    with pytest.raises(ValueError, match=r"vLLM will not.*language_model"):
+        notes("gemma")
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
@@ -79,6 +90,7 @@ def test_modules_that_vllm_keeps_float_stay_float():
         ("gemma", {"embeddings": "int8"}, "tied"),
         ("mistral", {"embeddings": "int8"}, "vLLM will not.*leave out embeddings"),
         ("mixtral", {"activations": "int8"}, "vLLM will not.*experts take int8 activations only"),
+        ("mixtral", {"weights": "int8", "symmetric": False}, "vLLM will not.*symmetric=True"),
         ("granitemoehybrid", {"target_bits": 6}, "vLLM will not.*mamba.*otherwise float"),
         ("gpt_oss", {}, "only as floats"),
         ("gpt2", {}, "Conv1D"),
@@ -148,6 +160,12 @@ def test_target_bits_chooses_among_served_formats(bits, widths):
     follower = "model.layers.1.self_attn.q_proj.weight"
     assert follower not in options and plan.layouts[follower].format.weights == "int8"
     assert not notes
+
+
+def test_target_bits_takes_other_widths_where_int8_is_not_served():
+    settings = {"portable": True, "target_bits": 7.2, "symmetric": False}
+    options = Budget(planned("mixtral", **settings)[0], HfQuantConfig(**settings)).options
+    assert max(each.width for each in options["model.layers.0.mlp.experts.down_proj"]) == 6
 
 
 def test_target_bits_gives_fused_layers_one_format(tmp_path):

@@ -8,7 +8,8 @@ from support.tiny import quantized
 from support.vllm_verdict import assert_served, assert_warned_and_not_served
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-ALWAYS_TIED = ("bloom", "gemma2")  # vLLM's classes for these have no head of their own.
+# vLLM's classes for these have no head of their own.
+ALWAYS_TIED = ("bloom", "gemma2", "paligemma/gemma2")
 SECOND_BLOCK = "1"
 
 

@@ -33,7 +33,7 @@ def portable(name, sizes=None, **settings):
     [
         *({"weights": f"int{bits}"} for bits in (2, 3, 4, 5, 6, 8)),
         {"weights": "int3", "symmetric": True, "method": "search"},
-        {"weights": "int8", "symmetric": False, "group_size": 32},
+        {"weights": "int8", "group_size": 32},
         {"group_size": -1},
         {"group_size": 16},
         {"group_size": 128},  # which divides no MLP's width here
@@ -56,6 +56,7 @@ def test_formats(name, settings):
 @pytest.mark.parametrize(
     "settings",
     [
+        {"weights": "int8", "symmetric": False, "group_size": 32},
         {"activations": "int8"},
         {"activations": "int8", "symmetric": True},
         W8A8 | {"group_size": 64},
@@ -124,10 +125,13 @@ def test_target_bits(name, bits):
         ("qwen3", {"sizes": RAGGED, "group_size": -1}),
         ("qwen3", {"lm_head": "int4"}),
         ("qwen3", {"embeddings": "int4"}),
-        ("qwen3", {"embeddings": {"weights": "int3", "symmetric": True}}),
+        # At a width of 128, vLLM's shape for these codes is ours by chance, but its kernel is not.
+        ("qwen3", {"embeddings": {"weights": "int3", "symmetric": True}, "sizes": ODD_HEADS}),
         ("qwen3", {"embeddings": "mxfp4"}),
         ("mixtral", {"activations": "int8", "symmetric": True}),
         ("mixtral", W8A8 | {"group_size": 64}),
+        ("mixtral", {"weights": "int8", "symmetric": False, "group_size": 32}),
+        ("mixtral", {"weights": "int8", "symmetric": False}),
         ("mixtral", {"weights": "fp8_e4m3"}),
         ("mixtral", {"weights": "mxfp6_e2m3"}),
         ("mixtral", {"weights": "int3", "group_size": -1}),

@@ -28,7 +28,11 @@ CHANGES = {
 }
 
 
-def served_model(model_type, untied=False, **changes):
+def served_model(name, untied=False, **changes):
+    """`name` is a model type, with a slash and its language model's if it takes any."""
+    model_type, _, inner = name.partition("/")
+    if inner:
+        changes["text_config"] = tiny_config(inner)
     sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     config = tiny_config(model_type, **copy.deepcopy(CHANGES.get(model_type, {})) | changes)

@@ -26,7 +26,8 @@ def verdict(model):
 
 
 def assert_served(model):
-    assert verdict(model) == ([], None)
+    warned, fault = verdict(model)
+    assert not warned and fault is None, (warned, fault)
 
 
 def assert_warned_and_not_served(model):

@@ -28,7 +28,8 @@ def float_weights(model):
 
 def _decode(layer, scheme, parts):
     scales, kind = parts["_scale"], type(scheme).__name__.lower()
-    if "" in parts:  # There is a byte for each weight.
+    # vLLM leaves an unused float weight in an embedding of a family's own class.
+    if "_packed" not in parts:  # There is a byte for each weight.
         return _scaled(parts[""].float(), scales.float())
     if "_global_scale" in parts:
         values = _scaled(_floats(parts["_packed"], 4, FP4), torch.ones(1))

@@ -119,6 +119,8 @@ def _expert_reasons(scheme: Scheme, layouts: Sequence[Layout]) -> Iterator[tuple
     bits, hidden = scheme.format.element.bits, layouts[0].columns
     if any(each.columns * bits % WORD for each in layouts):
         yield from ((each, "an expert's rows of codes must fill whole words") for each in SERVERS)
+    if bits == 8 and not scheme.symmetric:
+        yield VLLM, "its int8 experts need symmetric=True"
     fits_marlin = bits in MARLIN_WIDTHS and hidden % (2 * MARLIN_TILE) == 0
     if scheme.group_size == PER_ROW and not fits_marlin:
         why = "experts need a group_size, unless they have 4 or 8 bits and a width that 128 divides"
