@@ -162,6 +162,9 @@ MODEL_PATCHES = PatchSet(
             "`resize_token_embeddings` writes to the output head too."
         ),
         "transformers:PreTrainedModel.num_parameters": "It would count packed words, not weights.",
+        "transformers:PreTrainedModel.dtype": (
+            "It raises, and so does `save_pretrained`, if every parameter is packed."
+        ),
     },
 )
 

@@ -47,8 +47,10 @@ class Columns(NamedTuple):
 class Method(ABC):
     """A way to pick a matrix's grid without data, and its codes on that grid."""
 
-    def __init__(self, portable: bool = False, backend: str = "auto") -> None:
-        self.portable, self.backend = portable, backend
+    def __init__(
+        self, portable: bool = False, backend: str = "auto", *, peak: float | None = None
+    ) -> None:
+        self.portable, self.backend, self.peak = portable, backend, peak
 
     @abstractmethod
     def fit_groups(self, groups: Tensor, importance: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:

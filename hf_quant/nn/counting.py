@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
 from torch import nn
 
 from ..host.patches import MODEL_PATCHES
@@ -18,6 +19,20 @@ def _num_parameters(
 ) -> int:
     count = original(model, only_trainable, exclude_embeddings)
     return count if only_trainable else count + uncounted_weights(model, exclude_embeddings)
+
+
+@MODEL_PATCHES.replaces("PreTrainedModel.dtype")
+def _dtype(original: property) -> property:
+    def dtype(model: nn.Module) -> torch.dtype:
+        # OLMo's norms have no weights, so a packed embedding and head leave it no float parameter.
+        if not any(each.is_floating_point() for each in model.parameters()):
+            for module in model.modules():
+                for slot in module.slots.values() if isinstance(module, PackedModule) else ():
+                    return slot.dtype
+        found: torch.dtype = original.__get__(model)
+        return found
+
+    return property(dtype, doc=original.__doc__)
 
 
 def uncounted_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:

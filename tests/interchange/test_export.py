@@ -57,6 +57,7 @@ MIXED = {"q_proj": "int8", "layers.1.mlp": {"weights": "int3", "group_size": 32}
         ("llama", "int4", {"lm_head": "int6"}),
         ("llama", "int4", {"group_size": 128, "overrides": {"k_proj": {"group_size": 32}}}),
         ("llama", "mxfp6_e2m3", {"dtype": torch.bfloat16, "overrides": {"o_proj": "nvfp4"}}),
+        ("llama", "nvfp4", {"dtype": torch.bfloat16}),
         ("mixtral", "mxfp4", {"dtype": torch.bfloat16, "overrides": {"self_attn": "fp8_e4m3"}}),
         ("mixtral", "int4", {"symmetric": True, "lm_head": "int8"}),
         ("qwen2", "int4", {"sizes": {"tie_word_embeddings": True}}),
@@ -165,6 +166,14 @@ def test_a_quantized_embedding_is_named_and_comes_back(tmp_path):
     assert same_tensors(load(tmp_path / "back").state_dict(), model.state_dict())
 
 
+def test_a_model_with_no_float_parameter_is_exported_in_its_dtype(tmp_path):
+    sizes = {"tie_word_embeddings": False}
+    export(
+        portable("olmo", "int8", torch.bfloat16, sizes, embeddings="int8", lm_head="int8"), tmp_path
+    )
+    assert read_checkpoint(tmp_path)[0]["dtype"] == "bfloat16"
+
+
 def test_a_head_in_the_layers_format_is_named(tmp_path):
     export(portable("llama", "int8", lm_head="int8"), tmp_path)
     (group,) = read_checkpoint(tmp_path)[0]["quantization_config"]["config_groups"].values()
@@ -196,7 +205,7 @@ def test_routers_and_float_experts_are_ignored(tmp_path):
         ),
         ("llama", {"weights": "fp6_e3m2"}, "q_proj.*fp6_e3m2.*an integer format"),
         ("llama", {"weights": "fp8_e4m3", "group_size": 32}, "q_proj.*group_size=-1"),
-        ("llama", {"weights": "nvfp4"}, "k_proj.*one NVFP4 scale"),
+        ("llama", {"weights": "nvfp4", "portable": False}, "k_proj.*one NVFP4 scale.*portable"),
         ("llama", {"activations": "mxfp4"}, "q_proj.*act-mxfp4"),
         ("gemma", {"embeddings": "int8"}, "embed_tokens.*tied"),
         ("gpt2", {}, "c_attn.*Conv1D.*modules_to_not_convert"),
