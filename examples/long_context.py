@@ -13,4 +13,4 @@ model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
 tokenizer = AutoTokenizer.from_pretrained(name)
 prompt = tokenizer("Once upon a time", return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=150)[0]))
-print(hf_quant.report(model))  # Its last line gives the cache's bytes for each token.
+print(hf_quant.report(model))  # This gives the cache's bytes for each token too.

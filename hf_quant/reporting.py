@@ -185,7 +185,11 @@ def _why_float(name: str, parameter: Tensor, plan: Plan, config: HfQuantConfig |
     if name in plan.reasons:
         return plan.reasons[name]
     if name in plan.layouts:
-        return "float in the checkpoint, or added since" if config else "the model is not quantized"
+        return (
+            "float or absent in the checkpoint, or added since"
+            if config
+            else "the model is not quantized"
+        )
     if sum(size > 1 for size in parameter.shape) < 2 or name.endswith("bias"):
         return VECTOR
     path, _, attribute = name.rpartition(".")

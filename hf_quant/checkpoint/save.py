@@ -92,7 +92,7 @@ def _as_stored(state: Mapping[str, Tensor], manifest: Manifest) -> dict[str, Ten
         for part, key, shape in zip(PARTS, part_names(name), layout.shapes, strict=True):
             tensor: Any = state.get(key)
             if part.tail(layout.format) and tensor is not None and tensor.shape != shape:
-                whole = tensor.full_tensor().cpu() if host.is_sharded(tensor) else tensor
+                whole = host.whole_tensor(tensor).cpu() if host.is_sharded(tensor) else tensor
                 stored[key] = part.fold(whole, layout)
     return stored
 

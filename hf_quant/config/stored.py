@@ -60,6 +60,10 @@ def _unmet_request(asked: HfQuantConfig, stored: HfQuantConfig, is_portable: boo
     if asked.export_to:
         return "has its formats already, so export_to cannot fit them to a server"
     fmt, manifest = stored.layer_recipe("").format, stored.manifest or {}
+    # The weights say how a setting that was left open was filled, as export_to fills some.
+    alike = {name: each for name, each in manifest.items() if each.format.weights == fmt.weights}
+    if alike:
+        fmt = _usual_format(alike)
     held: dict[str, Any] = {
         **{name: getattr(fmt, name) for name in FORMAT_SETTINGS},
         "weights": stored.weights,
@@ -70,7 +74,7 @@ def _unmet_request(asked: HfQuantConfig, stored: HfQuantConfig, is_portable: boo
     for name in (*held, "method", "target_bits", "embeddings", "lm_head", "overrides"):
         value = getattr(asked, name)
         is_named = asked.names_weights if name == "weights" else value != getattr(default, name)
-        if is_named and value != held.get(name, getattr(stored, name)):
+        if is_named and value not in (getattr(stored, name), held.get(name)):
             return f"is stored as {_usual_format(manifest)}, and not with {name}={value!r}"
     for pattern in asked.modules_to_not_convert:
         if packed := [name for name in manifest if matches(pattern, name)]:

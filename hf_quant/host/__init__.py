@@ -36,6 +36,7 @@ from .loading import (
     never_saved_keys,
     unsupported_parallelism,
     was_loaded,
+    whole_tensor,
 )
 from .model_code import (
     are_unpatched,
@@ -233,4 +234,5 @@ __all__ = [
     "weight_readers",
     "weights_as_saved",
     "weights_by_variant",
+    "whole_tensor",
 ]

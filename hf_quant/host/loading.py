@@ -151,6 +151,24 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def whole_tensor(sharded: Any) -> Tensor:
+    """A DTensor's whole value, which every rank must ask for.
+
+    torch 2.11 cannot gather an axis of which each rank holds several runs, as it does of a joined
+    gate and up projection. So such an axis is gathered rank by rank, and then put in order.
+    """
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh, (placement, *others) = sharded.device_mesh, sharded.placements
+    runs = getattr(placement, "split_factor", 1)
+    if others or runs == 1 or sharded.shape[placement.dim] % (mesh.size() * runs):
+        return sharded.full_tensor()
+    axis = placement.dim % sharded.dim()
+    by_rank = DTensor.from_local(sharded.to_local(), mesh, [Shard(axis)]).full_tensor()
+    in_order = by_rank.unflatten(axis, (mesh.size(), runs, -1)).transpose(axis, axis + 1)
+    return in_order.flatten(axis, axis + 2)
+
+
 def is_unused_key(model: PreTrainedModel, key: str) -> bool:
     """Whether the model says that checkpoints may hold this tensor, and that it does not use it."""
     return _is_excused(model, "unexpected_keys", key)

@@ -78,9 +78,10 @@ class Sharding:
         """The whole float weight. Quantizing that gives the bytes that one process would."""
         from torch.distributed.tensor import DTensor
 
-        return DTensor.from_local(
+        sharded = DTensor.from_local(
             local.contiguous(), self._mesh, self._placements, shape=self._shape, stride=self._stride
-        ).full_tensor()
+        )
+        return host.whole_tensor(sharded)
 
     def reserve(self, layout: Layout, as_stored: bool = False) -> None:
         """Give the module sharded placeholders for a weight of this layout.
@@ -105,7 +106,7 @@ class Sharding:
         module, slot = self._site.module, self._site.slot
         for part, name in zip(PARTS, slot.names, strict=True):
             if self._is_spread(part, slot.layout):
-                whole = getattr(module, name).detach().full_tensor()
+                whole = host.whole_tensor(getattr(module, name).detach())
                 piece = frozen(self._distribute(part, whole, slot.layout))
                 host.mark_initialized(piece)
                 setattr(module, name, piece)

@@ -53,4 +53,4 @@ def test_finetune(example, llama, tmp_path):
 
 
 def test_long_context(example, llama):
-    assert "int4 cache" in example("long_context.py", llama).splitlines()[-1]
+    assert "int4 cache" in example("long_context.py", llama)

@@ -117,6 +117,15 @@ def test_our_own_checkpoint_is_not_made_fit_for_an_export_without_it(tmp_path, s
         load(folder, HfQuantConfig(**settings))
 
 
+def test_the_warning_follows_the_weights_where_export_to_chose_the_format(tmp_path):
+    folder = saved(quantized(tiny_model(), export_to="compressed-tensors"), tmp_path)
+    with pytest.warns(UserWarning, match="int4 g64 sym, and not with symmetric=False"):
+        load(folder, HfQuantConfig(symmetric=False))
+    with pytest.warns(UserWarning) as caught:
+        load(folder, HfQuantConfig(symmetric=True))
+    assert not any("requantize" in str(each.message) for each in caught)
+
+
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     model = quantized(tiny_model("gpt2"), "int8", embeddings="int8")
     before = copy.deepcopy(model)

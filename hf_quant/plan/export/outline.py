@@ -16,7 +16,7 @@ from .families import EXPERTS_ONE_BY_ONE
 from .fused import fused_sets, is_stack
 from .schemes import FLOAT_STORAGE, Scheme, is_whole, schemes_for
 
-PORTABLE = "Quantize it with portable=True"
+PORTABLE = "Quantize it with portable=True (and requantize=True, if you have no float model)"
 FLOAT_EXPERTS = "Leave them float with modules_to_not_convert=['experts']"
 
 
@@ -138,7 +138,7 @@ def _check_groups(name: str, layout: Layout, scheme: Scheme) -> None:
 
 def refuse_unshared_scales(name: str) -> NoReturn:
     why = "servers need one NVFP4 scale for all the rows that they fuse, and these have several"
-    refuse(name, why, f"{PORTABLE} (and requantize=True, if you have no float model)")
+    refuse(name, why, PORTABLE)
 
 
 def leave_float(name: str) -> str:

@@ -361,7 +361,8 @@ def test_a_files_header_is_not_read_again_for_each_tensor(mixtral, monkeypatch):
         reader, "safe_open", lambda path, **rest: opened.append(path) or real(path, **rest)
     )
     load(mixtral, HfQuantConfig(**CALIBRATED))
-    assert len(opened) == len(set(opened)) > 0
+    # One look finds out whether the checkpoint is quantized, and the other serves calibration.
+    assert opened == [str(mixtral / "model.safetensors")] * 2
 
 
 def test_a_pickle_is_not_read_again_for_each_tensor(llama, tmp_path, monkeypatch):

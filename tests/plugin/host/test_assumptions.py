@@ -67,12 +67,11 @@ MENTIONS = {
     "fsdp_size": "distributed",
     "quantization_method": "quantizers/base.py",
 }
+OWN = "attach origin _load _start_load _stored_settings _has_task_head _follow_cache_setting"
 HOOKS = [
     name
     for name in vars(HfQuantQuantizer)
-    if not name.startswith(("__", "_abc"))
-    and name
-    not in ("attach", "_load", "_start_load", "_has_task_head", "origin", "_follow_cache_setting")
+    if not name.startswith(("__", "_abc")) and name not in OWN.split()
 ]
 
 

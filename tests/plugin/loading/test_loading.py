@@ -171,7 +171,7 @@ def test_a_layer_that_the_source_lacks_stays_float(tmp_path):
     model, info = load(tmp_path, "int4", output_loading_info=True)
     assert set(info["missing_keys"]) == {name}
     assert type(model.model.layers[1].mlp.up_proj) is torch.nn.Linear
-    assert "not in the checkpoint" in str(hf_quant.report(model))
+    assert "float or absent in the checkpoint, or added since" in str(hf_quant.report(model))
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
