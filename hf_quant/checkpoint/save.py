@@ -94,6 +94,8 @@ def _as_stored(state: Mapping[str, Tensor], manifest: Manifest) -> dict[str, Ten
             if part.tail(layout.format) and tensor is not None and tensor.shape != shape:
                 whole = host.whole_tensor(tensor).cpu() if host.is_sharded(tensor) else tensor
                 stored[key] = part.fold(whole, layout)
+            elif host.is_strided(tensor):  # Transformers' own gathering fails on torch 2.11.
+                stored[key] = host.whole_tensor(tensor).cpu()
     return stored
 
 

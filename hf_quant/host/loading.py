@@ -151,11 +151,16 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_strided(tensor: Any) -> bool:
+    """Whether this is a DTensor of which each rank holds several separate runs of an axis."""
+    return any(getattr(each, "split_factor", 1) > 1 for each in getattr(tensor, "placements", ()))
+
+
 def whole_tensor(sharded: Any) -> Tensor:
     """A DTensor's whole value, which every rank must ask for.
 
-    torch 2.11 cannot gather an axis of which each rank holds several runs, as it does of a joined
-    gate and up projection. So such an axis is gathered rank by rank, and then put in order.
+    torch 2.11 cannot gather a strided one, such as a joined gate and up projection. So that is
+    gathered rank by rank, and then put in order.
     """
     from torch.distributed.tensor import DTensor, Shard
 
