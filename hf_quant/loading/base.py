@@ -25,6 +25,10 @@ class Load(ABC):
     def __init__(
         self, model: PreTrainedModel, config: HfQuantConfig, device_map: Any, plan: Plan
     ) -> None:
+        if setting := host.unsupported_parallelism(model):
+            raise ValueError(
+                f"hf_quant supports tensor and expert parallelism, but not {setting} > 1."
+            )
         self.model, self.config, self.device_map, self.plan = model, config, device_map, plan
         self.float_state = model.state_dict()
         self.conversions: list[Any] = []  # The loader is to apply these to the checkpoint's keys.
@@ -67,10 +71,6 @@ class Load(ABC):
         return 0 if name in self.plan.layouts else parameter.element_size()
 
     def before_reading(self) -> None:
-        if setting := host.unsupported_parallelism(self.model):
-            raise ValueError(
-                f"hf_quant supports tensor and expert parallelism, but not {setting} > 1."
-            )
         for site in self.sites:
             if Sharding.applies_to(site):
                 self.shardings[site.name] = Sharding(site)
