@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from models import load
+from size_and_loss import stored_bytes
 from timing import GRANITE, SMOL, SMOL_LARGE, machine, print_table
 from torch import Tensor
 
@@ -69,13 +70,7 @@ def nbytes(cache: Any) -> int:
         for layer in cache.layers
         for name in ("keys", "values")
     )
-    return float_nbytes(cache) + sum(_stored_bytes(each) for each in packed if each is not None)
-
-
-def _stored_bytes(tensor: Any) -> int:
-    if type(tensor) is Tensor:
-        return tensor.nbytes
-    return sum(_stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return float_nbytes(cache) + sum(stored_bytes(each) for each in packed if each is not None)
 
 
 def planted_text(tokenizer: Any, text: str) -> tuple[Tensor, list[tuple[list[int], list[int]]]]:

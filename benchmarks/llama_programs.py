@@ -3,9 +3,10 @@
 import json
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from workloads import Runner, Speed, Workload
+from workloads import Speed, Workload
 
 PROGRAM = "llama-batched-bench"
 
@@ -14,13 +15,21 @@ def gguf_of(name: str, folder: Path) -> Path:
     return folder / f"{Path(name).name}-Q4_0.gguf"
 
 
-def through_llama_cpp(programs: Path, gguf: Path) -> Runner:
-    """Run workloads with llama.cpp's default settings, on as many threads as PyTorch has."""
+class LlamaCpp(NamedTuple):
+    programs: Path
+    gguf: Path
 
-    def run(workload: Workload) -> Speed:
+    def mebibytes(self) -> float:
+        """Of the file's tensors, without its tokenizer."""
+        from gguf import GGUFReader
+
+        return sum(int(each.n_bytes) for each in GGUFReader(self.gguf).tensors) / 2**20
+
+    def run(self, workload: Workload) -> Speed:
+        """Use llama.cpp's default settings, on as many threads as PyTorch has."""
         batch, prompt_tokens, new_tokens = workload
         options = {
-            "--model": gguf,
+            "--model": self.gguf,
             "--threads": torch.get_num_threads(),
             "--ctx-size": batch * (prompt_tokens + new_tokens),
             "-npl": batch,
@@ -28,12 +37,11 @@ def through_llama_cpp(programs: Path, gguf: Path) -> Runner:
             "-ntg": new_tokens,
             "--output-format": "jsonl",
         }
-        command = [str(programs / PROGRAM), *(str(w) for pair in options.items() for w in pair)]
+        command = [str(self.programs / PROGRAM)]
+        command += [str(word) for pair in options.items() for word in pair]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
         if done.returncode or not lines:
             raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
         result = json.loads(lines[-1])
         return Speed(decode=result["speed_tg"], prefill=result["speed_pp"])
-
-    return run

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 import transformers
+from llama_programs import LlamaCpp
+from size_and_loss import Loss, mebibytes
 from timing import print_table
-from workloads import FIGURES, Runner, best_figures, through_generate
+from workloads import FIGURES, best_figures, through_generate
 
 import hf_quant
 from hf_quant import HfQuantConfig
@@ -15,9 +17,10 @@ from hf_quant import HfQuantConfig
 LLAMA_CPP = "llama.cpp Q4_0"
 # Q4_0 keeps its head in 6 or 8 bits, so this setting is the one of about its size.
 LIKE_Q4_0 = "hf_quant int4, int8 embeddings"
+SIZE, LOSS = "MiB", "KL"
 TURNS = 5
 
-ModelFigures = dict[str, dict[str, float]]  # Tokens a second, by rival and then by figure.
+ModelFigures = dict[str, dict[str, float]]  # They are by rival, and then by figure.
 
 
 def load(name: str, config: Any = None, dtype: torch.dtype = torch.bfloat16) -> Any:
@@ -51,7 +54,10 @@ def peers() -> dict[str, Any]:
     }
 
 
-def model_table(name: str, llama_cpp: Runner | None, with_peers: bool) -> ModelFigures:
+def model_table(
+    name: str, llama_cpp: LlamaCpp | None, with_peers: bool, text: Path | None
+) -> ModelFigures:
+    """The speeds, the size and, with a text, the loss of each rival."""
     configs: dict[str, Any] = {}
     if with_peers:
         configs = {"bf16": None, **peers()}
@@ -64,10 +70,16 @@ def model_table(name: str, llama_cpp: Runner | None, with_peers: bool) -> ModelF
 
     rivals = {label: through_generate(model) for label, model in models.items()}
     if llama_cpp:
-        rivals[LLAMA_CPP] = llama_cpp
+        rivals[LLAMA_CPP] = llama_cpp.run
     figures = best_figures(rivals, TURNS)
+    loss = Loss(name, text) if text else None
+    for label, model in models.items():
+        figures[label] |= {SIZE: mebibytes(model)} | ({LOSS: loss.of_model(model)} if loss else {})
+    if llama_cpp:
+        figures[LLAMA_CPP][SIZE] = llama_cpp.mebibytes()
+        figures[LLAMA_CPP] |= {LOSS: loss.of_gguf(llama_cpp.gguf)} if loss else {}
     rows = [[label, *each.values()] for label, each in figures.items()]
-    print_table(f"{Path(name).name}, tokens a second", ["", *FIGURES], rows)
+    print_table(f"{Path(name).name}, tokens a second", ["", *figures[LIKE_Q4_0]], rows)
 
     rate = sum(each.weights for each in distinct_packed_entries(models[LIKE_Q4_0])) / seconds / 1e6
     print(f"\nLoading as int4 took {seconds:.1f} s: {rate:.0f} million weights a second.")

@@ -39,7 +39,7 @@ def quantized(name: str, setting: str, text: Path, gguf: Path) -> tuple[Any, dic
     method, _, bits = setting.partition(":")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     if method in GGUF:
-        return model, {"bits": _read_gguf(model, gguf / f"{Path(name).name}-{method}.gguf")}
+        return model, {"bits": read_gguf(model, gguf / f"{Path(name).name}-{method}.gguf")}
     start = time.perf_counter()
     if method == "AutoRound":
         size = _run_autoround(model, int(bits), text)
@@ -65,10 +65,15 @@ def _apply_to_matrices(model: Any, method: str, bits: int) -> float:
     return bits + 32 / rivals.GROUP + (16 * columns / weights if method == "SINQ" else 0)
 
 
-def _read_gguf(model: Any, path: Path) -> float:
+def read_gguf(model: Any, path: Path, with_embedding: bool = False) -> float:
+    """Put a file's values into a model. Returns the bits a weight, without the embedding's."""
     import gguf
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    if with_embedding:
+        embedding = tensors["token_embd.weight"]
+        values = torch.from_numpy(gguf.dequantize(embedding.data, embedding.tensor_type))
+        model.get_input_embeddings().weight.copy_(values)
     stored_bytes, weights = 0, 0
     for name, matrices in _weights(model):
         _, _, layer, *_, module, attribute = name.split(".")

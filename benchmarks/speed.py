@@ -7,7 +7,7 @@ import layer_targets
 import layers
 import models
 import transformers
-from llama_programs import PROGRAM, gguf_of, through_llama_cpp
+from llama_programs import PROGRAM, LlamaCpp, gguf_of
 from timing import GRANITE, SMOL, SMOL_LARGE, machine
 
 LAYER_TABLES = {
@@ -29,7 +29,8 @@ def parse_arguments() -> argparse.Namespace:
         "--gguf", type=Path, default=Path(), help=f"the folder that holds {gguf_of(SMOL, Path())}"
     )
     parser.add_argument("--no-peers", action="store_true", help="leave out the Transformers peers")
-    parser.add_argument("--plot", type=Path, help="draw the models' speeds into this file")
+    parser.add_argument("--text", type=Path, help="measure each rival's loss on this text too")
+    parser.add_argument("--plot", type=Path, help="draw the models' figures into this file")
     arguments = parser.parse_args()
     if arguments.llama_cpp:
         names = [MODEL_TABLES[table] for table in arguments.only if table in MODEL_TABLES]
@@ -51,10 +52,10 @@ def main() -> None:
             continue
         name, llama_cpp = MODEL_TABLES[table], None
         if arguments.llama_cpp:
-            llama_cpp = through_llama_cpp(arguments.llama_cpp, gguf_of(name, arguments.gguf))
+            llama_cpp = LlamaCpp(arguments.llama_cpp, gguf_of(name, arguments.gguf))
         # The peers are timed on the two small models alone, which keeps the run short.
         with_peers = not arguments.no_peers and name != SMOL_LARGE
-        figures[name] = models.model_table(name, llama_cpp, with_peers)
+        figures[name] = models.model_table(name, llama_cpp, with_peers, arguments.text)
     if arguments.llama_cpp and figures:
         models.llama_cpp_table(figures)
     if arguments.plot and figures:
