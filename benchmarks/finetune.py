@@ -5,7 +5,6 @@ process, so that neither inherits the other's memory.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import random
 import threading
@@ -17,10 +16,10 @@ from typing import Any
 import psutil
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_quant
+from hf_quant_cli.wide_products import quick_products
 
 NAMES = ["Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana"]
 FRUITS = ["apples", "figs", "lemons", "mangoes", "pears", "plums"]
@@ -71,46 +70,6 @@ class PeakMemory:
         self._sampler.join()
 
 
-class WideProducts(TorchDispatchMode):
-    """Takes bfloat16 products in float32, in tiles small enough to leave the memory as it was.
-
-    On a CPU without bfloat16 instructions, PyTorch's own need many minutes for one step of the
-    unquantized model. The quantized one gains only in its float head.
-    """
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        aten = torch.ops.aten
-        ops = (aten.mm.default, aten.bmm.default, aten.baddbmm.default, aten._grouped_mm.default)
-        if op not in ops or args[0].dtype != torch.bfloat16:
-            return op(*args, **(kwargs or {}))
-        if op is aten.baddbmm.default:
-            start, a, b = args
-            factors = {"alpha": 1, "beta": 1, **(kwargs or {})}
-            out = self.product(a, b).mul_(factors["alpha"])
-            return out.add_(start, alpha=factors["beta"]) if factors["beta"] else out
-        if op is not aten._grouped_mm.default:
-            return self.product(*args)
-        a, b, ends = args[0], args[1], args[2].tolist()
-        groups = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
-        out = a.new_zeros(*[len(ends)] * (a.dim() == b.dim()), a.shape[-2], b.shape[-1])
-        for index, group in enumerate(groups):
-            if a.dim() == b.dim():
-                out[index] = self.product(a[:, group], b[group])
-            elif b.dim() == 3:
-                out[group] = self.product(a[group], b[index])
-            else:
-                out[:, group] = self.product(a[index], b[:, group])
-        return out
-
-    def product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        out = a.new_empty(*a.shape[:-1], b.shape[-1])
-        for left, right, result in zip(a, b, out, strict=True) if a.dim() == 3 else [(a, b, out)]:
-            wide, width = left.float(), 1 + 2**21 // max(len(right), 1)
-            for start in range(0, right.shape[1], width):
-                result[:, start : start + width] = wide @ right[:, start : start + width].float()
-        return out
-
-
 def train(arguments: argparse.Namespace, weights: str, steps: int) -> dict[str, float]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -140,17 +99,14 @@ def train(arguments: argparse.Namespace, weights: str, steps: int) -> dict[str, 
     random.Random(0).shuffle(orders)
     held_out, orders = batch(tokenizer, orders[:HELD_OUT], device), orders[HELD_OUT:]
 
-    is_slow = device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    products = WideProducts if is_slow else contextlib.nullcontext
-
     def evaluate() -> float:
-        with torch.no_grad(), products():
+        with torch.no_grad(), quick_products(model):
             return model.eval()(**held_out).loss.item()
 
     before = evaluate()
     model.train()
     start = time.perf_counter()
-    with PeakMemory(device) as peak, products():
+    with PeakMemory(device) as peak, quick_products(model):
         for step in range(steps):
             chosen = random.Random(step).sample(orders, arguments.batch_size)
             loss = model(**batch(tokenizer, chosen, device), use_cache=False).loss

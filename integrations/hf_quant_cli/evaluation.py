@@ -22,6 +22,8 @@ from torch.utils._pytree import tree_map_only
 from hf_quant import host
 from hf_quant.nn.sites import packed_sites
 
+from .wide_products import quick_products
+
 ROWS_AT_ONCE = 64  # A window's log-probabilities are large, and the sums make several copies.
 
 
@@ -71,12 +73,17 @@ def log_probabilities(model: nn.Module, window: Window) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).cpu()
 
 
+def _expected(original: nn.Module, window: Window) -> Tensor:
+    with quick_products(original):
+        return log_probabilities(original, window)
+
+
 def compare(
     original: nn.Module | Iterable[Tensor], model: nn.Module, windows: Iterable[Window]
 ) -> Comparison:
     """`original` is a model, or its `log_probabilities` for each window, which can be reused."""
     pairs: Iterator[tuple[Window, Tensor]] = (
-        ((window, log_probabilities(original, window)) for window in windows)
+        ((window, _expected(original, window)) for window in windows)
         if isinstance(original, nn.Module)
         else zip(windows, original, strict=True)
     )
@@ -126,7 +133,7 @@ def layer_errors(
         errors[name] += float((actual.to(expected) - expected).square().sum())
         sizes[name] += float(expected.square().sum())
 
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks, quick_products(original):
         for name in _quantized_modules(model):
             hook, module = partial(record, name), original.get_submodule(name)
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))

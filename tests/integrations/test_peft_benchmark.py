@@ -8,13 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from support.adapters import EXPERTS, adapted
-from support.backends import relative_error
 from support.tiny import saved, tiny_model
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "finetune.py"
@@ -54,22 +51,3 @@ def test_bad_arguments(arguments, message, finetune, tmp_path, capsys):
     with pytest.raises(SystemExit):
         finetune(tmp_path, *arguments)
     assert message in capsys.readouterr().err
-
-
-def test_wide_products_give_torchs_gradients():
-    """A token near a tie could go to other experts, so this compares a block, not a model."""
-    block = tiny_model("granitemoe", dtype=torch.bfloat16).model.layers[0].block_sparse_moe
-    adapted(block, target_modules=[], target_parameters=EXPERTS)
-    x = torch.randn(1, 20, 128, dtype=torch.bfloat16, requires_grad=True)
-    trained = [x, *(each for each in block.parameters() if each.requires_grad)]
-
-    def results():
-        out = block(x)
-        return out, *torch.autograd.grad(out.float().square().sum(), trained)
-
-    expected = results()
-    with runpy.run_path(BENCHMARK)["WideProducts"]():
-        actual = results()
-    assert len(actual) == 6
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert relative_error(ours, theirs) < 2 * torch.finfo(torch.bfloat16).eps

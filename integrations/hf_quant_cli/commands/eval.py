@@ -28,6 +28,7 @@ from ..settings import read_config
 from ..speeds import generating_speeds, reading_speeds
 from ..text_windows import read_windows
 from ..weights_check import check_weights
+from ..wide_products import quick_products
 
 # With calibration's seed, a calibrated model would be judged on the text that it has seen.
 SEED = 1
@@ -163,7 +164,10 @@ def _read_windows(
 
 def _write_windows(original: Any, arguments: Namespace) -> list[Window]:
     enough = sampled_text.LENGTH * math.ceil(arguments.tokens / sampled_text.LENGTH)
-    with tqdm(total=enough, desc="Writing text", unit="token") as progress:
+    with (
+        tqdm(total=enough, desc="Writing text", unit="token") as progress,
+        quick_products(original),
+    ):
         sequences = sampled_text.write(original, enough, progress, SEED)
     windows: list[list[int]] = []
     left = arguments.tokens
