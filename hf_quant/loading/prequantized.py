@@ -185,7 +185,10 @@ class PrequantizedLoad(Load):
             drop_float_parameter(site)
 
     def after_reading(self, loading_info: Any) -> None:
-        markers = {*self.saved_names, *self.lone_markers, *self.lone_markers.values()}
+        # The loader adds or drops a base model's prefix only for keys that it uses, so a marker may
+        # be reported under either of its names.
+        pairs = (*self.saved_names.items(), *self.lone_markers.items())
+        markers = {name for pair in pairs for name in pair}
         loading_info.unexpected_keys = {
             key for key in loading_info.unexpected_keys if key not in markers and NOTICE not in key
         }

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import hf_quant
 from hf_quant import HfQuantConfig
@@ -162,6 +162,15 @@ def test_a_new_head_is_float_initialised_and_trainable(from_packed, mixtral, che
     assert 0.01 < model.score.weight.std() < 0.04
     model(torch.tensor([[5, 6, 7]]), labels=torch.tensor([1])).loss.backward()
     assert model.score.weight.grad.any()
+
+
+@pytest.mark.parametrize("saves_base", [False, True])
+def test_markers_are_not_reported_between_a_model_and_its_base(saves_base, tmp_path):
+    model = tiny_model(tie_word_embeddings=True)
+    folder = saved(hf_quant.quantize(model.model if saves_base else model), tmp_path)
+    auto = AutoModelForCausalLM if saves_base else AutoModel
+    _, info = load(folder, None, auto, output_loading_info=True)
+    assert not info["unexpected_keys"] and not info["missing_keys"]
 
 
 def test_a_layer_that_the_source_lacks_stays_float(tmp_path):
