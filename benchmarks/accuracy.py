@@ -27,30 +27,25 @@ from hf_quant_cli import evaluation
 from hf_quant_cli.text_windows import cut_windows
 
 WINDOW, TEXT_WINDOWS, CODE_WINDOWS = 512, 8, 4
-GPT2, ENCODER = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GRANITE_DENSE = "ibm-granite/granite-3.3-2b-instruct"
 # A setting is a method with its options, then the bits of a code (for "target_bits", of a weight).
 SETTINGS = {
-    SMOL_LARGE: "Q4_K:4 Q4_K+imatrix:4 search+float_scales:4 search:4",
-    GRANITE_DENSE: "Q4_K:4 Q4_K+imatrix:4 search+float_scales:4 search:4",
-    GRANITE: """nearest:3 nearest:4 NF4:4 HQQ:4 SINQ:4 Q4_K:4 Q4_K+imatrix:4
+    SMOL_LARGE: "Q4_K:4 Q4_K+imatrix:4 search:4",
+    GRANITE_DENSE: "Q4_K:4 Q4_K+imatrix:4 search:4",
+    GRANITE: "NF4:4 HQQ:4 SINQ:4 Q4_K:4 Q4_K+imatrix:4 search:4 calibrated:4",
+    SMOL: """nearest:3 nearest:4 NF4:4 HQQ:3 HQQ:4 SINQ:3 SINQ:4 AutoRound:4
         search+float_scales:4 search:3 search:4 calibrated:4
-        search+int8_embeddings:4 search+int4_embeddings:4""",
-    SMOL: """nearest:3 nearest:4 nearest:5 NF4:4 HQQ:3 HQQ:4 SINQ:3 SINQ:4 AutoRound:4
-        search+float_scales:4 search:3 search:4 search:5 calibrated:3 calibrated:4
         search+portable:4 calibrated+portable:4
-        search+target_bits:3.55 search+target_bits:4.55
-        search+int8_embeddings:4 search+int4_embeddings:4""",
-    GPT2: """nearest:4 SINQ:4 search:4 calibrated:4
-        search+int8_embeddings:4 search+int4_embeddings:4 nearest+int4_embeddings:4""",
+        search+target_bits:4.55 search+int4_embeddings:4""",
 }
+OTHER_MODELS_SETTINGS = "nearest:4 search:4 calibrated:4"
 OPTIONS: dict[str, dict[str, Any]] = {
     "portable": {"portable": True},
     "float_scales": {"compact_scales": False},
     "int8_embeddings": {"embeddings": "int8"},
     "int4_embeddings": {"embeddings": "int4"},
 }
-PLOTTED = (GRANITE, SMOL)
 
 
 def config_for(setting: str, **rest: Any) -> HfQuantConfig:
@@ -146,39 +141,13 @@ def _by_size_then_loss(item: tuple[str, dict[str, Any]]) -> tuple[float, float]:
     return math.floor(item[1]["bits"]), -item[1]["text"]["kl"]
 
 
-def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
-    from matplotlib import pyplot
-
-    names = [name for name in results if name in PLOTTED]
-    figure, (axes,) = pyplot.subplots(1, len(names), figsize=(11, 4.5), squeeze=False)
-    methods = sorted({each.partition(":")[0] for name in names for each in results[name]})
-    methods = [method for method in methods if "embeddings" not in method]
-    for name, axis in zip(names, axes, strict=True):
-        for index, method in enumerate(methods):
-            own = [each for key, each in results[name].items() if key.startswith(f"{method}:")]
-            points = sorted((each["bits"], each["text"]["kl"]) for each in own)
-            if points:
-                style = "x--" if method in rival_models.NAMES else "o-"
-                axis.plot(
-                    *zip(*points, strict=True),
-                    style,
-                    color=pyplot.cm.tab20(index),
-                    label=method,
-                    ms=5,
-                )
-        axis.set(title=Path(name).name, xlabel="Bits per weight", ylabel="KL", yscale="log")
-        axis.legend(fontsize=7, loc="lower left")
-    figure.savefig(path, dpi=80, bbox_inches="tight")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file, such as WikiText-2's")
-    parser.add_argument("--models", nargs="+", default=[*SETTINGS, ENCODER])
+    parser.add_argument("--models", nargs="+", default=list(SETTINGS), help=f"or {ENCODER}")
     parser.add_argument("--only", nargs="+", metavar="SETTING", help="such as calibrated:3")
     parser.add_argument("--results", type=Path, help="a JSON file, whose results are not redone")
     parser.add_argument("--gguf", type=Path, help="a folder of files such as MODEL-Q4_K.gguf")
-    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -191,7 +160,7 @@ def main() -> None:
             encoder_table(arguments.text)
             continue
         done = results.setdefault(name, {})
-        settings = arguments.only or SETTINGS.get(name, SETTINGS[GPT2]).split()
+        settings = arguments.only or SETTINGS.get(name, OTHER_MODELS_SETTINGS).split()
         if arguments.gguf is None:
             settings = [each for each in settings if not each.startswith(rival_models.GGUF)]
         if left := [each for each in settings if each not in done]:
@@ -200,8 +169,6 @@ def main() -> None:
                 if store:
                     store.write_text(json.dumps(results, indent=1))
         table(name, done)
-    if arguments.plot:
-        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

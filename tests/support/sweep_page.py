@@ -35,9 +35,8 @@ The sweep writes this page:
 
 ```sh
 export PYTHONPATH=tests
-python -m support.sweep > oldest.log    # with the oldest supported Transformers
-python -m support.sweep > newest.log    # with the newest
-python -m support.sweep_page newest.log oldest.log > docs/architectures.md
+python -m support.sweep > newest.log
+python -m support.sweep_page newest.log > docs/architectures.md    # more logs add rows above
 python -m support.sweep mixtral dbrx    # only some types
 ```
 
@@ -110,4 +109,5 @@ def page(runs):
 
 if __name__ == "__main__":
     logs = (Path(path).read_text().splitlines() for path in sys.argv[1:])
-    print(page([list(map(json.loads, lines)) for lines in logs]))
+    # Some models' own code prints warnings among the results.
+    print(page([[json.loads(line) for line in lines if line.startswith("{")] for lines in logs]))
