@@ -119,7 +119,7 @@ def test_our_own_checkpoint_is_not_made_fit_for_an_export_without_it(tmp_path, s
 
 def test_the_warning_follows_the_weights_where_export_to_chose_the_format(tmp_path):
     folder = saved(quantized(tiny_model(), export_to="compressed-tensors"), tmp_path)
-    with pytest.warns(UserWarning, match="int4 g64 sym, and not with symmetric=False"):
+    with pytest.warns(UserWarning, match=r"int4 g64 sym.*, and not with symmetric=False"):
         load(folder, HfQuantConfig(symmetric=False))
     with pytest.warns(UserWarning) as caught:
         load(folder, HfQuantConfig(symmetric=True))

@@ -15,6 +15,7 @@ from support.words import word_tokenizer
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
 # These need a network or a server. `scripts/test --tools` and `scripts/check-vllm` run the others.
 NOT_RUN = ("pip ", "scripts/", "transformers ", "vllm ")
@@ -27,7 +28,7 @@ def models(tmp_path_factory):
     dense = tiny_model("llama", initializer_range=0.1, tie_word_embeddings=True)
     write_fp8(root / "fp8", *float_checkpoint(root / "unused", "qwen3_moe"))
     folders = {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": saved(dense, root / "dense"),
+        SMOL: saved(dense, root / "dense"),
         "ibm-granite/granite-3.1-1b-a400m-instruct": saved(tiny_model("granitemoe"), root / "moe"),
         "Qwen/Qwen3-30B-A3B-FP8": root / "fp8",
     }
@@ -51,6 +52,8 @@ def test_the_code_runs(page, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("notes.txt").write_text("\n".join(map(spelt, random_ids(20, 20))))
     text = page.read_text("utf-8").replace(" cache=", f" {host.cache_argument(tiny_model())}=")
+    # A card names its original only if that is on the Hub, and the stand-in is a folder.
+    text = text.replace("eval smol-int4  ", f"eval smol-int4 --original {SMOL} --tokens 128 ")
     for name, folder in models.items():
         text = text.replace(name, str(folder))
     names = {}

@@ -16,7 +16,7 @@ from .families import EXPERTS_ONE_BY_ONE
 from .fused import fused_sets, is_stack
 from .schemes import FLOAT_STORAGE, Scheme, is_whole, schemes_for
 
-PORTABLE = "Quantize it with portable=True (and requantize=True, if you have no float model)"
+PORTABLE = "Quantize it with portable=True"
 FLOAT_EXPERTS = "Leave them float with modules_to_not_convert=['experts']"
 
 
@@ -147,5 +147,6 @@ def leave_float(name: str) -> str:
 
 def refuse(name: str, why: str, advice: str) -> NoReturn:
     raise ValueError(
-        f"Cannot export {name} to compressed-tensors: {why}. {advice}, or export to 'float'."
+        f"Cannot export {name} to compressed-tensors: {why}. {advice}, or export to 'float'. "
+        "To quantize a model that is already quantized, add requantize=True."
     )
