@@ -123,7 +123,7 @@ def test_the_warning_follows_the_weights_where_export_to_chose_the_format(tmp_pa
         load(folder, HfQuantConfig(symmetric=False))
     with pytest.warns(UserWarning) as caught:
         load(folder, HfQuantConfig(symmetric=True))
-    assert not any("requantize" in str(each.message) for each in caught)
+    assert not any("is stored as" in str(each.message) for each in caught)
 
 
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
