@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from models import bits_per_weight, load
-from timing import GRANITE, SMOL, machine, print_table
+from timing import SMOL, machine, print_table
 
 from hf_quant import HfQuantConfig
 from hf_quant_cli import evaluation
@@ -46,7 +46,7 @@ def formats_table(name: str, text: str, window_count: int, labels: list[str]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file, such as WikiText-2's")
-    parser.add_argument("--models", nargs="+", default=[SMOL, GRANITE])
+    parser.add_argument("--models", nargs="+", default=[SMOL])
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--windows", type=int, default=8)
     arguments = parser.parse_args()
