@@ -11,14 +11,12 @@ from typing import Any
 import torch
 import transformers
 from models import bits_per_weight, load
+from size_and_loss import WINDOW, WINDOWS, Loss, first_windows
 from timing import SMOL, machine, print_table
 
 from hf_quant import HfQuantConfig
-from hf_quant_cli import evaluation
-from hf_quant_cli.text_windows import cut_windows
 from hf_quant_kernels.formats import FAMILIES
 
-WINDOW = 512
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {"weights": name} for name in (*FAMILIES, "wf6af16")},
     "int4, int8 activations": {"weights": "int4", "activations": "int8"},
@@ -26,20 +24,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def formats_table(name: str, text: str, window_count: int, labels: list[str]) -> None:
-    tokenizer, needed = transformers.AutoTokenizer.from_pretrained(name), window_count * WINDOW
-    windows = cut_windows(tokenizer, [text], WINDOW, needed)
+def formats_table(name: str, text: Path, window_count: int, labels: list[str]) -> None:
+    windows, needed = first_windows(name, text, window_count), window_count * WINDOW
     if (found := sum(map(len, windows))) < needed:
         raise SystemExit(f"The text has {found} tokens; {needed} are needed.")
-    original = load(name, dtype=torch.float32)
-    expected = [evaluation.log_probabilities(original, window) for window in windows]
-    del original
-    rows = []
+    loss, rows = Loss(name, windows), []
     for label in labels:
         model = load(name, HfQuantConfig(**SETTINGS[label], backend="native"), torch.float32)
-        rows.append(
-            [label, bits_per_weight(model), evaluation.compare(expected, model, windows).kl]
-        )
+        rows.append([label, bits_per_weight(model), loss.of_float32(model)])
     print_table(Path(name).name, ["Format", "Bits", "KL"], rows)
 
 
@@ -48,14 +40,13 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 text file, such as WikiText-2's")
     parser.add_argument("--models", nargs="+", default=[SMOL])
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--windows", type=int, default=WINDOWS)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(machine())
-    text = arguments.text.read_text(encoding="utf-8-sig")
     for name in arguments.models:
-        formats_table(name, text, arguments.windows, arguments.only)
+        formats_table(name, arguments.text, arguments.windows, arguments.only)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from llama_programs import LlamaCpp
-from size_and_loss import Loss, mebibytes
+from size_and_loss import Loss, first_windows, mebibytes
 from timing import print_table
 from workloads import FIGURES, best_figures, through_generate
 
@@ -72,7 +72,7 @@ def model_table(
     if llama_cpp:
         rivals[LLAMA_CPP] = llama_cpp.run
     figures = best_figures(rivals, TURNS)
-    loss = Loss(name, text) if text else None
+    loss = Loss(name, first_windows(name, text)) if text else None
     for label, model in models.items():
         figures[label] |= {SIZE: mebibytes(model)} | ({LOSS: loss.of_model(model)} if loss else {})
     if llama_cpp:

@@ -31,20 +31,23 @@ def mebibytes(model: Any) -> float:
     return sum(stored_bytes(each) for each in state.values() if isinstance(each, Tensor)) / 2**20
 
 
-class Loss:
-    """The KL from the original on a text's first windows, with a rival's weights in float32."""
+def first_windows(name: str, text: Path, count: int = WINDOWS) -> list[Tensor]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return cut_windows(tokenizer, [text.read_text(encoding="utf-8-sig")], WINDOW, count * WINDOW)
 
-    def __init__(self, name: str, text: Path) -> None:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        texts = [text.read_text(encoding="utf-8-sig")]
-        self._name, self._windows = name, cut_windows(tokenizer, texts, WINDOW, WINDOWS * WINDOW)
+
+class Loss:
+    """The KL from the original on some windows of text, with a rival's weights in float32."""
+
+    def __init__(self, name: str, windows: list[Tensor]) -> None:
+        self._name, self._windows = name, windows
         original = self._original()
         self._expected = [evaluation.log_probabilities(original, each) for each in self._windows]
 
     def _original(self) -> Any:
         return transformers.AutoModelForCausalLM.from_pretrained(self._name, dtype=torch.float32)
 
-    def _kl(self, model: Any) -> float:
+    def of_float32(self, model: Any) -> float:
         return evaluation.compare(self._expected, model, self._windows).kl
 
     @torch.no_grad()
@@ -53,7 +56,7 @@ class Loss:
         if config is None:
             return 0.0
         if isinstance(config, HfQuantConfig):
-            return self._kl(copy.deepcopy(model).to(torch.float32))
+            return self.of_float32(copy.deepcopy(model).to(torch.float32))
         # Each peer has its own storage, but a layer's output for the identity is its weight.
         decoded = self._original()
         for name, layer in decoded.named_modules():
@@ -61,10 +64,10 @@ class Loss:
                 assert layer.bias is None
                 identity = torch.eye(layer.in_features, dtype=torch.bfloat16)
                 layer.weight.copy_(model.get_submodule(name)(identity).T)
-        return self._kl(decoded)
+        return self.of_float32(decoded)
 
     @torch.no_grad()
     def of_gguf(self, path: Path) -> float:
         decoded = self._original()
         read_gguf(decoded, path, with_embedding=True)
-        return self._kl(decoded)
+        return self.of_float32(decoded)

@@ -151,9 +151,14 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def split_factor(placement: Any) -> int:
+    """How many separate runs of an axis each rank gets under a DTensor's placement."""
+    return int(getattr(placement, "split_factor", 1))
+
+
 def is_strided(tensor: Any) -> bool:
     """Whether this is a DTensor of which each rank holds several separate runs of an axis."""
-    return any(getattr(each, "split_factor", 1) > 1 for each in getattr(tensor, "placements", ()))
+    return any(split_factor(each) > 1 for each in getattr(tensor, "placements", ()))
 
 
 def whole_tensor(sharded: Any) -> Tensor:
@@ -165,7 +170,7 @@ def whole_tensor(sharded: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Shard
 
     mesh, (placement, *others) = sharded.device_mesh, sharded.placements
-    runs = getattr(placement, "split_factor", 1)
+    runs = split_factor(placement)
     if others or runs == 1 or sharded.shape[placement.dim] % (mesh.size() * runs):
         return sharded.full_tensor()
     axis = placement.dim % sharded.dim()

@@ -38,7 +38,7 @@ class Sharding:
             raise self._refusal("its experts share one axis with their rows")
         self._local_shape = site.orientation.to_matrices(weight.to_local()).shape
         self._pieces = math.prod(
-            self._mesh.size(dimension) * _split_factor(placement)
+            self._mesh.size(dimension) * host.split_factor(placement)
             for dimension, placement in enumerate(self._placements)
             if self._axis(placement) == Axis.COLUMNS
         )
@@ -68,7 +68,7 @@ class Sharding:
                 "modules_to_not_convert"
             )
         cuts = (each for each in self._placements if self._axis(each) == Axis.COLUMNS)
-        if any(_split_factor(each) > 1 for each in cuts) and _has_tail(layout):
+        if any(host.split_factor(each) > 1 for each in cuts) and _has_tail(layout):
             other = "compact_scales=False" if fmt.is_compact else "another format"
             raise self._refusal(
                 f"{fmt} needs each rank's input columns to be adjacent. Give the layer {other}"
@@ -147,11 +147,6 @@ class Sharding:
         local = host.local_tensor(sharded)
         local.data = local.data.clone(memory_format=torch.contiguous_format)
         return sharded
-
-
-def _split_factor(placement: Any) -> int:
-    """How many separate runs of an axis each rank gets."""
-    return int(getattr(placement, "split_factor", 1))
 
 
 def _has_tail(layout: Layout) -> bool:
